@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: setup setup-nemo run lint test test-gpu test-container bench
+
+setup: $(VENV)/.installed
+
+setup-nemo: $(VENV)/.installed-nemo
+
+$(VENV)/.installed: requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "handlerkit needs Python 3.11 or later. Run make with PYTHON=python3.11")'
+	@echo "Installing the development environment into $(VENV)" >&2
+	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@$(BIN)/python -m pip install --quiet --requirement requirements.txt --editable . >&2
+	@touch $@
+
+$(VENV)/.installed-nemo: requirements-nemo.txt $(VENV)/.installed
+	@echo "Installing NeMo into $(VENV)" >&2
+	@$(BIN)/python -m pip install --quiet --requirement requirements-nemo.txt >&2
+	@touch $@
+
+run: setup
+	@$(BIN)/handlerkit run teapot --demo
+
+# Every handler has a `handler` and a `model` module, so mypy takes them one at a time.
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy common
+	$(BIN)/mypy scripts
+	for folder in handlers/*/; do MYPYPATH=. $(BIN)/mypy $$folder || exit 1; done
+
+test: setup-nemo
+	$(BIN)/pytest $(ARGS)
+
+test-gpu: setup
+	$(BIN)/pytest -m gpu $(ARGS)
+
+test-container: setup
+	$(BIN)/pytest -m container tests/container $(ARGS)
+
+bench: setup
+	$(BIN)/python -m bench $(ARGS)
