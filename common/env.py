@@ -1,0 +1,59 @@
+"""Environment variables, as people type them into the dashboard."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from .fields import REQUIRED, field, specs
+
+T = TypeVar("T")
+
+
+@dataclass(kw_only=True)
+class Settings:
+    """What every handler reads at start-up. A field's variable is its name in capitals."""
+
+    handler_runtime: Literal["auto", "host", "private"] = field(
+        "auto",
+        "`host` loads in the server's process, `private` installs `runtime.lock`; `auto` picks `host` if it fits.",
+    )
+    handler_cache: str | None = field(
+        None, "Folder for the private runtime. Unset: the user's cache, else a temp folder."
+    )
+    request_time_limit: float = field(300.0, "Seconds after which a request's generation is ended.", gt=0, le=86_400)
+    max_text_chars: int = field(1_000_000, "Most characters of text in one item.", ge=1)
+    max_batch_items: int = field(256, "Most items in one batch.", ge=1)
+
+
+@dataclass(kw_only=True)
+class ModelSettings(Settings):
+    """Settings of a handler that loads a model and generates with it."""
+
+    base_model: str | None = field(
+        None, "A Hub id, `id@revision` or a folder. Unset: the weights in this repo, else the manifest's default."
+    )
+    max_new_tokens_limit: int = field(8192, "Highest `max_new_tokens` that a request may ask for.", ge=1)
+
+
+def read(name: str, environ: Mapping[str, str] = os.environ) -> str | None:
+    """A variable without surrounding spaces and quotes; None if that leaves nothing."""
+    value = environ.get(name, "").strip()
+    if len(value) >= 2 and value[0] + value[-1] in ('""', "''", "\u201c\u201d", "\u2018\u2019"):
+        value = value[1:-1].strip()
+    return value or None
+
+
+def hub_token(environ: Mapping[str, str] = os.environ) -> str | None:
+    return read("HF_TOKEN", environ) or read("HF_READ_TOKEN", environ)
+
+
+def load_settings(cls: type[T], environ: Mapping[str, str] = os.environ) -> T:
+    values: dict[str, Any] = {}
+    for spec in specs(cls):
+        variables = [name.upper() for name in spec.names]
+        if variable := next((name for name in variables if read(name, environ)), None):
+            values[spec.name] = spec.parse(read(variable, environ), f"The variable {variable}")
+        elif spec.default is REQUIRED:
+            raise ValueError(f"The variable {variables[0]} is not set. Set it: {spec.help}")
+    return cls(**values)

@@ -1,0 +1,117 @@
+"""`endpoint.toml`: a handler's repo, model stack, packages, hardware and demo."""
+
+import dataclasses
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from .fields import field, parse_table
+from .files import read_text
+
+FILENAME = "endpoint.toml"
+FORMAT = 1
+
+Quantization = Literal["auto", "4bit", "8bit", "none"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter:
+    """`[[model.adapters]]`: one PEFT adapter. They are applied in order."""
+
+    name: str = field(help="What requests and logs call the adapter.")
+    source: str = field(".", "A Hub id, `id@revision`, a folder, or `.` for the handler's own repo.")
+    subfolder: str = field("", "Where the adapter lies inside its source.")
+    env: str | None = field(None, "A variable that replaces `source`.")
+    merge: bool = field(True, "Merge it into the weights, or leave it attached for requests to choose.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """`[model]`: the stack that start-up loads and `check` inspects."""
+
+    base: str | None = field(None, "A Hub id, `id@revision` or a folder. Unset: the base that the first adapter names.")
+    auto_class: str = field("AutoModelForCausalLM", "The transformers class that loads the base.")
+    tokenizer: str | None = field(
+        None, "Where the tokenizer comes from, written like `source`. Unset: with the weights."
+    )
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = field("auto", "`auto` picks what suits the device.")
+    device_map: str | dict[str, Any] = field("auto", "`auto` spreads over the GPUs, if any; or a device, or a table.")
+    quantization: Quantization = field("none", "bitsandbytes. `auto` is 4-bit on a GPU and none on a CPU.")
+    merge_quantized: bool = field(False, "Allow merging into a quantised base, which changes the output.")
+    adapters: list[Adapter] = field([], "PEFT adapters, in order.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    """`[runtime]`: what the handler runs on."""
+
+    packages: list[str] = field([], "Requirements, as pip writes them. `handlerkit lock` resolves them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """`[hardware]`: what `deploy` rents, and what `check` measures the model against."""
+
+    vendor: str = field("aws", "The cloud.")
+    region: str = field("us-east-1", "The cloud's region.")
+    accelerator: Literal["cpu", "gpu"] = field("cpu", "The kind of instance.")
+    instance_type: str = field("intel-spr", "As the dashboard names it, such as `nvidia-l4`.")
+    instance_size: str = field("x2", "As the dashboard names it.")
+    memory_gb: float | None = field(None, "Memory for the weights: the GPUs' together, or the CPU instance's.", gt=0)
+    min_replicas: int = field(0, "0 lets the endpoint sleep, unbilled.", ge=0)
+    max_replicas: int = field(1, "The most replicas to scale out to.", ge=1)
+    scale_to_zero_minutes: int = field(15, "Idle time before it sleeps, when `min_replicas` is 0.", ge=1)
+
+    def __post_init__(self) -> None:
+        if self.min_replicas > self.max_replicas:
+            raise ValueError(f"hardware.min_replicas is {self.min_replicas}, above max_replicas. Raise max_replicas.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deploy:
+    """`[deploy]`: the endpoint."""
+
+    name: str | None = field(None, "The endpoint's name. Unset: the handler's, with hyphens.")
+    variables: dict[str, str] = field(
+        {}, "Its environment variables, as strings. `run`, `serve` and `check` apply them too."
+    )
+    secrets: list[str] = field([], "Names of secret variables. `deploy` reads their values from its own environment.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demo:
+    """`[demo]`: the stand-in that `--demo` loads. A `demo.py` beside the manifest can build one."""
+
+    variables: dict[str, str] = field({}, "Variables that select the stand-in.")
+    note: str = field("", "Shown whenever the demo starts.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format: int = field(FORMAT, "The version of this file's format.", ge=1)
+    summary: str = field("", "One line about the handler.")
+    repo: str | None = field(None, "The Hub repo to push to, as `owner/name`, or `name` under the token's user.")
+    model: Model | None = None
+    runtime: Runtime = dataclasses.field(default_factory=Runtime)
+    hardware: Hardware = dataclasses.field(default_factory=Hardware)
+    deploy: Deploy = dataclasses.field(default_factory=Deploy)
+    demo: Demo = dataclasses.field(default_factory=Demo)
+
+
+def load_manifest(folder: Path) -> Manifest:
+    """The folder's manifest; all defaults if it has none."""
+    path = folder / FILENAME
+    if not path.is_file():
+        return Manifest()
+    text = read_text(path)
+    try:
+        table = tomllib.loads(text)
+        if isinstance(found := table.get("format"), int) and found > FORMAT:
+            raise ValueError(f"format is {found}, but this code reads up to {FORMAT}. Upgrade handlerkit and common/.")
+        manifest: Manifest = parse_table(Manifest, table)
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    return manifest
