@@ -1,0 +1,3 @@
+"""Build, check, push and deploy Hugging Face Inference Endpoints handlers."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,64 @@
+"""The `handlerkit` command: picks a subcommand, and is the one place that turns exceptions into messages."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from . import __version__, output
+from .errors import Failure
+
+COMMANDS = {
+    "init": "make a workspace",
+    "new": "add a handler to the workspace",
+    "refresh": "update the workspace's common/, keeping local edits",
+    "list": "list the handlers",
+    "run": "send requests to a handler on this machine",
+    "serve": "host a handler on this machine, with a playground",
+    "build": "write a handler's bundle to a folder",
+    "lock": "resolve each handler's runtime.lock",
+    "docs": "generate each handler's ENDPOINT.md",
+    "check": "find what would fail on the endpoint",
+    "bake": "merge a model stack into one model",
+    "push": "commit bundles to their Hub repos",
+    "deploy": "create or update a handler's endpoint",
+    "rollback": "return an endpoint to its previous revision",
+    "call": "send requests to an endpoint or URL",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # JSON is UTF-8 whatever the locale.
+    try:
+        if not arguments or arguments[0] not in COMMANDS:
+            _overview().parse_args(arguments[:1])  # Prints help, the version or a usage error, and exits.
+        name, *rest = arguments
+        # Only the chosen command is imported, which keeps the others' dependencies out of its start-up time.
+        command = importlib.import_module(f"{__package__}.commands.{name}")
+        parser = argparse.ArgumentParser(prog=f"handlerkit {name}", description=command.__doc__)
+        command.configure(parser)
+        return int(command.run(parser.parse_intermixed_args(rest)))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the exit would try to flush it again.
+        return 1
+    except (Failure, ValueError, OSError) as error:  # `common` reports bad input as ValueError.
+        if os.environ.get("HANDLERKIT_DEBUG"):
+            raise
+        output.note(f"error: {error}")
+        return error.exit_code if isinstance(error, Failure) else 1
+    except KeyboardInterrupt:
+        output.note("interrupted")
+        return 130
+
+
+def _overview() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="handlerkit", description=sys.modules[__package__].__doc__)
+    parser.add_argument("--version", action="version", version=f"handlerkit {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser

@@ -1,0 +1,42 @@
+"""Write a handler's bundle, as it would be pushed, to a folder."""
+
+import argparse
+from pathlib import Path
+
+from .. import output
+from ..bundle import Bundle, build_bundle
+from ..errors import Failure
+from ..workspace import find_handler
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="a handler, or the path of its folder")
+    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="a new or empty folder")
+
+
+def run(args: argparse.Namespace) -> int:
+    handler = find_handler(args.name)
+    bundle = build_bundle(handler)
+    if "handler.py" not in bundle.files:
+        raise Failure(f"{handler.folder} has no handler.py. Add one that defines EndpointHandler.")
+    if args.out.resolve().is_relative_to(handler.folder):
+        raise Failure(f"{args.out} is inside the handler's folder, so it would be bundled too. Choose another --out.")
+    if clash := _first_clash(bundle, args.out):
+        raise Failure(
+            f"{args.out} already holds {clash}, which is not what this bundle has. "
+            "Remove the folder, or choose another --out."
+        )
+    bundle.write(args.out)
+    output.note(f"Wrote {len(bundle.files)} files.")
+    output.result(str(args.out))
+    return 0
+
+
+def _first_clash(bundle: Bundle, out: Path) -> str | None:
+    """Building again is harmless. Anything else in the folder would be overwritten or mixed into the bundle."""
+    for path in sorted(out.rglob("*")):
+        name = path.relative_to(out).as_posix()
+        ours = name in bundle.files and path.is_file() and path.read_bytes() == bundle.files[name].read_bytes()
+        if not (ours or path.is_dir() or "__pycache__" in name):
+            return name
+    return None

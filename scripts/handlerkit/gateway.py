@@ -1,0 +1,60 @@
+"""The platform's rules for a request, applied before the handler sees it (huggingface-inference-toolkit 0.5.6)."""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+JSON = "application/json"
+# The server matches these exactly, so `charset=utf-8` and `audio/mp3` are refused.
+JSON_TYPES = (JSON, "application/json; charset=UTF-8")
+IMAGE_TYPES = tuple(f"image/{kind}" for kind in ("png", "jpeg", "jpg", "tiff", "bmp", "gif", "webp", "x-image"))
+AUDIO_TYPES = tuple(
+    f"audio/{kind}"
+    for kind in (
+        *("x-flac", "flac", "mpeg", "x-mpeg-3", "wave", "wav", "x-wav", "ogg", "x-audio", "webm", "webm;codecs=opus"),
+        *("AMR", "amr", "AMR-WB", "AMR-WB+", "m4a", "x-m4a"),
+    )
+)
+
+
+def admit(body: bytes, content_type: str | None = JSON, query: Mapping[str, str] | None = None) -> Any:
+    """What the handler is called with. Raises ValueError where the server answers 400 by itself."""
+    payload = _deserialize(body, content_type)
+    # `in` is the server's own test, which lets `["inputs"]` and `"my inputs"` through.
+    if not isinstance(payload, dict | list | str) or not ("inputs" in payload or "instances" in payload):
+        raise ValueError('The body has no "inputs" key, so the server refuses it. Send {"inputs": ...}.')
+    if query and "parameters" not in payload:
+        if not isinstance(payload, dict):
+            raise ValueError('A query string needs a body that is an object. Send {"inputs": ...}.')
+        payload["parameters"] = {name: _half_convert(value) for name, value in query.items()}
+    return payload
+
+
+def require_acceptable(accept: str | None) -> None:
+    if accept not in (None, "*/*", *JSON_TYPES):
+        raise ValueError(f'Accept type "{accept}" not supported. Send "Accept: {JSON}", or no Accept header.')
+
+
+def _deserialize(body: bytes, content_type: str | None) -> Any:
+    if content_type in JSON_TYPES:
+        try:
+            return orjson.loads(body)
+        except orjson.JSONDecodeError as error:
+            raise ValueError(f"The body is not valid JSON: {error}") from None
+    if content_type in AUDIO_TYPES:
+        return {"inputs": body}
+    if content_type in IMAGE_TYPES:
+        from PIL import Image
+
+        try:
+            return {"inputs": Image.open(io.BytesIO(body)).convert("RGB")}
+        except Exception as error:  # Pillow's decoders raise many kinds.
+            raise ValueError(f"The body is not an image that the server can read: {error}") from None
+    supported = ", ".join((*JSON_TYPES, *IMAGE_TYPES, *AUDIO_TYPES))
+    raise ValueError(f'Content type "{content_type}" not supported. Supported content types are: {supported}')
+
+
+def _half_convert(value: str) -> Any:
+    return int(value) if value.isnumeric() else {"true": True, "false": False}.get(value, value)
