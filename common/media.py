@@ -1,0 +1,95 @@
+"""Media as requests carry it, and its limits. It imports no decoder, so `handler.py` may use it."""
+
+import binascii
+import re
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from .env import Settings
+from .fields import field, show
+
+T = TypeVar("T")
+
+MAX_BYTES = 256_000_000
+MAX_PIXELS = 250_000_000
+WHITESPACE = " \t\r\n"
+DATA_URL = re.compile(r"\ufeff?\s*(data:.{0,200}?;\s*base64,)?", re.IGNORECASE)
+URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+@dataclass(kw_only=True)
+class MediaSettings(Settings):
+    """A mixin for a handler's settings: `class Settings(MediaSettings, ModelSettings)`."""
+
+    max_media_mb: float = field(MAX_BYTES / 1e6, "Most megabytes in one image or sound file.", gt=0, le=1e6)
+
+    @property
+    def max_media_bytes(self) -> int:
+        return round(self.max_media_mb * 1e6)
+
+
+@dataclass(kw_only=True)
+class ImageSettings(MediaSettings):
+    max_megapixels: float = field(MAX_PIXELS / 1e6, "Most megapixels in one image.", gt=0, le=1e6)
+
+    @property
+    def max_pixels(self) -> int:
+        return round(self.max_megapixels * 1e6)
+
+
+def media_bytes(value: Any, label: str, max_bytes: int = MAX_BYTES) -> bytes:
+    """The file that `value` holds, as raw bytes or as base64: a data URL, wrapped, URL-safe or unpadded."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        _require_size(memoryview(value).nbytes, label, max_bytes)
+        data = bytes(value)
+    elif isinstance(value, str):
+        data = _from_base64(value, label, max_bytes)
+    else:
+        raise ValueError(f"{label} is {show(value)}, but must be a file's content, as base64 text or raw bytes.")
+    if not data:
+        raise ValueError(f"{label} is empty. Send the file's content as base64.")
+    return data
+
+
+def _from_base64(text: str, label: str, max_bytes: int) -> bytes:
+    start = prefix.end() if (prefix := DATA_URL.match(text)) else 0
+    if (len(text) - start) * 3 // 4 > max_bytes:  # Only then is it worth counting what carries no data.
+        digits = len(text) - start - sum(text.count(each, start) for each in WHITESPACE + "=")
+        _require_size(digits * 3 // 4, label, max_bytes)
+    try:
+        encoded = text[start:].encode("ascii").translate(URL_SAFE, WHITESPACE.encode()).rstrip(b"=")
+        return binascii.a2b_base64(encoded + b"=" * (-len(encoded) % 4), strict_mode=True)
+    except ValueError:
+        raise ValueError(
+            f"{label} is {show(text)}, which is not base64. Send the file's content as base64 or as a base64 data "
+            "URL; links and paths are never opened."
+        ) from None
+
+
+def _require_size(size: int, label: str, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise ValueError(
+            f"{label} has {size:,} bytes; the limit is {max_bytes / 1e6:g} MB (MAX_MEDIA_MB). Send a smaller file."
+        )
+
+
+class Decoded(Generic[T]):
+    """Carries a decoded `value` of `size` bytes from `prepare` to `predict`.
+
+    Every item is decoded before any is answered, and a batch of small files can decode to many gigabytes. So a value
+    is kept only while all those kept fit the budget. For the others, `get` calls `decode` again.
+    """
+
+    budget_bytes: ClassVar[int] = 256_000_000
+    _kept: ClassVar["weakref.WeakKeyDictionary[Any, int]"] = weakref.WeakKeyDictionary()
+
+    def __init__(self, value: T, size: int, decode: Callable[[], T]) -> None:
+        self._decode = decode
+        self._value: T | None = None
+        if sum(self._kept.values()) + size <= self.budget_bytes:
+            self._value, self._kept[self] = value, size
+
+    def get(self) -> T:
+        return self._decode() if self._value is None else self._value

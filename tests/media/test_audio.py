@@ -1,0 +1,180 @@
+import io
+import struct
+import wave
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from common.audio import decode_audio
+from support.media import b64, image_file, sign, sound_file, tone
+
+ENCODINGS = {
+    "wav 8-bit": (8_000, "wav", "pcm_u8"),
+    "wav 16-bit": (16_000, "wav", "pcm_s16le"),
+    "wav 24-bit": (96_000, "wav", "pcm_s24le"),
+    "wav 32-bit": (11_025, "wav", "pcm_s32le"),
+    "wav float": (44_100, "wav", "pcm_f32le"),
+    "wav double": (384_000, "wav", "pcm_f64le"),
+    "wav mu-law": (8_000, "wav", "pcm_mulaw"),
+    "flac": (22_050, "flac", "flac"),
+    "mp3": (44_100, "mp3", "libmp3lame"),
+    "ogg opus": (48_000, "ogg", "libopus"),
+    "ogg flac": (32_000, "ogg", "flac"),
+    "webm": (48_000, "webm", "libopus"),
+    "m4a": (44_100, "ipod", "aac"),
+    "m4a lossless": (44_100, "ipod", "alac"),
+}
+
+
+def decode(value, **options):
+    return decode_audio(value, 16_000, **{"max_seconds": 600} | options)
+
+
+def assert_is_the_tone(samples, gain=1.0):
+    assert samples.dtype == np.float32
+    assert 16_000 - 20 <= len(samples) <= 16_000 + 500
+    error = samples[800:15_000] - gain * tone()[800:15_000]
+    assert np.sqrt(np.mean(error**2)) < 0.03
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_every_format_gives_the_same_sound(name, channels):
+    rate, *encoding = ENCODINGS[name]
+    warnings = []
+    data = sound_file(np.tile(tone(rate=rate)[:, None], channels), rate, *encoding)
+    assert_is_the_tone(decode(b64(data), warnings=warnings))
+    assert warnings == []
+
+
+def test_ogg_vorbis():
+    data = sound_file(np.tile(tone(rate=44_100)[:, None], 2), 44_100, "ogg", "vorbis", strict="experimental")
+    assert np.abs(np.fft.rfft(decode(data)[:16_000])).argmax() == 440
+
+
+def test_a_browser_recording_has_no_duration_in_its_header():
+    assert_is_the_tone(decode(sound_file(tone(rate=48_000), 48_000, "webm", "libopus", options={"live": "1"})))
+
+
+def test_a_streamed_wav_has_no_size_in_its_header():
+    data = bytearray(sound_file(tone()))
+    at = data.index(b"data") + 4
+    data[4:8] = data[at : at + 4] = b"\xff" * 4
+    assert_is_the_tone(decode(data))
+
+
+@pytest.mark.parametrize("encoding", [("wav", "pcm_s16le"), ("flac", "flac")])
+@pytest.mark.parametrize("channels", [2, 6, 8])
+def test_channels_are_averaged(channels, encoding):
+    samples = np.zeros((16_000, channels))
+    samples[:, -1] = tone()
+    np.testing.assert_allclose(decode(sound_file(samples, 16_000, *encoding)), tone() / channels, atol=1e-4)
+
+
+def test_joined_files_may_change_rate():
+    bare = {"id3v2_version": "0", "write_xing": "0"}
+    data = b"".join(sound_file(tone(rate=rate), rate, "mp3", "libmp3lame", options=bare) for rate in (44_100, 32_000))
+    samples = decode(data)
+    assert len(samples) == pytest.approx(32_000, rel=0.08)
+    assert np.abs(np.fft.rfft(samples[-16_000:])).argmax() == 440
+
+
+def test_silence_is_valid():
+    assert decode(sound_file(np.zeros(16_000))).tolist() == [0] * 16_000
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("rate", [16_000, 44_100])
+def test_samples_must_be_finite(bad, rate):
+    samples = tone(rate=rate)
+    samples[5_000] = bad
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        decode(sound_file(samples, rate, "wav", "pcm_f32le"))
+
+
+def test_floats_on_an_integer_scale_are_scaled_down():
+    warnings = []
+    assert_is_the_tone(decode(sound_file(tone() * 32_768, codec="pcm_f32le"), warnings=warnings), gain=2)
+    assert "Scaled audio down" in warnings[0]
+
+
+def pcm(samples, rate):
+    with wave.open(buffer := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes(bytes(2 * samples))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("data", [b"", b"RIFF", pcm(0, 16_000), b"just some text" * 99, image_file(sign())], ids=len)
+def test_what_holds_no_sound_is_refused(data):
+    with pytest.raises(ValueError, match=r"^clip .*Send"):
+        decode(data, label="clip")
+
+
+@pytest.mark.parametrize("rate", [1, 7, 100, 12_345, 768_000, 6_144_000])
+def test_any_rate(rate):
+    assert len(decode(pcm(2 * rate, rate))) == 32_000
+
+
+def test_an_absurd_rate_is_refused():
+    data = bytearray(pcm(1000, 16_000))
+    data[24:28] = struct.pack("<I", 2_000_000_000)
+    with pytest.raises(ValueError, match="2,000,000,000 samples a second"):
+        decode(data)
+
+
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_the_duration_limit_is_exact_but_for_an_encoders_padding(name):
+    rate, *encoding = ENCODINGS[name]
+    assert len(decode(sound_file(tone(2, rate), rate, *encoding), max_seconds=2)) == pytest.approx(32_000, abs=20)
+    longer, warnings = sound_file(tone(2.2, rate), rate, *encoding), []
+    with pytest.raises(ValueError, match="more than the limit of 2 s"):
+        decode(longer, max_seconds=2)
+    assert len(decode(longer, max_seconds=2, truncate=True, warnings=warnings)) == 32_000
+    assert warnings == ["Cut audio to its first 2 s."]
+
+
+def test_one_sample_too_many_is_refused():
+    with pytest.raises(ValueError, match="limit of 1 s"):
+        decode(pcm(16_001, 16_000), max_seconds=1)
+
+
+def test_damage_is_reported():
+    data, warnings = bytearray(sound_file(tone(3, 44_100), 44_100, "ipod", "aac")), []
+    data[5_000:6_000] = b"\xff" * 1_000
+    assert len(decode(data, warnings=warnings)) > 40_000
+    assert warnings == ["Skipped parts of audio that are damaged."]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{path}",
+        "ffconcat version 1.0\nfile {name}\n",
+        "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{path}\n#EXT-X-ENDLIST\n",
+        "[playlist]\nFile1=file://{path}\n",
+    ],
+)
+def test_paths_and_playlists_are_not_followed(template, tmp_path, monkeypatch):
+    (path := tmp_path / "tone.wav").write_bytes(sound_file(tone()))
+    monkeypatch.chdir(tmp_path)
+    text = template.format(path=path, name=path.name)
+    for value in (text, text.encode(), b64(text.encode())):
+        with pytest.raises(ValueError, match="never opened"):
+            decode(value)
+
+
+FILES = [sound_file(tone(0.2, rate), rate, *encoding) for rate, *encoding in ENCODINGS.values()]
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(FILES), st.integers(0, 700), st.binary(min_size=1, max_size=4), st.integers(1, 9_000))
+def test_a_corrupt_file_is_decoded_or_refused(data, at, junk, end):
+    try:
+        samples = decode((data[:at] + junk + data[at + len(junk) :])[:end], max_seconds=5)
+    except ValueError as error:
+        assert str(error).startswith("audio ")
+    else:
+        assert 0 < len(samples) <= 80_000 and np.isfinite(samples).all()
