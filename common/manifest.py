@@ -1,6 +1,7 @@
 """`endpoint.toml`: a handler's repo, model stack, packages, hardware and demo."""
 
 import dataclasses
+import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,10 +21,19 @@ class Adapter:
     """`[[model.adapters]]`: one PEFT adapter. They are applied in order."""
 
     name: str = field(help="What requests and logs call the adapter.")
-    source: str = field(".", "A Hub id, `id@revision`, a folder, or `.` for the handler's own repo.")
+    source: str = field(
+        ".", "A Hub id, `id@revision`, a folder, `.` for the handler's own repo, or `@base` for the base's."
+    )
     subfolder: str = field("", "Where the adapter lies inside its source.")
-    env: str | None = field(None, "A variable that replaces `source`.")
+    env: str | None = field(
+        None, "A variable that replaces `source` and `subfolder`. Set to `none`, it drops the adapter."
+    )
     merge: bool = field(True, "Merge it into the weights, or leave it attached for requests to choose.")
+    extra_weights: list[str] = field([], "Files beside the adapter whose tensors replace the base's.")
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w-]+", self.name):
+            raise ValueError(f"An adapter's name is {self.name!r}, but may hold only letters, digits, _ and -.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,15 +41,30 @@ class Model:
     """`[model]`: the stack that start-up loads and `check` inspects."""
 
     base: str | None = field(None, "A Hub id, `id@revision` or a folder. Unset: the base that the first adapter names.")
+    repo_type: Literal["model", "dataset", "space"] = field("model", "The kind of Hub repo that holds the base.")
     auto_class: str = field("AutoModelForCausalLM", "The transformers class that loads the base.")
     tokenizer: str | None = field(
-        None, "Where the tokenizer comes from, written like `source`. Unset: with the weights."
+        None, "Where the tokenizer comes from, written like `source`. Unset: the last part of the stack that has one."
     )
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = field("auto", "`auto` picks what suits the device.")
     device_map: str | dict[str, Any] = field("auto", "`auto` spreads over the GPUs, if any; or a device, or a table.")
     quantization: Quantization = field("none", "bitsandbytes. `auto` is 4-bit on a GPU and none on a CPU.")
     merge_quantized: bool = field(False, "Allow merging into a quantised base, which changes the output.")
     adapters: list[Adapter] = field([], "PEFT adapters, in order.")
+    renames: dict[str, str] = field(
+        {},
+        "For adapters saved under other key names: regular expressions and their replacements. The first match wins.",
+    )
+
+    def __post_init__(self) -> None:
+        names = [adapter.name for adapter in self.adapters]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"model.adapters has the name {twice[0]!r} twice. Give each adapter its own.")
+        for pattern, replacement in self.renames.items():
+            try:
+                re.sub(pattern, replacement, "")
+            except re.error as error:
+                raise ValueError(f"model.renames has the rule {pattern!r}, which is invalid: {error}.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
