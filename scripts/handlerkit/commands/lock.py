@@ -1,0 +1,40 @@
+"""Resolve each handler's runtime.lock for the container's Python and torch."""
+
+import argparse
+
+from .. import output
+from ..common import runtime
+from ..errors import Failure
+from ..lock import make_lock
+from ..resolver import parse_pins
+from ..workspace import Handler, select_handlers
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", metavar="NAME", nargs="*", help="handlers, or their folders (default: all)")
+    parser.add_argument("--upgrade", action="store_true", help="take the newest versions instead of the locked ones")
+
+
+def run(args: argparse.Namespace) -> int:
+    failed = False
+    for handler in select_handlers(args.names):
+        try:
+            output.result(f"{handler.name}: {_lock(handler, args.upgrade)}")
+        except (Failure, ValueError) as error:
+            output.note(f"error: {error}")
+            failed = True
+    return int(failed)
+
+
+def _lock(handler: Handler, upgrade: bool) -> str:
+    if handler.plain:
+        return "nothing to lock, since it has no endpoint.toml"
+    path, text = handler.folder / runtime.LOCK, make_lock(handler, upgrade=upgrade)
+    changed = not path.is_file() or path.read_bytes() != text.encode()
+    if changed:
+        draft = path.with_name(f".{path.name}.new")
+        draft.write_bytes(text.encode())
+        draft.replace(path)
+    pins = parse_pins(text)
+    torch = f"its own torch {pins['torch'].version}" if "torch" in pins else "no torch of its own"
+    return f"{'wrote' if changed else 'kept'} {runtime.LOCK}, with {len(pins)} packages and {torch}"
