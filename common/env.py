@@ -33,6 +33,12 @@ class ModelSettings(Settings):
     base_model: str | None = field(
         None, "A Hub id, `id@revision` or a folder. Unset: the weights in this repo, else the manifest's default."
     )
+    tokenizer: str | None = field(
+        None, "Written like `BASE_MODEL`. Unset: the manifest's, else the one with the weights."
+    )
+    adapter_base_model: str | None = field(
+        None, "When `BASE_MODEL` is an adapter: its base, in place of the one it names."
+    )
     max_new_tokens_limit: int = field(8192, "Highest `max_new_tokens` that a request may ask for.", ge=1)
 
 

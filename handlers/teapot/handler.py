@@ -10,7 +10,7 @@
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 sys.path.insert(0, str(Path(__file__).parent))  # hf-serve does not do this for us.
 
@@ -29,6 +29,8 @@ SYSTEM_PROMPT = (
 @dataclass(kw_only=True)
 class Settings(ModelSettings):
     max_input_tokens: int = field(512, "Most tokens that the model reads.", ge=16)
+    precision: Literal["int8", "exact"] = field("int8", "`exact` gives float32's answers, at about half the speed.")
+    engine: Literal["auto", "torch"] = field("auto", "`auto` is OpenVINO for a T5 on a CPU, else torch in float32.")
 
 
 @dataclass(kw_only=True)
@@ -53,7 +55,7 @@ class EndpointHandler(Endpoint):
     reply_keys: ClassVar = {
         "generated_text": "The answer. With `fields`, `values` as JSON text.",
         "refused": "True when the model said that it has no information; with `fields`, for every field.",
-        "sources": "The parts of the context that the model read: `document` index, `start` and `end` characters.",
+        "sources": "When the context was cut, the parts that were kept: `document` index, `start`, `end` and `text`.",
         "values": "With `fields`: each field's value, or null where the answer did not fit its type.",
         **GENERATION_REPLY,
     }
