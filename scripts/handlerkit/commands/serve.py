@@ -1,0 +1,58 @@
+"""Host a handler's bundle on this machine under the platform's rules, with a playground and OpenAPI."""
+
+import argparse
+import contextlib
+import ipaddress
+import signal
+import socket
+
+import uvicorn
+
+from .. import output
+from ..errors import Failure, UsageError
+from ..host import Host
+from ..playground import playground_routes
+from ..server import create_app
+from ..workspace import find_handler
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="a handler, or the path of its folder")
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", metavar="N", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    parser.add_argument("--demo", action="store_true", help="load the manifest's small stand-in model")
+    parser.add_argument("--reload", action="store_true", help="load the handler again after every edit")
+
+
+def run(args: argparse.Namespace) -> int:
+    handler = find_handler(args.name)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Either signal removes the staged bundle.
+    # The port comes first: a clash should not cost a model load, and early requests wait for the load.
+    with _listen(args.host, args.port) as listener, Host(handler, demo=args.demo, reload=args.reload) as host:
+        url = _url(listener)
+        output.note(f"Serving {handler.name}. Try it at {url}/playground, and stop it with Ctrl-C.")
+        output.result(url)
+        app = create_app(host, playground_routes(host))
+        config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=1)
+        with contextlib.suppress(KeyboardInterrupt):
+            uvicorn.Server(config).run([listener])
+    return 0
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not 0 <= port <= 65535:
+        raise UsageError(f"--port is {port}, but must be from 0 to 65535.")
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise Failure(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio does this only for its own sockets.
+    if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        output.note("warning: the server asks for no token, so anyone who can reach this address can call it.")
+    return listener
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
