@@ -1,0 +1,53 @@
+name: Handlers
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+
+permissions:
+  contents: read
+
+# Runs on main wait their turn, so that an older commit is never pushed over a newer one.
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    env:
+      # A pull request's code runs here, so it gets no token that can write. This one is optional.
+      HF_TOKEN: ${{ secrets.HF_READ_TOKEN }}
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Lint
+        run: make lint
+      - name: Test
+        run: make test
+      - name: Check
+        run: .venv/bin/handlerkit check
+      - name: Show what a push would change
+        if: github.event_name == 'pull_request'
+        run: .venv/bin/python scripts/push.py --dry-run
+
+  push:
+    if: github.event_name == 'push'
+    needs: test
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Install the tool
+        run: python -m pip install .
+      - name: Push
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
+        run: python scripts/push.py --create

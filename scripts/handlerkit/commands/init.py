@@ -1,0 +1,22 @@
+"""Make a workspace, with common/, tests and a CI workflow. Files that are already there are kept."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from .. import output
+from ..scaffold import init_workspace
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", type=Path, help="a new or existing folder")
+
+
+def run(args: argparse.Namespace) -> int:
+    root = args.folder.expanduser()
+    for name in init_workspace(root):
+        output.note(f"Kept your {name}.")
+    enter = "" if root.resolve() == Path.cwd() else f"cd {shlex.quote(str(root))} && "
+    output.note(f"The workspace is ready. Add a handler with:\n  {enter}handlerkit new NAME")
+    output.result(str(root))
+    return 0

@@ -1,0 +1,29 @@
+"""Add a small working text-generation handler to the workspace, or a copy of one of handlerkit's."""
+
+import argparse
+import os
+
+from .. import output
+from ..baseline import Baseline
+from ..common import runtime
+from ..environment import install_command
+from ..scaffold import new_handler, require_root
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="the new handler's name, such as my_model")
+    parser.add_argument("--from", dest="original", metavar="HANDLER", help="copy this one, such as teapot")
+
+
+def run(args: argparse.Namespace) -> int:
+    root = require_root()
+    recorded = Baseline.read(root)
+    handler = new_handler(root, args.name, args.original)
+    output.result(os.path.relpath(handler.folder))
+    if recorded and recorded.files != Baseline.packaged().files:
+        output.note("warning: common/ is from another build of handlerkit than this handler. Run `handlerkit refresh`.")
+    packages = handler.manifest.runtime.packages
+    steps = [install_command(packages)] if runtime.unmet(packages) else []
+    steps.append(f"handlerkit serve {handler.name} {'--demo ' if args.original else ''}--reload")
+    output.note("\n  ".join(["Try it with:", *steps]))
+    return 0

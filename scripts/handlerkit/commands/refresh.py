@@ -1,0 +1,33 @@
+"""Update the workspace's common/ to this tool's, keeping local edits, and the wheel that its CI installs."""
+
+import argparse
+
+from .. import output
+from ..baseline import Baseline
+from ..errors import Failure
+from ..refresh import CONFLICT, apply_refresh, plan_refresh
+from ..scaffold import require_root
+from ..workspace import PACKAGED_COMMON
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="show what would change, and change nothing")
+
+
+def run(args: argparse.Namespace) -> int:
+    root, new = require_root(), Baseline.packaged()
+    if (root / "common").resolve() == PACKAGED_COMMON:
+        output.note("This is handlerkit's own checkout, so its common/ is already the tool's.")
+        return 0
+    changes = plan_refresh(root, new)
+    if not args.dry_run:
+        apply_refresh(root, changes, new)
+    output.table([(f"common/{change.name}", change.verb) for change in changes])
+    if conflicts := [f"common/{change.name}" for change in changes if change.verb == CONFLICT]:
+        fix = "Nothing was changed." if args.dry_run else "Both versions are there: choose between the <<<<<<< marks."
+        raise Failure(f"You and handlerkit changed the same lines of {', '.join(conflicts)}. {fix}")
+    if args.dry_run:
+        output.note("Nothing was changed.")
+    else:
+        output.note(f"common/ is up to date with handlerkit {new.version}. Run `handlerkit docs` and the tests.")
+    return 0
