@@ -42,11 +42,13 @@ class Sender:
         self._announced, self._closed = threading.Lock(), threading.Event()
 
     def __call__(self, body: Any) -> Any:
+        return self.post(json.dumps(body).encode(), gateway.JSON)
+
+    def post(self, content: bytes, content_type: str) -> Any:
         """The reply. Raises RequestFailed if this request was refused, and Unavailable if any would be."""
-        content = json.dumps(body).encode()
         deadline, pause = time.monotonic() + self._wait, 0.25
         while True:
-            response = self._post(content, max(0.0, deadline - time.monotonic()))
+            response = self._follow(content, content_type, max(0.0, deadline - time.monotonic()))
             if response.is_error and PAUSED.search(response.text):
                 raise Unavailable(f"{self._name} is paused, and requests do not wake it. Resume it, or deploy again.")
             if response.status_code not in NOT_READY:
@@ -72,18 +74,18 @@ class Sender:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _post(self, content: bytes, wait: float) -> httpx2.Response:
+    def _follow(self, content: bytes, content_type: str, wait: float) -> httpx2.Response:
         url = self._url
         for _ in range(MAX_REDIRECTS + 1):
-            response = self._post_to(url, content, wait)
+            response = self._send(url, content, content_type, wait)
             # The other redirects ask for a GET, which would drop the request and reach the health route.
             if response.status_code not in (307, 308) or response.next_request is None:
                 return response
             url = response.next_request.url
         raise Unavailable(f"{self._name} redirected more than {MAX_REDIRECTS} times. Give the endpoint's own URL.")
 
-    def _post_to(self, url: httpx2.URL, content: bytes, wait: float) -> httpx2.Response:
-        headers = {"Content-Type": gateway.JSON, "Accept": gateway.JSON}
+    def _send(self, url: httpx2.URL, content: bytes, content_type: str, wait: float) -> httpx2.Response:
+        headers = {"Content-Type": content_type, "Accept": gateway.JSON}
         if wait:
             headers["X-Scale-Up-Timeout"] = str(math.ceil(wait))  # The platform's proxy holds the request that long.
         if self._token and origin(url) == self._name:

@@ -3,9 +3,9 @@
 import argparse
 
 from .. import output
-from ..errors import UsageError
+from ..attachments import Attachments, add_attachment_options
 from ..local import LocalEndpoint, RequestFailed
-from ..request_file import read_requests
+from ..saved_audio import AudioSaver, add_save_option
 from ..workspace import find_handler
 
 
@@ -15,20 +15,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "file", metavar="FILE", nargs="?", help="JSON or JSON Lines; - is stdin (default: first example)"
     )
     parser.add_argument("--demo", action="store_true", help="load the manifest's small stand-in model")
+    add_attachment_options(parser)
+    add_save_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     handler = find_handler(args.name)
-    if args.file is None and not handler.examples:
-        raise UsageError(f"{handler.name} has no examples/*.json. Give a request file, or - for standard input.")
-    lines = read_requests(args.file or handler.examples[0])
+    attachments = Attachments(args.image, args.audio, handler)
+    lines = attachments.requests(args.file)
+    save_audio = AudioSaver(args.save_audio, many_lines=len(lines) > 1, keep=args.audio)
     failed = False
     with LocalEndpoint(handler, demo=args.demo) as endpoint:
         for line in lines:
             try:
-                reply = endpoint(line.body)
+                reply = endpoint.post(*attachments.encode(line.body))
             except RequestFailed as error:
                 output.note(f"error: the request on line {line.number} failed: {error}")
                 reply, failed = {"error": str(error)}, True
-            output.json_result(reply, one_line=True)
+            output.json_result(save_audio(reply, line.number), one_line=True)
+    save_audio.warn_if_unused()
     return int(failed)

@@ -1,0 +1,103 @@
+"""Send a request, or a JSON Lines file of them, to a handler's endpoint or a URL. Replies come one a line, in order."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TextIO
+
+from .. import output
+from ..attachments import Attachments, add_attachment_options
+from ..batch import Outcome, send_all
+from ..destination import add_destination_options, find_destination, is_url
+from ..errors import UsageError
+from ..journal import Journal
+from ..saved_audio import AudioSaver, add_save_option
+from ..sender import DEFAULT_TIMEOUT, DEFAULT_WAIT, Sender, Unavailable
+from ..workspace import find_handler
+
+MAX_CONCURRENCY = 256
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", metavar="NAME|URL", help="a deployed handler, or any endpoint's URL")
+    add("file", metavar="FILE", nargs="?", help="JSON or JSON Lines; - is stdin (default: first example)")
+    add("--out", metavar="FILE", type=Path, help="write the replies here; the same command then resumes")
+    earlier = parser.add_mutually_exclusive_group().add_argument
+    earlier("--restart", dest="earlier", action="store_const", const="drop", help="replace --out, sending every line")
+    earlier("--resume", dest="earlier", action="store_const", const="keep", help="go on though the endpoint changed")
+    add("--concurrency", metavar="N", type=int, help="requests at once (default: two a replica, and at least 4)")
+    add("--wait", metavar="SECONDS", type=_seconds, default=DEFAULT_WAIT, help="for it to wake (default: %(default)g)")
+    add("--timeout", metavar="SECONDS", type=_seconds, default=DEFAULT_TIMEOUT, help="a reply (default: %(default)g)")
+    add_attachment_options(parser)
+    add_save_option(parser)
+    add_destination_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    _check_options(args)
+    handler = None if is_url(args.target) else find_handler(args.target)
+    attachments = Attachments(args.image, args.audio, handler)
+    lines = attachments.requests(args.file)
+    save_audio = AudioSaver(args.save_audio, many_lines=len(lines) > 1, keep=args.audio)
+    destination = find_destination(handler or args.target, args.namespace, args.endpoint, args.token_env)
+    concurrency = args.concurrency or min(max(4, 2 * destination.max_replicas), MAX_CONCURRENCY)
+
+    with ExitStack() as stack:
+        sender = Sender(destination.url, token=destination.token, wait=args.wait, timeout=args.timeout)
+        stack.enter_context(sender)
+        journal, replies = None, sys.stdout
+        if args.out:
+            args.out.parent.mkdir(parents=True, exist_ok=True)
+            journal = stack.enter_context(Journal(args.out, destination.label, args.earlier))
+            replies = stack.enter_context(args.out.open("w", encoding="utf-8", errors="backslashreplace"))
+        try:
+            failures = _write(send_all(sender, lines, attachments, journal, concurrency), replies, save_audio)
+        except (Unavailable, KeyboardInterrupt):
+            if args.out:
+                output.note("The replies so far are kept. To go on, run the command again, without --restart.")
+            raise
+    save_audio.warn_if_unused()
+    if args.out or len(lines) > 1:
+        retry = " Running it again retries the rest." if failures and args.out else ""
+        output.note(f"Answered {len(lines) - failures:,} of {len(lines):,}.{retry}")
+    return int(failures > 0)
+
+
+def _write(outcomes: Iterable[Outcome], replies: TextIO, save_audio: AudioSaver) -> int:
+    """Returns how many failed. A failure has its line too, so that replies and requests stay in step."""
+    failures = 0
+    for outcome in outcomes:
+        if outcome.failed:
+            failures += 1
+            output.note(f"error: the request on line {outcome.line.number} failed: {outcome.reply['error']}")
+        reply = save_audio(outcome.reply, outcome.line.number)
+        print(json.dumps(reply, ensure_ascii=False), file=replies, flush=True)
+    return failures
+
+
+def _check_options(args: argparse.Namespace) -> None:
+    if args.concurrency is not None and not 1 <= args.concurrency <= MAX_CONCURRENCY:
+        raise UsageError(f"--concurrency is {args.concurrency}, but must be from 1 to {MAX_CONCURRENCY}.")
+    if args.earlier and not args.out:
+        raise UsageError("--resume and --restart are about an output file. Name it with --out FILE.")
+    if args.out and args.out.exists():
+        if not args.out.is_file():
+            raise UsageError(f"--out is {args.out}, which is not a plain file. Give a file's name.")
+        inputs = [Path(args.file or "-"), *args.image, *args.audio]
+        if any(path.exists() and path.samefile(args.out) for path in inputs):
+            raise UsageError(f"--out would overwrite the input {args.out}. Choose another name.")
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= 86_400:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 86400")
+    return seconds
