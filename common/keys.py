@@ -2,9 +2,22 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 # What PEFT's wrappers put between a module and its tensor.
 WRAPPER = re.compile(r"\.(?:base_layer|original_module|modules_to_save(?:\.default)?)(?=\.)")
+# Options of adapter_config.json that change more than LoRA layers and whole tensors.
+UNSUPPORTED = ("alora_invocation_tokens", "layer_replication", "target_parameters", "trainable_token_indices")
+CHANGES_BASE = ("pissa", "olora", "corda", "lora_ga")
+
+
+def unsupported(config: Mapping[str, Any]) -> str | None:
+    """What in an adapter_config.json a stack cannot apply, if anything."""
+    if config.get("peft_type") != "LORA":
+        return f"peft_type {config.get('peft_type')}"
+    if str(config.get("init_lora_weights")).lower().startswith(CHANGES_BASE):
+        return f"init_lora_weights {config['init_lora_weights']}"
+    return next((option for option in UNSUPPORTED if config.get(option)), None)
 
 
 def model_key(saved: str, renames: Mapping[str, str]) -> str:

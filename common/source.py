@@ -22,7 +22,13 @@ SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece*.model", "vocab.*")
 
 
-class Unreachable(ValueError):
+class SourceError(ValueError):
+    def __init__(self, source: "Source", problem: str) -> None:
+        super().__init__(f"{source.role} ({source}) {problem}")
+        self.source = source
+
+
+class Unreachable(SourceError):
     """The Hub gave no answer, so nothing is known about the repo."""
 
 
@@ -122,8 +128,8 @@ class Source:
             raise self.error(f"is neither a folder on this machine nor a Hub id. Set {self.fix} to one of those.")
         return Path(self.location, self.subfolder)
 
-    def error(self, problem: str) -> ValueError:
-        return ValueError(f"{self.role} ({self}) {problem}")
+    def error(self, problem: str) -> SourceError:
+        return SourceError(self, problem)
 
     def _snapshot(self, names: Iterable[str], revision: str | None) -> Path:
         import httpx2
@@ -143,7 +149,7 @@ class Source:
         except (OSError, ValueError, httpx2.HTTPError) as error:
             raise self._explain(error) from error
 
-    def _explain(self, error: Exception) -> ValueError:
+    def _explain(self, error: Exception) -> SourceError:
         from huggingface_hub import errors
 
         token = "to a token that" if self.token is None else "to another token, one that"
@@ -156,4 +162,4 @@ class Source:
         if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
             return self.error(f"is not a folder here, and on the Hub it is private or does not exist. {fix}")
         cause = str(error).splitlines()[0][:200] if str(error) else type(error).__name__
-        return Unreachable(*self.error(f"could not be downloaded: {cause} Retry, or set {self.fix} to a folder.").args)
+        return Unreachable(self, f"could not be downloaded: {cause} Retry, or set {self.fix} to a folder.")

@@ -1,27 +1,32 @@
-"""Loads what `[model]` declares: a base, a tokenizer and adapters. Weights that do not fit stop the start."""
+"""Loads what `[model]` declares: a base, a tokenizer and adapters. Wrong weights stop the start."""
 
 import logging
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from safetensors import SafetensorError
+from tokenizers import Tokenizer
 
 from . import keys, manifest, vocab
+from .fields import show
 from .source import Source
 from .sources import ADAPTER_CONFIG, Plan, plan_stack
-from .weights import Tensors, Weights
+
+if TYPE_CHECKING:
+    from .switch import Switch
 
 log = logging.getLogger("handlerkit")
 
 # Encoders of images and sound are small beside the language model, and lose the most to quantisation.
 NOT_QUANTIZED = r"(.*\.)?(lm_head|visual|vision_\w+|audio_tower|connector|multi_modal_projector)(\..*)?$"
+PROBE = "It's 12345 km, HÉLÈNE: ශ්\u200dරී ලංකා 東京\n\nA) x_y."
 
 
 @dataclass
@@ -31,36 +36,17 @@ class Stack:
     model: Any
     tokenizer: Any
     plan: Plan
-    _weights: Weights
-    _attached: dict[str, Tensors] = field(default_factory=dict)  # The whole tensors of each attached adapter.
-    _replaced: Tensors = field(default_factory=dict)  # Those tensors as they are with no adapter on.
-    _layers: list[Any] = field(default_factory=list)
-    _active: Sequence[str] = ()
+    switch: "Switch | None" = None
 
     @property
     def attached(self) -> list[str]:
-        return list(self._attached)
+        return list(self.switch.versions) if self.switch else []
 
-    @contextmanager
-    def using(self, *names: str) -> Iterator[None]:
+    def using(self, *names: str) -> AbstractContextManager[None]:
         """Run with just these attached adapters; with none, the base and what is merged into it."""
-        if unknown := [name for name in names if name not in self._attached]:
-            raise ValueError(f"There is no attached adapter {unknown[0][:80]!r}. Choose among {self.attached}.")
-        before = self._active
-        try:
-            self._activate(names)
-            yield
-        finally:
-            self._activate(before)
-
-    def _activate(self, names: Sequence[str]) -> None:
-        self._active = [name for name in self._attached if name in names]
-        tensors = dict(self._replaced)
-        for name in self._active:
-            tensors |= self._attached[name]
-        self._weights.put(tensors)
-        for layer in self._layers:
-            layer.set_adapter([_slot(name) for name in self._active], inference_mode=True)
+        if unknown := [name for name in names if name not in self.attached]:
+            raise ValueError(f"There is no attached adapter {show(unknown[0])}. Choose among {self.attached}.")
+        return self.switch.using(names) if self.switch else nullcontext()
 
 
 def load_stack(model: manifest.Model, repo: Path, environ: Mapping[str, str] = os.environ) -> Stack:
@@ -70,9 +56,7 @@ def load_stack(model: manifest.Model, repo: Path, environ: Mapping[str, str] = o
 
 def load_plan(model: manifest.Model, plan: Plan) -> Stack:
     log.info("Stack: %s", plan)
-    bits = {"auto": "4bit" if torch.cuda.is_available() else "none"}.get(model.quantization, model.quantization)
-    ready_made = bool(plan.base.read_json("config.json").get("quantization_config"))
-    quantized = ready_made or bits != "none"
+    bits, quantized = _quantization(model, plan.base)
     merged = {each.name for each in plan.adapters if each.merge or (each.merge is None and not quantized)}
     if quantized and merged and not model.merge_quantized:
         raise ValueError(
@@ -80,25 +64,37 @@ def load_plan(model: manifest.Model, plan: Plan) -> Stack:
             "merge = false on it or model.merge_quantized = true; or bake the stack and quantise the baked model."
         )
     tokenizer = load_tokenizer(plan.tokenizer)
-    adapters = []
     if plan.adapters:
-        from .adapters import Adapter  # PEFT is slow to import, and a baked model starts without it.
+        from .adapter import Adapter  # PEFT is slow to import, and a baked model starts without it.
+        from .switch import apply_adapters
 
         adapters = [Adapter(each, model.renames) for each in plan.adapters]
-    replaced = [key.rpartition(".")[0] for adapter in adapters for key in adapter.whole]
-    base = _load_base(model, plan.base, "none" if ready_made else bits, replaced)
-    stack = Stack(base, tokenizer, plan, Weights(base))
-    if adapters:
-        _apply(stack, adapters, merged)
-    vocab.require_none(vocab.row_problems(tokenizer.get_vocab(), stack._weights.rows()[0]))
-    log.info("Loaded %s in %s%s", type(base).__name__, base.dtype, ", quantised" if quantized else "")
+        replaced = [key.rpartition(".")[0] for adapter in adapters for key in adapter.whole]
+        loaded = _load_base(model, plan.base, bits, replaced)
+        stack = Stack(loaded, tokenizer, plan, apply_adapters(loaded, adapters, merged))
+    else:
+        stack = Stack(_load_base(model, plan.base, bits, []), tokenizer, plan)
+    if problems := vocab.row_problems(tokenizer.get_vocab(), len(stack.model.get_input_embeddings().weight)):
+        untrained = " No adapter holds those rows, and rows that nothing trained give nonsense." * bool(plan.adapters)
+        raise ValueError(f"{problems[0]}{untrained} The tokenizer is from {plan.tokenizer}; TOKENIZER sets another.")
+    log.info("Loaded %s in %s%s", type(stack.model).__name__, stack.model.dtype, ", quantised" if quantized else "")
     return stack
 
 
 def load_tokenizer(source: Source) -> Any:
     folder = source.folder()
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if "tokenizer.json" in source.files and type(tokenizer) is not transformers.TokenizersBackend:
+            # A named class rebuilds the pipeline its own way, which for a wrongly named one splits text differently.
+            saved = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            saved.no_padding()
+            if saved.encode(PROBE, add_special_tokens=False).tokens != tokenizer.tokenize(PROBE):
+                log.info("%s disagrees with tokenizer.json, so that file is used as it is.", type(tokenizer).__name__)
+                roles = tokenizer.special_tokens_map.items()
+                special = {role: token for role, token in roles if saved.token_to_id(token) is not None}
+                return transformers.TokenizersBackend.from_pretrained(folder, **special)
+        return tokenizer
     except Exception as error:  # The tokenizers library raises plain exceptions.
         raise source.error(f"has a tokenizer that does not load: {error} Set TOKENIZER to one that does.") from error
 
@@ -109,6 +105,14 @@ def pick_dtype(name: str) -> Any:
     if not (gpus := range(torch.cuda.device_count())):
         return torch.float32  # Most CPUs only emulate the 16-bit types.
     return torch.bfloat16 if all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus) else torch.float16
+
+
+def _quantization(model: manifest.Model, base: Source) -> tuple[str, bool]:
+    """What to ask of bitsandbytes, and whether the loaded base is quantised."""
+    if base.read_json("config.json").get("quantization_config"):
+        return "none", True
+    bits = {"auto": "4bit" if torch.cuda.is_available() else "none"}.get(model.quantization, model.quantization)
+    return bits, bits != "none"
 
 
 def _load_base(model: manifest.Model, source: Source, bits: str, full_precision: list[str]) -> Any:
@@ -154,28 +158,3 @@ def _without_adapter(source: Source) -> Iterator[Path]:
             if path.name != ADAPTER_CONFIG:
                 Path(view, path.name).symlink_to(path)
         yield Path(view)
-
-
-def _apply(stack: Stack, adapters: list[Any], merged: set[str]) -> None:
-    from .adapters import lora_layers
-
-    weights = stack._weights
-    rows = weights.rows()
-    for adapter in sorted(adapters, key=lambda each: each.plan.name not in merged):
-        name, tensors = adapter.plan.name, adapter.replacements(weights)
-        if name not in merged:
-            stack._replaced = {key: weights[key] for key in tensors} | stack._replaced
-            stack._attached[name] = tensors
-        weights.put(tensors)
-        adapter.attach(weights, _slot(name))
-        if name in merged:
-            adapter.merge(weights, _slot(name))
-    stack._layers = list(lora_layers(stack.model).values())
-    stack._activate(stack.attached)
-    if weights.rows() != rows and len(set(weights.rows())) > 1:
-        raise ValueError(f"The adapters grow the embedding and the head to {weights.rows()} rows.")
-
-
-def _slot(name: str) -> str:
-    """PEFT makes an adapter's name an attribute, so it must not be one such as `train` or `forward`."""
-    return f"adapter_{name}"

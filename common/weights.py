@@ -4,6 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+from . import keys
 
 Tensors = dict[str, Any]
 
@@ -14,11 +18,13 @@ class Weights:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.modules = dict(model.named_modules(remove_duplicate=False))
-        self.trainable = [key for key, _ in model.named_parameters(remove_duplicate=False)]
-        self.names = {*self.trainable, *(key for key, _ in model.named_buffers(remove_duplicate=False))}
+        self.parameters = [key for key, _ in model.named_parameters(remove_duplicate=False)]
+        self.names = {*self.parameters, *(key for key, _ in model.named_buffers(remove_duplicate=False))}
+        self._moves = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
         self.embedding, self.head = model.get_input_embeddings(), model.get_output_embeddings()
         ends = [tensor for end in (self.embedding, self.head) if end is not None for tensor in end.parameters()]
-        self.per_token = {key for key in self.trainable if any(self[key] is tensor for tensor in ends)}
+        # The embedding's and the head's tensors, under all their names. They have a row for each token.
+        self.per_token = {key for key in self.parameters if any(self[key] is tensor for tensor in ends)}
 
     def __contains__(self, key: str) -> bool:
         return key in self.names
@@ -27,8 +33,13 @@ class Weights:
         module, _, attribute = key.rpartition(".")
         return getattr(self.modules[module], attribute)
 
+    def current_name(self, key: str) -> str:
+        """Follows a module that transformers has moved since the key was saved."""
+        module = keys.lora_module(key) or key.rpartition(".")[0]
+        return key if module in self.modules else str(rename_source_key(key, self._moves, [])[0])
+
     def tied_to(self, key: str) -> list[str]:
-        return [other for other in self.per_token if other != key and self[other] is self[key]]
+        return [other for other in sorted(self.per_token) if other != key and self[other] is self[key]]
 
     def misfits(self, tensors: Tensors) -> list[tuple[str, Iterable[int], Iterable[int]]]:
         """The tensors of another shape than the model's. The number of tokens may differ."""
@@ -45,7 +56,9 @@ class Weights:
         for key, tensor in tensors.items():
             old = self[key]
             if _quantised(old):
-                raise ValueError(f"replaces {key}, which is quantised in the base. Use a base that is not quantised.")
+                raise ValueError(
+                    f"An adapter replaces {key}, which is quantised. Set BASE_MODEL to an unquantised base."
+                )
             if twins := [each for each in self.tied_to(key) if each in fitted and torch.equal(tensors[each], tensor)]:
                 fitted[key] = fitted[twins[0]]
                 continue
@@ -54,15 +67,6 @@ class Weights:
                 new = torch.cat([new, old[len(new) :]])
             fitted[key] = torch.nn.Parameter(new, requires_grad=False) if isinstance(old, torch.nn.Parameter) else new
         return fitted
-
-    def padded(self, key: str, tensor: Any, needed: Any) -> Any:
-        """A LoRA of a shorter embedding or head leaves the later tokens as they are."""
-        module, _, part = key.partition(".lora_")
-        if needed is None or f"{module}.weight" not in self.per_token or part not in ("embedding_A", "B.weight"):
-            return tensor
-        axis = int(part == "embedding_A")
-        more = max(0, needed.shape[axis] - tensor.shape[axis])
-        return torch.nn.functional.pad(tensor, (0, more) if axis else (0, 0, 0, more))
 
     def put(self, tensors: Tensors) -> None:
         """Swap tensors in, and keep the sizes and ties that the model reports true."""

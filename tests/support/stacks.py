@@ -1,0 +1,79 @@
+"""Tiny models in the real classes, and adapters on them as PEFT saves them."""
+
+import copy
+import json
+import warnings
+
+import peft
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+ROWS = 258
+IDS = torch.tensor([[1, 40, 77, 200, 257, 9]])
+
+
+def byte_tokenizer(added=0):
+    alphabet = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer = transformers.TokenizersBackend(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+    tokenizer.add_tokens([f"word{number}" for number in range(added)])
+    return tokenizer
+
+
+def saved(model, folder):
+    """The model as it loads from `folder`, so that adapters on it name that folder as their base."""
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return type(model).from_pretrained(folder)
+
+
+def llama(folder, *, tied=False, seed=0, **config):
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"vocab_size": ROWS, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.1}
+    config = transformers.LlamaConfig(**sizes | config, tie_word_embeddings=tied)
+    return saved(transformers.LlamaForCausalLM(config), folder)
+
+
+def t5(folder):
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=ROWS, decoder_start_token_id=0, **sizes)
+    return saved(transformers.T5ForConditionalGeneration(config), folder)
+
+
+def train(model, folder, *, rows=None, seed=1, **lora):
+    """Save an adapter whose every trainable tensor has moved. Returns PEFT's own model, as training left it."""
+    torch.manual_seed(seed)
+    model = copy.deepcopy(model)
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        if rows:
+            model.resize_token_embeddings(rows, mean_resizing=False)
+        trained = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "target_modules": ["q_proj", "v_proj"]} | lora))
+        for tensor in trained.parameters():
+            if tensor.requires_grad:
+                tensor += 0.05 * torch.randn_like(tensor)
+        trained.save_pretrained(folder)
+    return trained.eval()
+
+
+def logits(model, ids=IDS):
+    with torch.no_grad():
+        decoder = {"decoder_input_ids": ids.to(model.device)} if model.config.is_encoder_decoder else {}
+        return model(input_ids=ids.to(model.device), **decoder).logits.float().cpu()
+
+
+def same(left, right, tolerance=2e-5):
+    return left.shape == right.shape and torch.allclose(left, right, atol=tolerance, rtol=0)
+
+
+def edit_tensors(path, change):
+    save_file({key: each.clone() for key, each in change(load_file(path)).items()}, path, metadata={"format": "pt"})
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
