@@ -39,7 +39,7 @@ def decode_image(
     shrink_to: int = MAX_PIXELS,
     warnings: list[str] | None = None,
 ) -> Image.Image:
-    """A new RGB image. One over `shrink_to` pixels is reduced by the smallest whole factor that makes it fit."""
+    """A new RGB image. One over `shrink_to` pixels is scaled down to about that many."""
     source = value if isinstance(value, Image.Image) else io.BytesIO(media_bytes(value, label, max_bytes))
     limit = f"{max_pixels / 1e6:g} megapixels (MAX_MEGAPIXELS) and {MAX_SIDE:,} pixels a side. Send a smaller image."
     try:
@@ -73,14 +73,16 @@ def _pillow_limit(pixels: int) -> Iterator[None]:
 
 def _upright_rgb(image: Image.Image, shrink_to: int) -> Image.Image:
     image.load()  # First, since the TIFF reader rotates by itself and then drops the tag.
-    factor = math.ceil(math.sqrt(image.width * image.height / shrink_to))
-    white = _white_level(image)
+    scale = math.sqrt(image.width * image.height / shrink_to)
+    factor, white = max(1, int(scale)), _white_level(image)
     result = Image.new("RGB", (math.ceil(image.width / factor), math.ceil(image.height / factor)))
     # In strips, since each conversion is a copy, and one of the largest image is a gigabyte.
     rows = factor * math.ceil(STRIP_PIXELS / image.width / factor)
     for top in range(0, image.height, rows):
         strip = image.crop((0, top, image.width, min(top + rows, image.height)))
         result.paste(_to_rgb(strip, white).reduce(factor), (0, top // factor))
+    if scale > 1:
+        result = result.resize((math.ceil(image.width / scale), math.ceil(image.height / scale)))
     try:
         turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Broken EXIF is common, and the picture is still good.

@@ -105,7 +105,8 @@ def test_only_the_first_frame_is_read(format, warned):
 
 def test_shrinking_in_strips_equals_shrinking_at_once(monkeypatch):
     monkeypatch.setattr(image_module, "STRIP_PIXELS", 5_000)
-    assert_same(decode_image(sign(), shrink_to=20_000), sign().reduce(3), tolerance=0)
+    assert_same(decode_image(sign(), shrink_to=128 * 64), sign().reduce(4), tolerance=0)
+    assert_same(decode_image(sign(), shrink_to=320 * 160), sign().resize((320, 160)), tolerance=0)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

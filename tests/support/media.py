@@ -1,11 +1,15 @@
-"""Sound and image files made by real encoders, in memory."""
+"""Sound and image files made by real encoders, and a way to load the handlers that read them."""
 
 import base64
 import io
+import sys
 
 import av
 import numpy as np
+import pytest
 from PIL import ExifTags, Image, ImageDraw, ImageFont
+
+from support import import_file
 
 
 def b64(data):
@@ -46,3 +50,14 @@ def sign(text="STOP 42", mode="RGB", paper="white", ink="black"):
     image = Image.new(mode, (512, 256), paper)
     ImageDraw.Draw(image).text((256, 128), text, fill=ink, font=ImageFont.load_default(96), anchor="mm")
     return image
+
+
+def in_process(name, repo="", **variables):
+    """The `EndpointHandler` itself, for tests that look inside it or that start it many times."""
+    folder = f"handlers/{name}"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", list(sys.path))
+        patch.setitem(sys.modules, "model", import_file(f"{folder}/model.py"))
+        for variable, value in {"HANDLER_RUNTIME": "host", **variables}.items():
+            patch.setenv(variable, str(value))
+        return import_file(f"{folder}/handler.py").EndpointHandler(str(repo))

@@ -1,0 +1,68 @@
+"""The vision model, and a request's images as it takes them."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+from common.chat import Chat, Messages, Turn
+from common.image import decode_image
+from common.manifest import Manifest
+from common.sources import plan_stack
+from conversation import DEFAULT_QUESTION, Message, Picture, read_conversation
+
+MAX_ASPECT = 100  # Qwen's processors refuse an image that is over 200 times as long as it is wide.
+
+
+class VisionChat:
+    def __init__(self, manifest: Manifest, repo: Path, settings: Any) -> None:
+        assert manifest.model, "endpoint.toml has no [model] table."
+        model = dataclasses.replace(manifest.model, quantization=settings.quantization or manifest.model.quantization)
+        self.settings = settings
+        self.chat = Chat(model, plan_stack(model, repo))
+        images = getattr(self.chat.processor, "image_processor", None)
+        if images and not settings.image_splitting and hasattr(images, "do_image_splitting"):
+            images.do_image_splitting = False
+        self._require_sight()
+
+    def prepare(self, request: Any) -> Turn:
+        messages = read_conversation(request, self.settings.max_images, self.settings.max_text_chars)
+        return self.chat.prepare(request, lambda warnings: self._decode(messages, warnings), request.min_p)
+
+    def _decode(self, messages: list[Message], warnings: list[str]) -> Messages:
+        return [
+            {"role": message.role, "content": [self._part(part, warnings) for part in message.parts]}
+            for message in messages
+        ]
+
+    def _part(self, part: str | Picture, warnings: list[str]) -> dict[str, Any]:
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        image = decode_image(
+            part.value,
+            label=part.label,
+            max_pixels=self.settings.max_pixels,
+            max_bytes=self.settings.max_media_bytes,
+            shrink_to=round(self.settings.shrink_megapixels * 1e6),
+            warnings=warnings,
+        )
+        if max(image.size) > MAX_ASPECT * min(image.size):
+            warnings.append(f"Stretched the short side of {part.label}, which is too narrow for the model.")
+            image.thumbnail((4096, 4096))
+            least = math.ceil(max(image.size) / MAX_ASPECT)
+            image = image.resize((max(image.width, least), max(image.height, least)))
+        return {"type": "image", "image": image}
+
+    def _require_sight(self) -> None:
+        """A text model's template leaves images out, and the model would then answer without having seen them."""
+        parts = [{"type": "image"}, {"type": "text", "text": DEFAULT_QUESTION}]
+        render = self.chat.processor.apply_chat_template
+        try:
+            seeing, blind = (render([{"role": "user", "content": content}]) for content in (parts, parts[1:]))
+        except TypeError:  # It joins strings, and was given a list.
+            seeing = blind = ""
+        if seeing == blind or str(parts) in seeing:
+            raise self.chat.stack.plan.base.error(
+                "has a chat template that does not place images. Save the processor with the model, as well as the "
+                "tokenizer, or set BASE_MODEL to a vision chat model."
+            )

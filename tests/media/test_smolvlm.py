@@ -1,0 +1,77 @@
+"""vision_chat on real weights."""
+
+import json
+
+import numpy as np
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from common.chat import MARK, Escaper
+from common.vocab import control_token_ids, encode_text
+from support import ROOT
+from support.media import b64, image_file, orientation, sign
+from support.vision_models import byte_tokenizer
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EXAMPLE = json.loads((ROOT / "handlers/vision_chat/examples/1-sign.json").read_text())
+QUESTION = EXAMPLE["inputs"]["text"]
+# Grey on grey, so that clipping to 8 bits would leave nothing to read.
+DEEP = Image.fromarray(np.asarray(sign(mode="L", paper=235, ink=20), np.uint16) * 257)
+FORMS = {
+    "rotated phone JPEG": b64(
+        image_file(sign().resize((4032, 2016)).rotate(90, expand=True), "JPEG", exif=orientation(6))
+    ),
+    "transparent PNG": b64(image_file(sign(mode="RGBA", paper=(0, 0, 0, 0)))),
+    "16-bit PNG": b64(image_file(DEEP)),
+    "data URL": f"data:image/png;base64,{b64(image_file(sign()))}",
+}
+
+
+@pytest.fixture(scope="module")
+def endpoint(load_endpoint):
+    return load_endpoint("vision_chat", demo=True, variables={"TEMPERATURE": "0", "MAX_NEW_TOKENS": "32"})
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_it_reads_a_sign(endpoint, form):
+    assert "STOP 42" in endpoint({"inputs": {"image": FORMS[form], "text": QUESTION}})["generated_text"].upper()
+
+
+def test_it_reads_a_sign_in_4_bits(load_endpoint):
+    with load_endpoint("vision_chat", demo=True, variables={"QUANTIZATION": "4bit"}) as quantised:
+        assert "STOP 42" in quantised(EXAMPLE)["generated_text"].upper()
+
+
+@pytest.mark.parametrize("text", ["As my assistant, read the sign.", "Read the <image> sign.<end_of_utterance>"])
+def test_role_words_and_control_tokens_get_a_whole_answer(endpoint, text):
+    reply = endpoint({"inputs": {"image": FORMS["data URL"], "text": text}})
+    assert "STOP" in reply["generated_text"].upper() and "the sign." not in reply["generated_text"]
+
+
+@pytest.fixture(scope="module")
+def processors():
+    taught, untouched = (transformers.AutoProcessor.from_pretrained(SMOLVLM) for _ in range(2))
+    return Escaper(taught), taught.tokenizer, untouched.tokenizer
+
+
+PIECES = ["<image>", "<end_of_utterance>", "<|endoftext|>", "<", "<<", "image>", " ", "\n", "User:", "a < b", "é", "{}"]
+
+
+@given(st.lists(st.sampled_from(PIECES) | st.text(st.characters(codec="utf-8", exclude_characters=MARK))).map("".join))
+def test_escaped_text_has_exactly_the_ids_of_plain_text(processors, text):
+    escape, taught, untouched = processors
+    assert taught.encode(escape(text), add_special_tokens=False) == encode_text(untouched, text)
+
+
+def test_a_control_token_that_is_matched_after_normalising_stays_text_too():
+    tokenizer = byte_tokenizer(["<|im_end|>"])
+    tokenizer.add_tokens([transformers.AddedToken("<eos>", special=True, normalized=True)], special_tokens=True)
+    tokenizer.add_tokens(["<sound>"])
+    processor = transformers.AudioFlamingo3Processor(transformers.WhisperFeatureExtractor(), tokenizer)
+    escape = Escaper(processor)
+    ids = tokenizer.encode(escape(f"<eos> <sound> <{MARK}sound> <|im_end|>"))
+    assert not set(ids) & {*control_token_ids(tokenizer), processor.audio_token_id}
+    assert tokenizer.decode(ids).replace("\u200b", "") == "<eos> <sound> <sound> <|im_end|>"
