@@ -1,0 +1,57 @@
+"""The bundle's other files: whether the server would download them, and whether it would admit the examples."""
+
+import ast
+import json
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from .. import gateway
+from ..common.files import decode_text
+from ..errors import Failure
+from ..request_file import parse_requests
+from .finding import Finding, Severity
+from .subject import Subject
+
+# Meant for other frameworks' weights, and matched against the whole path.
+SKIPPED = ("tf*", "flax*", "rust*", "*onnx*", "*openvino*", "*mlmodel", "*tflite", "*tar.gz", "*ckpt")
+SPARE_WEIGHTS = ("tf_model*", "flax_model*", "rust_model*", "pytorch_model*", "onnx/*", "openvino/*")
+
+
+def check_file_names(subject: Subject) -> Iterator[Finding]:
+    files = subject.bundle.files
+    has_safetensors = subject.manifest.model or any(name.endswith("safetensors") for name in files)
+    for name in files:
+        patterns = [each for each in (*SKIPPED, "pytorch*") if fnmatchcase(name, each)]
+        if not patterns:
+            continue
+        needed = name in subject.graph.reached or _is_named(subject, name.rpartition("/")[2])
+        if not needed and any(fnmatchcase(name, each) for each in SPARE_WEIGHTS):
+            continue
+        certain = patterns != ["pytorch*"] or has_safetensors
+        severity: Severity = "error" if needed and certain else "warning"
+        problem = f"The server leaves out files that match `{patterns[0]}` when it downloads "
+        problem += "the repo." if patterns != ["pytorch*"] else "a repo that has safetensors."
+        yield Finding(severity, "skipped-file", name, problem, "Rename it so that the pattern does not match.")
+
+
+def check_examples(subject: Subject) -> Iterator[Finding]:
+    for path in subject.bundle.handler.examples:
+        name = f"examples/{path.name}"
+        try:
+            lines = parse_requests(decode_text(path.read_bytes(), name), name)
+        except (Failure, ValueError) as error:
+            yield Finding.from_message("error", "example", name, error)
+            continue
+        for line in lines:
+            try:
+                gateway.admit(json.dumps(line.body).encode())
+            except ValueError as error:
+                yield Finding.from_message("error", "example", f"{name}:{line.number}", error)
+
+
+def _is_named(subject: Subject, name: str) -> bool:
+    return any(
+        isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.rpartition("/")[2] == name
+        for tree in subject.reached.values()
+        for node in ast.walk(tree)
+    )

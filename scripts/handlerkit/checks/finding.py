@@ -1,0 +1,22 @@
+"""What a check reports."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "unchecked", "info"]
+LABELS: dict[Severity, str] = {"error": "error", "warning": "warning", "unchecked": "not checked", "info": "info"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Severity  # Only an error fails `check` and blocks a push.
+    code: str  # A stable name for the kind of problem.
+    place: str  # A file of the bundle, with `:line` where there is one, or a model's repo or folder.
+    problem: str
+    fix: str = ""
+
+    @classmethod
+    def from_message(cls, severity: Severity, code: str, place: str, message: object) -> "Finding":
+        """For the messages of `common`, which give the problem in one sentence and the fix in the rest."""
+        problem, stop, fix = str(message).partition(". ")
+        return cls(severity, code, place, problem + stop.strip(), fix)

@@ -1,0 +1,91 @@
+"""A handler under check: its bundle, read once for all the checks."""
+
+import ast
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from ..bundle import Bundle
+from ..common import runtime
+from ..common.manifest import Manifest
+from ..container import CONTAINER
+from ..errors import Failure
+from ..lock import requirements
+from ..resolver import parse_pins
+from .import_graph import ImportGraph
+from .pip_file import PipFile, read_pip_file
+
+
+@dataclass
+class Subject:
+    bundle: Bundle
+    manifest: Manifest
+    offline: bool = False
+    demo: bool = False
+    repo: str | None = None  # The handler's own Hub repo, if it exists and can be read.
+
+    @cached_property
+    def parsed(self) -> dict[str, ast.Module | SyntaxError]:
+        return {name: _parse(path.read_bytes()) for name, path in self.bundle.files.items() if name.endswith(".py")}
+
+    @cached_property
+    def trees(self) -> dict[str, ast.Module]:
+        return {name: tree for name, tree in self.parsed.items() if isinstance(tree, ast.Module)}
+
+    @cached_property
+    def graph(self) -> ImportGraph:
+        return ImportGraph(self.trees, list(self.bundle.files))
+
+    @cached_property
+    def reached(self) -> dict[str, ast.Module]:
+        """handler.py and the files that it leads to. A training script beside them never runs."""
+        return {name: tree for name, tree in self.trees.items() if name in self.graph.reached}
+
+    @cached_property
+    def requirements(self) -> PipFile:
+        return read_pip_file(self.bundle.files)
+
+    @property
+    def private(self) -> bool:
+        """Whether it has the code that installs runtime.lock, and packages to install."""
+        return bool(self.manifest.runtime.packages) and "common/runtime.py" in self.bundle.files
+
+    @cached_property
+    def packages(self) -> dict[str, SpecifierSet]:
+        """What the manifest asks of the private runtime."""
+        try:
+            return {each.name: each.specifier for each in requirements(self.bundle.handler)} if self.private else {}
+        except Failure:  # The lock's own check reports it.
+            return {}
+
+    @cached_property
+    def locked(self) -> dict[str, str]:
+        """The versions that the private runtime puts in front of the container's."""
+        try:
+            pins = parse_pins(runtime.read_lock(self.bundle.handler.folder)[1]) if self.private else {}
+        except ValueError:  # The lock's own check reports it.
+            return {}
+        return {name: pin.version for name, pin in pins.items()}
+
+    def version(self, package: str) -> Version:
+        """The version of one of the container's packages that the handler's model would run on."""
+        if self.private and not self.locked:  # No lock yet, so the manifest's own bound is the best guess.
+            bounds = [each.version for each in self.packages.get(package, ()) if each.operator in ("==", ">=", "~=")]
+            return max(Version(each.removesuffix(".*")) for each in [*bounds, CONTAINER.packages[package]])
+        return Version(self.locked.get(package, CONTAINER.packages[package]))
+
+
+def _parse(source: bytes) -> ast.Module | SyntaxError:
+    major, minor = map(int, CONTAINER.python.split("."))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source, feature_version=(major, minor))
+            compile(source, "", "exec", dont_inherit=True)  # Finds what the parser lets by, such as a stray `return`.
+    except SyntaxError as error:
+        return error
+    except (ValueError, RecursionError) as error:
+        return SyntaxError(str(error))
+    return tree
