@@ -1,0 +1,97 @@
+"""Writes questions in batches: freely, then under the grammar where the request asks for it."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from common.endpoint import Reply
+from common.generate import Completion, Job, end_ids, fit_context, generate
+from common.manifest import Manifest
+from common.stack import load_stack
+from mcq_guide import Guide, Vocabulary
+from mcq_labels import Invalid
+from mcq_prompt import Prompt
+from mcq_text import answer_line_ended, parse
+
+if TYPE_CHECKING:
+    from handler import Request, Settings
+
+
+@dataclass
+class Task:
+    request: "Request"
+    prompt_ids: list[int]
+
+
+class QuestionWriter:
+    def __init__(self, manifest: Manifest, repo: Path, settings: "Settings") -> None:
+        if manifest.model is None:
+            raise ValueError("endpoint.toml has no [model] table. Add one that lists the adapters.")
+        stack = load_stack(manifest.model, repo)
+        self.model, self.tokenizer, self.settings = stack.model, stack.tokenizer, settings
+        self.prompt = Prompt(settings.prompt_template, self.tokenizer)
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        """Built on first use, since a good adapter seldom needs the grammar."""
+        return Vocabulary(self.tokenizer, self.model.config.vocab_size, end_ids(self.model, self.tokenizer))
+
+    def prepare(self, request: "Request") -> Task:
+        ids = self.prompt.encode(request.passage)
+        fit_context(request, len(ids), self.model.config.max_position_embeddings, "inputs (the passage)")
+        if request.constrain == "always" and (problem := self._no_room_for_grammar(request)):
+            raise ValueError(f"{problem} Raise it, shorten the passage, or set constrain to never.")
+        return Task(request, ids)
+
+    def write(self, tasks: list[Task]) -> list[Reply]:
+        replies = self._attempt(tasks, [task.request.constrain == "always" for task in tasks])
+        again = [index for index, task in enumerate(tasks) if self._should_retry(task.request, replies[index])]
+        retried = self._attempt([tasks[index] for index in again], [True] * len(again))
+        for index, reply in zip(again, retried, strict=True):
+            if reply["finish_reason"] != "time_limit" or reply["valid"]:  # Else the first attempt is the fuller one.
+                replies[index] = reply
+        return replies
+
+    def _attempt(self, tasks: list[Task], constrained: list[bool]) -> list[Reply]:
+        guides = [
+            Guide(self.vocabulary, task.request.max_new_tokens) if wanted else None
+            for task, wanted in zip(tasks, constrained, strict=True)
+        ]
+        jobs = [
+            Job(task.request, task.prompt_ids, constrain=guide, stop=self._answered)
+            for task, guide in zip(tasks, guides, strict=True)
+        ]
+        completions = generate(self.model, self.tokenizer, jobs, max_batch_tokens=self.settings.max_batch_tokens)
+        return [self._reply(completion, guide) for completion, guide in zip(completions, guides, strict=True)]
+
+    def _should_retry(self, request: "Request", reply: Reply) -> bool:
+        if reply["valid"] or request.constrain != "retry" or reply["finish_reason"] == "time_limit":
+            return False
+        if problem := self._no_room_for_grammar(request):
+            request.warnings.append(f"Did not retry: {problem}")
+        return not problem
+
+    def _no_room_for_grammar(self, request: "Request") -> str | None:
+        if request.max_new_tokens >= (fewest := self.vocabulary.fewest_tokens):
+            return None
+        return f"max_new_tokens is {request.max_new_tokens}, but the grammar needs at least {fewest}."
+
+    def _answered(self, ids: list[int]) -> bool:
+        return "\n" in self._decode(ids[-1:]) and answer_line_ended(self._decode(ids))
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def _reply(self, completion: Completion, guide: Guide | None) -> Reply:
+        text = self._decode(completion.ids)
+        reply: dict[str, Any]
+        try:
+            found = parse(text, cut_short=completion.finish_reason != "stop")
+            reply = {"generated_text": str(found), "mcq": str(found), "valid": True, **vars(found)}
+        except Invalid as problem:
+            reply = {"generated_text": text.strip(), "mcq": None, "valid": False}
+            reply |= {"question": None, "options": None, "answer": None, "reason": str(problem)}
+        if guide and guide.cut:
+            reply["warnings"] = [f"The grammar cut {', '.join(guide.cut)} short, to fit in max_new_tokens."]
+        return reply | {"constrained": guide is not None, **completion.report()}
