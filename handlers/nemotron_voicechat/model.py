@@ -1,0 +1,141 @@
+"""Loads VoiceChat, runs an exchange and writes its reply."""
+
+import dataclasses
+import logging
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from omegaconf.errors import OmegaConfBaseException
+
+import voice_events
+from channel_projector import Event, Options, Projector
+from common.endpoint import Reply
+from common.manifest import Manifest
+from common.request import GenerationRequest
+from frame_loop import Exchange, Parts, Stop
+from voice_checkpoint import Network
+from voice_config import VoiceConfig
+from voice_encoding import encode_audio
+from voice_hearing import Hearing
+from voice_sources import checkpoint_source, llm_source
+from voice_speech import Voice
+from voice_task import Task, prepare_task
+from voice_vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from handler import Request, Settings
+
+log = logging.getLogger("handlerkit")
+
+FINISH_REASONS = {"turn": "stop", "call": "tool_calls", "frame_limit": "length", "token_limit": "length"}
+CUT_BY = {"frame_limit": "max_reply_seconds", "token_limit": "max_new_tokens", "time_limit": "REQUEST_TIME_LIMIT"}
+
+
+class VoiceChat:
+    def __init__(self, manifest: Manifest, repo: Path, settings: "Settings") -> None:
+        # NeMo asks for float32 autocast in every frame, which on a CPU does nothing and says so.
+        warnings.filterwarnings("ignore", "In CPU autocast")
+        checkpoint = checkpoint_source(manifest, repo)
+        config = VoiceConfig.parse(checkpoint.read_json("config.json"))
+        llm = llm_source(settings.llm_repo or config.llm, repo)
+        device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+        dtype = settings.llm_dtype or (manifest.model and manifest.model.dtype)
+        llm_dtype = torch.float32 if dtype == "float32" else torch.bfloat16
+        log.info("Loading %s on %s, with its LLM (%s) in %s", checkpoint, device, llm, llm_dtype)
+
+        # All that can be checked without the weights comes before their download.
+        vocabulary = Vocabulary(
+            llm.file("tokenizer.json"), config.stt, llm.read_json("config.json").get("vocab_size", 0)
+        )
+        try:
+            network = Network(config, llm)
+        except (AttributeError, KeyError, TypeError, OmegaConfBaseException) as error:
+            cause = " ".join(str(error).split())[:300]
+            raise checkpoint.error(f"has a config.json that NeMo cannot build: {cause}. Correct that key.") from error
+        hearing = Hearing(network.stt_model.perception)
+        self.fingerprint = network.load(checkpoint.file("model.safetensors"), device, llm_dtype)
+        self.parts = Parts(config, vocabulary, hearing, network.stt_model, Voice(network.tts_model, config.speaker))
+        self.settings = settings
+        self._warm_up()
+
+    def prepare(self, request: "Request") -> Task:
+        return prepare_task(request, self.parts, self.fingerprint, self.settings)
+
+    def respond(self, task: Task) -> Reply:
+        request, state = task.request, task.state
+        speak = "audio" in request.modalities
+        exchange = Exchange(self.parts, request, task.prompt, task.sound.get(), state.seed, speak=speak)
+        if task.result:
+            exchange.replay(state.text_ids, state.function_ids)
+            exchange.answer(task.result)
+        return self.reply(task, exchange, exchange.run(task.frame_limit))
+
+    def reply(self, task: Task, exchange: Exchange, stop: Stop) -> Reply:
+        """Of the frames that follow those of the task's continuation."""
+        request, first, rate = task.request, len(task.state.text_ids), self.parts.voice.sample_rate
+        events = self._events(task, exchange, paused=stop == "call")
+        calls = voice_events.tool_calls(events)
+        notes = [event["error"] for event in events if "error" in event]
+        if stop in CUT_BY:
+            notes.append(f"The exchange reached {CUT_BY[stop]} before the model had finished.")
+        audio = continuation = None
+        if "audio" in request.modalities:
+            samples = np.concatenate([np.empty(0, np.float32), *exchange.audio[first:]])
+            audio = encode_audio(samples, rate, request.response_format, request.speed)
+        if stop == "call" and calls:
+            continuation = dataclasses.replace(
+                task.state,
+                text_ids=exchange.text_ids,
+                function_ids=exchange.function_ids,
+                call_ids=[call["id"] for call in calls],
+            ).encode(self.settings.continuation_key)
+        return {
+            "generated_text": voice_events.transcript(events),
+            "audio_base64": audio,
+            "audio_format": request.response_format,
+            "sample_rate_hz": rate,
+            "tool_calls": calls,
+            "continuation": continuation,
+            "events": events,
+            "finish_reason": "invalid_tool_call" if stop == "call" and not calls else FINISH_REASONS.get(stop, stop),
+            "usage": {
+                "prompt_tokens": len(task.prompt),
+                "completion_tokens": exchange.written,
+                "first_frame": first,
+                "frames": len(exchange.text_ids[first:]),
+            },
+            "warnings": notes,
+        }
+
+    def _warm_up(self) -> None:
+        """Parts that load but do not work together should stop start-up, not the first request."""
+        ids, silence = self.parts.vocabulary.ids, np.zeros(self.parts.hearing.frame_samples, np.float32)
+        Exchange(self.parts, GenerationRequest(), [ids.bos, ids.eos], silence, seed=0, speak=True).run(frame_limit=2)
+
+    def _events(self, task: Task, exchange: Exchange, *, paused: bool) -> list[Event]:
+        request, name, voice, vocabulary = task.request, task.request_id, self.parts.voice, self.parts.vocabulary
+        # The reply carries the audio once, outside the events, so the projector needs only its length.
+        projector = Projector(lambda *_: "", voice.sample_rate, voice.frame_samples)
+        projector.configure(vocabulary.ids, vocabulary.token_bytes)
+        options = Options(
+            modalities=request.modalities,
+            response_format=request.response_format,
+            speed=request.speed,
+            tool_names={tool["name"] for tool in task.state.tools},
+        )
+        projector.begin(name, options)
+
+        def push(frames: slice) -> list[Event]:
+            text_ids = exchange.text_ids[frames]
+            silence = np.broadcast_to(np.float32(0), len(text_ids) * voice.frame_samples)
+            return projector.push(name, text_ids, exchange.function_ids[frames], silence)
+
+        first = len(task.state.text_ids)
+        push(slice(first))  # The client has these events. They may leave a turn or a character open.
+        events = push(slice(first, None))
+        if not paused and len(exchange.text_ids) > first:
+            events += projector.close(name)
+        return voice_events.condense(events)
