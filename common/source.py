@@ -73,11 +73,12 @@ class Source:
         """The names of the files directly in it."""
         if not self.local and self.commit and not self.offline:
             import httpx2
-            from huggingface_hub import list_repo_files
+            from huggingface_hub import repo_info
 
             try:
-                paths = list_repo_files(self.location, revision=self.commit, repo_type=self.repo_type, token=self.token)
-                return frozenset(Path(each).name for each in paths if Path(each).parent == Path(self.subfolder))
+                info = repo_info(self.location, revision=self.commit, repo_type=self.repo_type, token=self.token)
+                paths = [Path(each.rfilename) for each in info.siblings or ()]
+                return frozenset(path.name for path in paths if path.parent == Path(self.subfolder))
             except (OSError, httpx2.HTTPError):
                 pass  # What an earlier start downloaded still serves.
         return frozenset(path.name for path in self.fetch([]).glob("*") if path.is_file())

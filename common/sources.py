@@ -27,6 +27,10 @@ class PlannedAdapter:
     def weight_files(self) -> list[str]:
         return [self.source.adapter_file or "adapter_model.safetensors", *self.extra_weights]
 
+    @property
+    def files(self) -> list[str]:
+        return [ADAPTER_CONFIG, *self.weight_files]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -53,7 +57,7 @@ def plan_stack(model: manifest.Model, repo: Path, environ: Mapping[str, str] = o
     if record := read_bake_record(base):
         adapters = [adapter for adapter in adapters if not _is_baked_in(adapter, record, base)]
     for adapter in adapters:
-        for name in (ADAPTER_CONFIG, *adapter.weight_files):
+        for name in adapter.files:
             if name not in adapter.source.files:
                 adapter.source.file(name)  # Raises.
     return Plan(base, adapters, planner.tokenizer(base, adapters, baked=bool(record)), record)
@@ -158,18 +162,22 @@ def _only_adapter(source: Source) -> bool:
 def _is_baked_in(adapter: PlannedAdapter, record: dict[str, Any], base: Source) -> bool:
     """Found by name. An adapter that has visibly changed since the bake must not be passed over."""
     applied = next((each for each in record["adapters"] if each["name"] == adapter.name), None)
-    if applied is None:
-        return False
     source = adapter.source
+    if applied is None or (adapter.merge is None and _names_as_base(source, base)):
+        return False
     if source.local:
-        name = source.adapter_file if os.path.isdir(source.location) else None
-        changed = name is not None and name in applied["sha256"] and applied["sha256"][name] != source.sha256(name)
+        present = [name for name in applied["sha256"] if os.path.isdir(source.location) and name in source.files]
+        changed = any(applied["sha256"][name] != source.sha256(name) for name in present)
     else:  # Without asking the Hub, which a baked model should not need.
         same = (applied["source"], f"{applied['source'].partition('@')[0]}@{applied.get('commit')}")
-        changed = bool(applied.get("commit")) and str(source) not in same
+        changed = bool(applied.get("commit")) and str(source) not in same and source.location != base.location
     if changed:
         raise source.error(
             f"is not the one that was baked into {base}, which came from {applied['source']}. "
-            f"Bake the stack again, or set {source.fix} to the baked one."
+            f"Bake the stack again, or set {source.fix} to what was baked."
         )
     return True
+
+
+def _names_as_base(adapter: Source, base: Source) -> bool:
+    return bool(adapter.read_json(ADAPTER_CONFIG).get("base_model_name_or_path") == base.location)

@@ -1,5 +1,6 @@
 """Loads what `[model]` declares: a base, a tokenizer and adapters. Wrong weights stop the start."""
 
+import codecs
 import logging
 import os
 import tempfile
@@ -16,6 +17,7 @@ from tokenizers import Tokenizer
 
 from . import keys, manifest, vocab
 from .fields import show
+from .files import read_text
 from .source import Source
 from .sources import ADAPTER_CONFIG, Plan, plan_stack
 
@@ -26,6 +28,7 @@ log = logging.getLogger("handlerkit")
 
 # Encoders of images and sound are small beside the language model, and lose the most to quantisation.
 NOT_QUANTIZED = r"(.*\.)?(lm_head|visual|vision_\w+|audio_tower|connector|multi_modal_projector)(\..*)?$"
+BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 PROBE = "It's 12345 km, HÉLÈNE: ශ්\u200dරී ලංකා 東京\n\nA) x_y."
 
 
@@ -82,21 +85,11 @@ def load_plan(model: manifest.Model, plan: Plan) -> Stack:
 
 
 def load_tokenizer(source: Source) -> Any:
-    folder = source.folder()
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if "tokenizer.json" in source.files and type(tokenizer) is not transformers.TokenizersBackend:
-            # A named class rebuilds the pipeline its own way, which for a wrongly named one splits text differently.
-            saved = Tokenizer.from_file(str(folder / "tokenizer.json"))
-            saved.no_padding()
-            if saved.encode(PROBE, add_special_tokens=False).tokens != tokenizer.tokenize(PROBE):
-                log.info("%s disagrees with tokenizer.json, so that file is used as it is.", type(tokenizer).__name__)
-                roles = tokenizer.special_tokens_map.items()
-                special = {role: token for role, token in roles if saved.token_to_id(token) is not None}
-                return transformers.TokenizersBackend.from_pretrained(folder, **special)
-        return tokenizer
-    except Exception as error:  # The tokenizers library raises plain exceptions.
-        raise source.error(f"has a tokenizer that does not load: {error} Set TOKENIZER to one that does.") from error
+    with _readable(source.folder()) as folder:
+        try:
+            return _faithful_tokenizer(folder)
+        except Exception as error:  # The tokenizers library raises plain exceptions.
+            raise source.error(f"has a tokenizer that does not load ({error}). Set TOKENIZER to another.") from error
 
 
 def pick_dtype(name: str) -> Any:
@@ -105,6 +98,22 @@ def pick_dtype(name: str) -> Any:
     if not (gpus := range(torch.cuda.device_count())):
         return torch.float32  # Most CPUs only emulate the 16-bit types.
     return torch.bfloat16 if all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus) else torch.float16
+
+
+def _faithful_tokenizer(folder: Path) -> Any:
+    """A named class rebuilds tokenizer.json its own way, so a wrong `tokenizer_class` would split text wrongly."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if type(tokenizer) is transformers.TokenizersBackend or not (folder / "tokenizer.json").is_file():
+        return tokenizer
+    saved = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    saved.no_padding()
+    saved.no_truncation()
+    if saved.encode(PROBE, add_special_tokens=False).tokens == tokenizer.tokenize(PROBE):
+        return tokenizer
+    log.info("%s disagrees with tokenizer.json, so that file is used as it is.", type(tokenizer).__name__)
+    roles = tokenizer.special_tokens_map.items()
+    special = {role: token for role, token in roles if saved.token_to_id(token) is not None}
+    return transformers.TokenizersBackend.from_pretrained(folder, **special)
 
 
 def _quantization(model: manifest.Model, base: Source) -> tuple[str, bool]:
@@ -129,7 +138,10 @@ def _load_base(model: manifest.Model, source: Source, bits: str, full_precision:
             bnb_4bit_compute_dtype=dtype,
             llm_int8_skip_modules=[NOT_QUANTIZED, *full_precision],
         )
-    with _without_adapter(source) as folder:
+    if ADAPTER_CONFIG in source.files:
+        log.info("%s holds a whole model, so the adapter beside it is used only if endpoint.toml declares it.", source)
+    # transformers would apply that adapter unchecked, even to weights that hold it already.
+    with _readable(source.folder(weights=True), hide=ADAPTER_CONFIG) as folder:
         try:
             loaded, report = getattr(transformers, model.auto_class).from_pretrained(
                 folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
@@ -146,15 +158,16 @@ def _load_base(model: manifest.Model, source: Source, bits: str, full_precision:
 
 
 @contextmanager
-def _without_adapter(source: Source) -> Iterator[Path]:
-    """transformers applies any adapter that it finds beside the weights, unchecked, even if they hold it already."""
-    folder = source.folder(weights=True)
-    if ADAPTER_CONFIG not in source.files:
+def _readable(folder: Path, hide: str = "") -> Iterator[Path]:
+    """The folder, or a view of it in which transformers finds no `hide` and no byte order mark to trip over."""
+    marked = [path for path in folder.glob("*config.json") if path.read_bytes().startswith(BYTE_ORDER_MARKS)]
+    if not marked and not (folder / hide).is_file():
         yield folder
         return
-    log.info("%s holds a whole model, so its adapter files are used only where endpoint.toml declares them.", source)
     with tempfile.TemporaryDirectory() as view:
-        for path in folder.iterdir():
-            if path.name != ADAPTER_CONFIG:
+        for path in (each for each in folder.iterdir() if each.name != hide):
+            if path in marked:
+                Path(view, path.name).write_text(read_text(path), encoding="utf-8")
+            else:
                 Path(view, path.name).symlink_to(path)
         yield Path(view)

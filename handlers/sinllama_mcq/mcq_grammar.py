@@ -8,18 +8,22 @@ from dataclasses import dataclass, field
 from mcq_labels import LETTERS
 from mcq_text import ANSWER_LABEL, comparable
 
+WORD_START = r"(.*[^A-Za-z.]|(.*[^A-Za-z])?\.)?"
+NO_INITIAL = r"([^A-Z].*|[A-Z][a-z].*)?"  # What follows the stop of a label, unlike that of `A.D.`.
 # Each style of label, and what an option's text may then not hold, since it would read as a label.
 STYLES = {
-    "{})": r".*[A-E]\).*",
+    "{})": r".*[A-E]\**\).*",
     "({})": r".*[(\[][A-E][)\]].*",
-    "{}.": r"(.*[^A-Za-z])?[A-E]\**\.([^A-Z].*|[A-Z][a-z].*)?",
-    "{}:": r"(.*[^A-Za-z])?[A-E]\**:.*",
+    "{}.": rf"{WORD_START}[A-E]\**\.{NO_INITIAL}",
+    "{}:": rf"{WORD_START}[A-E]\**:.*",
 }
-TERMINALS = r"""
-TEXT: /[^\s\p{Cc}\p{Cf}.*\x{FFFD}][^\p{Cc}\x{2028}\x{2029}\x{FFFD}]*/ & ~/.*(පිළිතුර|(?i:answer))[ *]*(වන්නේ ?)?[:：=–-].*/
-QUESTION: /[ \n]{0,2}/ (TEXT & ~/(.*[^A-Za-z])?A\**([):\]].*|\.([^A-Z].*|[A-Z][a-z].*)?)/)
-BREAK: /\n{1,2}/
-GAP: BREAK | " "
+TERMINALS = rf"""
+LINE: /[^\s\p{{Cc}}\p{{Cf}}.*\uFFFD][^\p{{Cc}}\u2028\u2029\uFFFD]*/
+TEXT: LINE & ~/.*(පිළිතුර|(?i:answer))[ *]*(වන්නේ ?)?[:：=–-].*/
+QUESTION: TEXT & ~/{WORD_START}A\**([):\]].*|\.{NO_INITIAL})/
+NO_OPEN_BRACKET: LINE & ~/.*\([^()]*/
+OPENING: LINE & /[^).:\]]*/  // What a token may carry past a label, into the next part.
+BREAK: /\n{{1,2}}/
 """
 
 
@@ -28,19 +32,21 @@ class Progress:
     """How far a text that follows the grammar has come."""
 
     part: int = 0  # 0 is the question, 1 to 4 are the options, and 5 is the answer.
-    style: str | None = None
+    start: int = 0  # Where it begins, in characters.
+    style: str = ""  # That of the first label, which the others follow.
+    on_own_line: bool = False  # Whether the last label was.
     options: list[str] = field(default_factory=list)  # Those that are finished.
 
     @classmethod
     def of(cls, text: str) -> "Progress":
-        progress, position = cls(), 0
+        progress = cls()
         while endings := progress.endings():
-            if not (found := re.compile("|".join(map(re.escape, endings))).search(text, position)):
+            if not (found := re.compile("|".join(map(re.escape, endings))).search(text, progress.start)):
                 break
             if progress.part:
-                progress.options.append(text[position : found.start()].strip())
+                progress.options.append(text[progress.start : found.start()].strip())
             progress.style = progress.style or found[0].strip().replace("A", "{}")
-            progress.part, position = progress.part + 1, found.end()
+            progress.part, progress.start, progress.on_own_line = progress.part + 1, found.end(), found[0][0] == "\n"
         return progress
 
     def endings(self) -> list[str]:
@@ -53,22 +59,36 @@ class Progress:
 
 
 def grammar(progress: Progress, answers: Sequence[str] = ()) -> str:
-    """No grammar can say "distinct", so it is written anew after each option, to rule that option's text out.
+    """The current part, up to the start of the next. `answers` are texts that may stand for the answer's letter.
 
-    `answers` are the texts that may stand in place of the answer's letter.
+    No grammar can say "distinct", so each option gets its own, which rules out the options before it.
     """
-    layouts = []
-    for style in [progress.style] if progress.style else STYLES:
-        options = [
-            " & ".join(["TEXT", f"~/{STYLES[style]}/", *(f"~/{_like(each)}/" for each in progress.options[:index])])
-            for index in range(len(LETTERS))
-        ]
-        labelled = [f'"{style.format(letter)} " ({option})' for letter, option in zip(LETTERS, options, strict=True)]
-        # A stop or colon reads as a label only in a regular layout.
-        layouts += [f" {gap} ".join(labelled) for gap in (["GAP"] if style.endswith(")") else ["BREAK", '" "'])]
-    answer = " | ".join([r"/[A-D][).]?|\([A-D]\)/", *(json.dumps(each, ensure_ascii=False) for each in answers)])
-    whole = f'QUESTION GAP ({" | ".join(layouts)}) GAP "{ANSWER_LABEL}" " "? ({answer}) /\\n{{0,2}}/'
-    return f"start: MCQ\nMCQ: {whole}\n{TERMINALS}"
+    if progress.part == 0:
+        labels = " | ".join(f'"{style.format("A")} "' for style in STYLES)
+        rule = rf"/[ \n]{{0,2}}/ {_with_any_gap('QUESTION')} ({labels}) OPENING?"
+    elif progress.part <= len(LETTERS):
+        rule = _option(progress)
+    else:
+        texts = (json.dumps(each, ensure_ascii=False) for each in answers)
+        choices = " | ".join([r"/[A-D][).]?|\([A-D]\)/", *texts])
+        rule = f'" "? ({choices}) BREAK?'
+    return f"start: PART\nPART: {rule}\n{TERMINALS}"
+
+
+def _option(progress: Progress) -> str:
+    text = " & ".join(["TEXT", f"~/{STYLES[progress.style]}/", *(f"~/{_like(each)}/" for each in progress.options)])
+    if progress.part == len(LETTERS):
+        return f'({text}) (BREAK | " ") "{ANSWER_LABEL}"'
+    label = f'"{progress.style.format(LETTERS[progress.part])} " OPENING?'
+    if progress.part == 1 or progress.style.endswith(")"):
+        return f"{_with_any_gap(text)} {label}"
+    gap = "BREAK" if progress.on_own_line else '" "'  # A stop or a colon makes a label only in a regular layout.
+    return f"({text}) {gap} {label}"
+
+
+def _with_any_gap(text: str) -> str:
+    """On the same line, `B)` would close a bracket that the text left open."""
+    return f'(({text}) BREAK | ({text} & NO_OPEN_BRACKET) " ")'
 
 
 def _like(option: str) -> str:

@@ -14,6 +14,7 @@ PARTS = ("the question", *(f"option {letter}" for letter in LETTERS))
 LABEL_TOKENS = len("\n(A) ")
 SPARE_TOKENS = 6  # To finish a character that spans tokens, and to get past being the same as another option.
 ANSWER_TOKENS = len(" (A)\n\n") + 1
+LIMITS = llguidance.LLParserLimits(step_lexer_fuel=20_000_000, initial_lexer_fuel=20_000_000)  # Exclusions are costly.
 
 
 class Vocabulary:
@@ -60,19 +61,17 @@ class Guide:
         scores.masked_fill_(~allowed[: len(scores)].to(scores.device), -torch.inf)
 
     def _advance(self, ids: list[int], written: bytes) -> None:
-        progress = Progress.of(written.decode(errors="ignore"))
-        if progress.part == self.progress.part:
+        text = written.decode(errors="ignore")  # The last character may be incomplete.
+        if (progress := Progress.of(text)).part == self.progress.part:
             self.matcher.consume_tokens(ids[-1:])
-        else:
-            self.progress = progress
-            self.matcher = self._matcher(ids)
+            return
+        room = self.max_new_tokens - len(ids) - ANSWER_TOKENS
+        self.progress = progress
+        self.matcher = self._matcher([option for option in progress.options if len(option.encode()) <= room])
+        self.matcher.consume_tokens(self.tokens.tokenize_bytes(written[len(text[: progress.start].encode()) :]))
 
-    def _matcher(self, ids: list[int]) -> Any:
-        room = self.max_new_tokens - len(ids) - ANSWER_TOKENS if self.progress.part == len(PARTS) else 0
-        answers = [option for option in self.progress.options if len(option.encode()) <= room]
-        matcher = llguidance.LLMatcher(self.tokens, grammar(self.progress, answers), log_level=0)
-        matcher.consume_tokens(ids)
-        return matcher
+    def _matcher(self, answers: list[str]) -> Any:
+        return llguidance.LLMatcher(self.tokens, grammar(self.progress, answers), log_level=0, limits=LIMITS)
 
     def _reserve(self) -> int:
         """The tokens to keep for ending this part and writing the later ones."""

@@ -48,11 +48,7 @@ def find_labels(text: str) -> list[Label]:
     for match in LABEL.finditer(text):
         letter, start = match["enclosed"] or match["letter"], match.start()
         before = text[max(0, start - 80) : start].rpartition("\n")[2]
-        if (
-            match["mark"] == ")"
-            and re.search(r"\([^()]*$", before)
-            and re.match(r"\s*(\n|$|[(A-D])", text[match.end() :])
-        ):
+        if match["mark"] == ")" and re.search(r"\([^()]*$", before):
             continue  # It closes a bracket, as in `(vitamin D)`.
         case = "A" if letter.isupper() else "a"
         style = f"({case})" if match["open"] else case + match["mark"]

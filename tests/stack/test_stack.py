@@ -298,6 +298,13 @@ class TestRepos:
         train(base, tmp_path / "repo")
         assert same(logits(load_stack(Model(device_map="cpu"), tmp_path / "repo", {}).model), logits(merged))
 
+    @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+    def test_configs_as_windows_editors_save_them(self, tmp_path, base, encoding):
+        trained = train(base, tmp_path / "a")
+        for path in tmp_path.rglob("*config.json"):
+            path.write_text(f"\n{path.read_text()}\n", encoding=encoding, newline="\r\n")
+        assert same(logits(load(tmp_path, "a").model), logits(trained))
+
     @pytest.mark.parametrize("name", ["SinhalaTokenizer", "TokenizersBackend", "LlamaTokenizer", "LlamaTokenizerFast"])
     @pytest.mark.parametrize("place", ["base", "a"])
     def test_any_tokenizer_class_and_a_new_config_load_with_no_file_rewritten(self, tmp_path, name, place):

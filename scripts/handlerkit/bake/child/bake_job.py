@@ -1,0 +1,129 @@
+"""Loads the stack with the workspace's own `common`, saves it, and loads the result to compare the two."""
+
+import dataclasses
+import gc
+import json
+import logging
+import os
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from bake_files import copy_adapter, write_config, write_tokenizer
+from safetensors import SafetensorError
+
+from common.manifest import Model, load_manifest
+from common.source import Source
+from common.sources import BAKE_FORMAT, BAKE_RECORD, Plan, plan_stack
+from common.stack import PROBE, Stack, load_plan
+
+log = logging.getLogger("handlerkit")
+
+# Of the largest logit. The same weights give the same logits, but for the order in which a kernel sums.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+
+
+def main() -> None:
+    job = json.loads(Path(sys.argv[1]).read_text())
+    os.environ.update(job["variables"])
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    try:
+        bake(Path(job["handler"]), Path(job["out"]), job["dtype"], job["merge"])
+    except (ValueError, OSError, SafetensorError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def bake(handler: Path, out: Path, dtype: str | None, merge: list[str]) -> None:
+    model = load_manifest(handler).model or Model()
+    model = dataclasses.replace(model, quantization="none", dtype=dtype or model.dtype)  # type: ignore[arg-type]
+    whole = plan_stack(model, handler)
+    if whole.base.read_json("config.json").get("quantization_config"):
+        raise whole.base.error("is quantised, so merging would change its output. Set BASE_MODEL to the original.")
+    attached = [each for each in whole.adapters if each.merge is False and each.name not in merge]
+    merged = [dataclasses.replace(each, merge=True) for each in whole.adapters if each not in attached]
+    for adapter in attached:
+        log.info("%s stays attached, for requests to choose. `--merge %s` bakes it in.", adapter.name, adapter.name)
+    plan = dataclasses.replace(whole, adapters=merged)
+
+    log.info("[1/3] Loading and merging")
+    stack = load_plan(model, plan)
+    expected_ids, expected = _probe(stack)
+
+    log.info("[2/3] Writing the model")
+    _save(stack, out)
+    for adapter in attached:
+        if adapter.source.location == plan.base.location:  # It is looked for beside the base's weights.
+            copy_adapter(adapter, out)
+    saved_dtype = stack.model.dtype
+    del stack  # The two models never share the memory.
+    gc.collect()
+    torch.cuda.empty_cache()
+
+    log.info("[3/3] Loading it again to compare")
+    baked = Source(location=str(out), role="The baked model", fix="--out")
+    ids, found = _probe(load_plan(model, Plan(baked, [], baked, None)))
+    difference = compare(expected_ids, expected, ids, found, TOLERANCE[saved_dtype])
+    log.info("The logits differ from the stack's by at most %.3g, over %d tokens.", difference, len(ids))
+    record = _record(plan, handler) | {"dtype": str(saved_dtype).removeprefix("torch."), "logit_difference": difference}
+    (out / BAKE_RECORD).write_text(json.dumps(record, indent=2) + "\n")
+
+
+def compare(expected_ids: list[int], expected: Any, ids: list[int], found: Any, tolerance: float) -> float:
+    if ids != expected_ids:
+        raise ValueError("The baked tokenizer splits text differently from the stack's. Set TOKENIZER to another copy.")
+    if not expected.isfinite().all():
+        raise ValueError("The stack's logits are not finite. Try --dtype float32, and check the adapters for NaN.")
+    difference = float((found - expected).abs().max()) if found.shape == expected.shape else float("inf")
+    if not difference <= tolerance * max(1.0, float(expected.abs().max())):
+        raise ValueError(
+            f"The baked model's logits differ from the stack's by {difference:.3g}, so it was not kept. "
+            "Serve the stack as it is."
+        )
+    return difference
+
+
+def _probe(stack: Stack) -> tuple[list[int], Any]:
+    """Logits for a text and for the last ordinary tokens, which are the ones that an adapter adds."""
+    special = {index for index, token in stack.tokenizer.added_tokens_decoder.items() if token.special}
+    ids = stack.tokenizer.encode(PROBE) + sorted(set(stack.tokenizer.get_vocab().values()) - special)[-8:]
+    inputs = {"input_ids": torch.tensor([ids], device=stack.model.device)}
+    if stack.model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    with torch.inference_mode():
+        return ids, stack.model(**inputs)[0].float().cpu()
+
+
+def _save(stack: Stack, out: Path) -> None:
+    # The base's own file is copied in its place. transformers refuses to save many that it reads without complaint.
+    if generation := getattr(stack.model, "generation_config", None):
+        stack.model.generation_config = type(generation)()
+    stack.model.save_pretrained(out, max_shard_size="5GB")
+    write_config(stack, out)
+    write_tokenizer(stack, out)
+    for weights in out.glob("*.safetensors"):  # They are written for their owner alone, unlike the rest.
+        weights.chmod((out / "config.json").stat().st_mode)
+
+
+def _record(plan: Plan, handler: Path) -> dict[str, Any]:
+    def origin(source: Source) -> dict[str, Any]:
+        return {"source": str(source), "commit": source.commit}
+
+    adapters = [
+        {"name": each.name, **origin(each.source), "sha256": {name: each.source.sha256(name) for name in each.files}}
+        for each in plan.adapters
+    ]
+    return {
+        "format": BAKE_FORMAT,
+        "handler": handler.name,
+        "base": plan.baked["base"] if plan.baked and "base" in plan.baked else origin(plan.base),
+        "adapters": [*(plan.baked["adapters"] if plan.baked else []), *adapters],
+        "tokenizer": origin(plan.tokenizer),
+        "versions": {
+            name: metadata.version(name) for name in ("torch", "transformers", *(["peft"] if adapters else []))
+        },
+    }
