@@ -6,10 +6,13 @@ import sys
 
 import av
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import ExifTags, Image, ImageDraw, ImageFont
 
 from support import import_file
+
+pillow_heif.register_heif_opener()
 
 
 def b64(data):
