@@ -1,5 +1,6 @@
 """The base class of every `EndpointHandler`."""
 
+import gc
 import inspect
 import logging
 import os
@@ -18,6 +19,9 @@ from .manifest import load_manifest
 from .request import Parser, Request, blame
 
 log = logging.getLogger("handlerkit")
+
+# Generation stops itself at the time limit and replies with what it has. Code that cannot is stopped this much later.
+GRACE_SECONDS = 5
 
 Reply = dict[str, Any]
 GENERATION_REPLY = {
@@ -63,8 +67,10 @@ class Endpoint:
         if self._child is None:
             log.info("Versions: %s", _versions(["torch", *self.manifest.runtime.packages]))
             log.info("Settings: %s", self._effective_settings())
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # In a log, every redraw is a line.
             started = time.monotonic()
             self.load(settings)
+            gc.collect()  # Frees what only loading needed, such as the weights that an engine has converted.
             machine.fit_torch_threads()
             log.info("Ready in %.1f s. Devices: %s", time.monotonic() - started, machine.describe_devices())
 
@@ -78,6 +84,8 @@ class Endpoint:
             prepared = []
             for index, request in enumerate(requests):
                 request.deadline = deadline
+                if time.monotonic() > deadline + GRACE_SECONDS / 2:
+                    raise ValueError(f"Reading {index} items took all of REQUEST_TIME_LIMIT. Split the batch.")
                 with blame(index if batch else None):
                     prepared.append(self.prepare(request))
             predicting = True
@@ -121,8 +129,7 @@ class Endpoint:
         # In a workspace, `common` lies outside the handler's folder.
         search = [str(packages), str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")]
         environ = {**os.environ, "HANDLER_RUNTIME": "host", "PYTHONPATH": os.pathsep.join(filter(None, search))}
-        # Generation stops itself at the limit and replies with what it has. The kill is for code that cannot.
-        timeout = settings.request_time_limit + max(5, settings.request_time_limit / 10)
+        timeout = settings.request_time_limit + max(GRACE_SECONDS, settings.request_time_limit / 10)
         return Child(self.folder, self.path, environ, timeout=timeout)
 
     def _effective_settings(self) -> str:

@@ -67,7 +67,7 @@ def encode_text(tokenizer: Any, text: str, control_ids: Collection[int] | None =
     if not any(index in control_ids for index in ids):
         return ids
     # SentencePiece vocabularies also hold control tokens as ordinary pieces. Those are spelled in two parts.
-    spelled = []
+    spelled: list[int] = []
     for index in ids:
         token = tokenizer.convert_ids_to_tokens(index) if index in control_ids else ""
         parts = (token[:1], token[1:]) if len(token) > 1 else ()

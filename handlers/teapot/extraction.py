@@ -9,15 +9,19 @@ from typing import Any, Literal
 from common.fields import Spec, field, show
 
 NUMBER = re.compile(
-    r"(?P<sign>(?<![\w.])[-\u2212])?[$\u00a3\u20ac]?(?P<digits>\d+(?:[.,]\d+)*|(?<!\w)\.\d+)(?: ?(?P<scale>thousand|[mb]illion|trillion)\b)?"
+    r"(?P<sign>(?<![\w.])[-\u2212])?[$\u00a3\u20ac]?"
+    r"(?P<digits>\d+(?:[.,]\d+)*|(?<!\w)\.\d+)"
+    r"(?: ?(?P<scale>thousand|[mb]illion|trillion)\b)?"
 )
 PLAIN_DIGITS = re.compile(r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d*)(?:\.\d+)?")
 SCALES = {None: 1, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
+SMALL = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
+    "eighteen nineteen"
+)
 TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 SPELLED = {word: n for n, word in enumerate(SMALL.split())} | {word: 20 + 10 * n for n, word in enumerate(TENS.split())}
 ANSWERS = {"yes": True, "true": True, "no": False, "false": False}
-AUXILIARIES = frozenset(["is", "are", "was", "were", "has", "have", "can", "does", "did", "will", "should"])
 
 Value = str | int | float | bool | None
 
@@ -31,16 +35,11 @@ class Field:
     @property
     def question(self) -> str:
         words = re.sub(r"(?<=[a-z])(?=[A-Z])|[_\s-]+", " ", self.name).strip().lower()
-        if (description := self.description.strip()).endswith("?"):
-            asked = description
-        else:
-            hint = f" ({description})" if description else ""
-            if self.type != "boolean":
-                asked = f"What is the {words}{hint}?"
-            else:
-                verb, _, rest = words.partition(" ")
-                asked = f"{verb.title()} it {rest}{hint}?" if verb in AUXILIARIES else f"Is it {words}{hint}?"
-        return f"{asked} Answer yes or no." if self.type == "boolean" else asked
+        asked = self.description.strip()
+        if not asked.endswith("?"):
+            subject = f"{words} ({asked})" if asked else words
+            asked = f"{subject}?" if self.type == "boolean" else f"What is the {subject}?"
+        return f"Answer yes or no: {asked}" if self.type == "boolean" else asked
 
     def read(self, answer: str) -> Value:
         """The answer as this field's type, or None if it holds no such value or several."""

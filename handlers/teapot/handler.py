@@ -2,7 +2,8 @@
 
 - `inputs` is a prompt, used as it is, or `{context, question}`. The model reads 512 tokens. A longer prompt keeps its
   end; a longer context is cut into chunks, and those that best match the question are kept.
-- `{context, fields}` extracts typed values, one generation a field.
+- `{context, fields}` extracts typed values, one generation a field. Of the default system prompt it uses only the
+  last sentence, since the first makes a model answer "Teapot" for a field such as `name`.
 - An answer that loops until `max_new_tokens` is decoded once more with `no_repeat_ngram_size` 3, with a warning.
 - The vocabulary has no braces, `<` or CJK, and reads a line break as a space.
 """
@@ -18,12 +19,7 @@ from common.endpoint import GENERATION_REPLY, Endpoint, Reply
 from common.env import ModelSettings
 from common.fields import field
 from common.request import GenerationRequest
-
-SYSTEM_PROMPT = (
-    "You are Teapot, an open-source AI assistant optimized for low-end devices, providing short, accurate responses "
-    "without hallucinating while excelling at information extraction and text summarization. If the context does not "
-    "answer the question, reply exactly: 'I am sorry but I don't have any information on that'."
-)
+from prompting import SYSTEM_PROMPT
 
 
 @dataclass(kw_only=True)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,9 +14,10 @@ from common.endpoint import Reply
 from common.fields import show
 from common.generate import Completion, Job, end_ids, generate
 from common.manifest import Manifest
+from common.request import GenerationRequest
 from common.stack import Stack, load_stack
 from extraction import Field, parse_fields
-from prompting import Context, Prompt, Prompter
+from prompting import HOW_TO_REFUSE, SYSTEM_PROMPT, Context, Prompt, Prompter
 
 if TYPE_CHECKING:
     from handler import Request, Settings
@@ -44,12 +45,11 @@ class Teapot:
         self.settings, self.tokenizer = settings, stack.tokenizer
         self.prompter = Prompter(stack.tokenizer, settings.max_input_tokens)
         self.generate = _fastest_generate(stack, settings)
+        # Kernels are compiled and weights repacked on first use, which should not fall to the first client.
+        self.generate([Job(GenerationRequest(max_new_tokens=2), self.prompter.encode("Warm up. " * 4))])
 
     def prepare(self, request: "Request") -> Task:
-        if request.prompt is not None:
-            task = self._prompt_task(request, request.prompt)
-        else:
-            task = self._context_task(request)
+        task = self._context_task(request) if request.prompt is None else self._prompt_task(request, request.prompt)
         if unknown := max(prompt.ids.count(self.tokenizer.unk_token_id) for prompt in task.prompts):
             request.warnings.append(
                 f"In {unknown} place(s), the model cannot see characters that its vocabulary lacks."
@@ -76,6 +76,8 @@ class Teapot:
         documents = [request.context] if isinstance(request.context, str) else request.context
         context, fields = Context(self.prompter, documents, request.system_prompt), []
         if request.fields is not None:
+            if request.system_prompt == SYSTEM_PROMPT:
+                context.system_prompt = HOW_TO_REFUSE
             fields = parse_fields(request.fields, self.settings.max_batch_items)
             if not any(document.strip() for document in documents):
                 raise ValueError("context is missing or blank. Send the text to extract the fields from.")
@@ -156,14 +158,16 @@ def _tokenizer_problems(stack: Stack) -> list[str]:
     return problems
 
 
-def _fastest_generate(stack: Stack, settings: "Settings") -> Any:
+def _fastest_generate(stack: Stack, settings: "Settings") -> Callable[[Sequence[Job]], list[Completion]]:
     reason = "ENGINE is torch"
     if settings.engine == "auto":
         try:
             from t5_engine import T5Engine
 
-            return T5Engine(stack, end_ids(stack.model, stack.tokenizer), int8=settings.precision == "int8").generate
-        except (ImportError, NotImplementedError, RuntimeError) as error:
+            engine = T5Engine(stack.model, end_ids(stack.model, stack.tokenizer), int8=settings.precision == "int8")
+            log.info("Engine: OpenVINO, %s", settings.precision)
+            return engine.generate
+        except (ImportError, RuntimeError) as error:  # NotImplementedError is a RuntimeError.
             reason = f"OpenVINO cannot take this model: {error}"
     log.info("Engine: torch, because %s", reason)
     return partial(generate, stack.model, stack.tokenizer)

@@ -12,8 +12,10 @@ import torch
 # `import openvino` loads its converter if it can, and the converter reports each import to an analytics service.
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 
-import openvino as ov
-from openvino import opset13 as op
+import openvino as ov  # noqa: E402
+from openvino import opset13 as op  # noqa: E402
+
+__all__ = ["ACTIVATIONS", "GraphBuilder", "ov"]
 
 Node = Any
 
@@ -30,10 +32,10 @@ class GraphBuilder:
         self.model, self.config, self.int8 = model, model.config, int8
 
     def encoder(self) -> ov.Model:
-        """(ids [1, n], position buckets [n, n]) -> the keys and values that each decoder layer attends to."""
-        ids, buckets = op.parameter([1, -1], np.int32), op.parameter([-1, -1], np.int32)
+        """(embeddings [1, n, d], position buckets [n, n]) -> the keys and values that each decoder layer attends to."""
+        embeddings, buckets = op.parameter([1, -1, self.config.d_model], np.float32), op.parameter([-1, -1], np.int32)
         stack = self.model.encoder
-        hidden, bias = self._embed(stack, ids), self._position_bias(stack, buckets)
+        hidden, bias = embeddings, self._position_bias(stack, buckets)
         for attend, feed in (block.layer for block in stack.block):
             own, normed = attend.SelfAttention, self._norm(attend.layer_norm, hidden)
             query, key, value = (self._heads(part, normed) for part in (own.q, own.k, own.v))
@@ -41,16 +43,17 @@ class GraphBuilder:
             hidden = op.add(hidden, self._feed_forward(feed, hidden))
         hidden = self._norm(stack.final_layer_norm, hidden)
         crossing = [block.layer[1].EncDecAttention for block in self.model.decoder.block]
-        return ov.Model([self._heads(part, hidden) for each in crossing for part in (each.k, each.v)], [ids, buckets])
+        encoded = [self._heads(part, hidden) for each in crossing for part in (each.k, each.v)]
+        return ov.Model(encoded, [embeddings, buckets])
 
     def decoder(self) -> ov.Model:
-        """(ids [b, 1], position buckets [1, t], padding mask, *encoder outputs, *past) -> (logits, *new past)."""
+        """(embeddings [b, 1, d], position buckets [1, t], padding mask, *encoder outputs, *past) -> (logits, *past)."""
         stack = self.model.decoder
-        ids, buckets = op.parameter([-1, 1], np.int32), op.parameter([1, -1], np.int32)
+        embeddings, buckets = op.parameter([-1, 1, self.config.d_model], np.float32), op.parameter([1, -1], np.int32)
         mask = op.parameter([-1, 1, 1, -1], np.float32)
         shape = [-1, self.config.num_heads, -1, self.config.d_kv]
         encoded, past = ([op.parameter(shape, np.float32) for _ in range(2 * len(stack.block))] for _ in range(2))
-        hidden, bias, present = self._embed(stack, ids), self._position_bias(stack, buckets), []
+        hidden, bias, present = embeddings, self._position_bias(stack, buckets), []
         for index, (attend, cross, feed) in enumerate(block.layer for block in stack.block):
             own, normed = attend.SelfAttention, self._norm(attend.layer_norm, hidden)
             key = op.concat([past[2 * index], self._heads(own.k, normed)], 2)
@@ -64,10 +67,8 @@ class GraphBuilder:
         hidden = self._norm(stack.final_layer_norm, hidden)
         if self.config.scale_decoder_outputs:
             hidden = op.multiply(hidden, _constant(self.config.d_model**-0.5))
-        return ov.Model([self._linear(self.model.lm_head, hidden), *present], [ids, buckets, mask, *encoded, *past])
-
-    def _embed(self, stack: Any, ids: Node) -> Node:
-        return op.gather(_constant(stack.embed_tokens.weight), ids, 0)
+        logits = self._linear(self.model.lm_head, hidden)
+        return ov.Model([logits, *present], [embeddings, buckets, mask, *encoded, *past])
 
     def _position_bias(self, stack: Any, buckets: Node) -> Node:
         table = stack.block[0].layer[0].SelfAttention.relative_attention_bias.weight
@@ -110,4 +111,4 @@ def _quantized(weight: torch.Tensor) -> Node:
 
 
 def _constant(value: Any) -> Node:
-    return op.constant(torch.as_tensor(value).detach().float().numpy().copy())
+    return op.constant(np.asarray(torch.as_tensor(value).detach().float().contiguous().numpy()))
