@@ -1,0 +1,69 @@
+import logging
+from dataclasses import dataclass
+
+import pytest
+
+from common import env, request
+from common.endpoint import Endpoint
+from common.fields import field
+
+
+@dataclass(kw_only=True)
+class Settings(env.Settings):
+    api_key: str = field("", "A secret.", secret=True)
+
+
+@dataclass(kw_only=True)
+class Request(request.Request):
+    text: str = field(help="Any text.", bare=True)
+
+
+class Shout(Endpoint):
+    settings_type, request_type = Settings, Request
+
+    def load(self, settings):
+        self.predicted = []
+
+    def prepare(self, request):
+        if request.text == "refuse":
+            raise ValueError("text is wrong. " + "Very. " * 500 + "Send other text.")
+        return request
+
+    def predict(self, request):
+        self.predicted.append(request.text)
+        if request.text == "crash":
+            raise ZeroDivisionError("a bug")
+        if request.text.startswith("late"):
+            raise ValueError(f"text is {request.text}")
+        return {"text": request.text.upper()}
+
+
+def test_one_item_gives_an_object_and_a_list_gives_a_list():
+    assert Shout()({"inputs": "a"}) == {"text": "A", "warnings": []}
+    assert [reply["text"] for reply in Shout()({"inputs": ["b", {"text": "a"}]})] == ["B", "A"]
+
+
+def test_every_item_is_validated_before_any_is_predicted():
+    handler = Shout()
+    with pytest.raises(ValueError, match=r"^inputs\[1\]: text is wrong.*Send other text\.$") as raised:
+        handler({"inputs": ["fine", "refuse"]})
+    assert len(str(raised.value)) < 500
+    assert handler.predicted == []
+
+
+def test_a_bug_is_logged_with_its_traceback_and_raised(caplog):
+    handler = Shout()
+    with pytest.raises(ZeroDivisionError):
+        handler({"inputs": "crash"})
+    assert "Traceback" in caplog.text and "in predict" in caplog.text
+    assert handler({"inputs": "a"})["text"] == "A"
+
+
+def test_logs_give_the_settings_but_no_secret_or_request(caplog, monkeypatch):
+    for name, value in {"API_KEY": "hunter2", "HF_TOKEN": "hf_hunter2", "MAX_BATCH_ITEMS": "7"}.items():
+        monkeypatch.setenv(name, value)
+    caplog.set_level(logging.INFO)
+    with pytest.raises(ValueError):
+        Shout()({"inputs": "late hunter2"})
+    assert all(word in caplog.text for word in ("Python 3", "MAX_BATCH_ITEMS=7", "Devices:", "API_KEY=***"))
+    assert "hunter2" not in caplog.text
