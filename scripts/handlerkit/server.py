@@ -37,7 +37,7 @@ def create_app(endpoint: Backend, extra_routes: Sequence[BaseRoute] = ()) -> Sta
         try:
             gateway.require_acceptable(request.headers.get("accept"))
             body = await request.body()
-            # Abandoned when the server stops, so that Ctrl-C need not wait for a long generation.
+            # Abandoned if the server must stop, since a thread cannot be cancelled.
             reply = await anyio.to_thread.run_sync(
                 endpoint.post, body, content_type, query, limiter=one_at_a_time, abandon_on_cancel=True
             )

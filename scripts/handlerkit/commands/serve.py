@@ -32,11 +32,21 @@ def run(args: argparse.Namespace) -> int:
         url = _url(listener)
         output.note(f"Serving {handler.name}. Try it at {url}/playground, and stop it with Ctrl-C.")
         output.result(url)
-        app = create_app(host, playground_routes(host))
-        config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=1)
         with contextlib.suppress(KeyboardInterrupt):
-            uvicorn.Server(config).run([listener])
+            _Server(host).run([listener])
     return 0
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, host: Host) -> None:
+        app = create_app(host, playground_routes(host))
+        # No access log: it would show query strings, which are request content.
+        super().__init__(uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=3))
+        self._host = host
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._host.close()  # Ends a generation under way, which Ctrl-C would otherwise wait for.
+        await super().shutdown(sockets)
 
 
 def _listen(host: str, port: int) -> socket.socket:
