@@ -9,14 +9,7 @@ import pytest
 from huggingface_hub import CommitOperationAdd
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 
-from support.hub import READ_TOKEN, STRANGER_TOKEN, Hub
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with Hub() as hub:
-        hub.patch(monkeypatch)
-        yield hub
+from support.hub import READ_TOKEN, STRANGER_TOKEN
 
 
 def test_a_snapshot_holds_what_was_uploaded_over_several_pages(hub):

@@ -1,0 +1,1 @@
+"""Deploying and rolling back: settings -> plan -> consent -> update -> wait -> read back -> an example."""

@@ -1,0 +1,39 @@
+"""The command-line options that `deploy` and `rollback` share."""
+
+import argparse
+import math
+
+from ..endpoints import add_endpoint_options
+from .run import Options
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="a handler, or the path of its folder")
+    add_endpoint_options(parser)
+    parser.add_argument("--yes", action="store_true", help="do not ask before billing starts")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan, and change nothing")
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=_seconds,
+        default=DEFAULT_TIMEOUT,
+        help="how long the endpoint may take to start (default: %(default)g)",
+    )
+
+
+def options_from(args: argparse.Namespace) -> Options:
+    return Options(
+        namespace=args.namespace, endpoint=args.endpoint, timeout=args.timeout, yes=args.yes, dry_run=args.dry_run
+    )
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 86_400:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and up to 86400")
+    return seconds

@@ -1,0 +1,106 @@
+"""What is to run: a handler's manifest, its secrets, and a commit of its repo."""
+
+import tomllib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..common import env, manifest
+from ..common.files import decode_text, read_text
+from ..errors import Failure
+from ..hub import Hub
+from ..push.job import Job
+from ..push.protected import CARD, HIDDEN, protection
+from ..request_file import parse_requests
+from ..snapshot import Snapshot, differing
+from ..workspace import Handler
+from .record import VARIABLE
+from .settings import Settings
+
+MAX_NAMES_SHOWN = 8
+
+
+def read_secrets(handler: Handler) -> dict[str, str]:
+    declared = handler.manifest.deploy
+    if clashes := sorted(declared.variables.keys() & set(declared.secrets)):
+        raise Failure(f"{', '.join(clashes)} is under both `variables` and `secrets` in endpoint.toml. Keep one.")
+    if VARIABLE in (*declared.variables, *declared.secrets):
+        raise Failure(f"{VARIABLE} is where deploy keeps the previous revision. Remove it from endpoint.toml.")
+    secrets = {name: env.read(name) or "" for name in declared.secrets}
+    if missing := [name for name, value in secrets.items() if not value]:
+        raise Failure(
+            f"endpoint.toml names secrets that are not set here: {', '.join(missing)}. "
+            "Export each as an environment variable, and deploy again."
+        )
+    return secrets
+
+
+def pushed_commit(hub: Hub, repo: str, revision: str | None) -> Snapshot:
+    if not (snapshot := hub.snapshot(repo, revision)):
+        raise Failure(f"The Hub has no {repo} that this token can see. Push first, with `handlerkit push --create`.")
+    if "handler.py" not in snapshot.files:
+        raise Failure(f"{repo} has no handler.py at {revision or 'main'}. Push first, with `handlerkit push`.")
+    return snapshot
+
+
+def release_of(handler: Handler, snapshot: Snapshot, current: Settings | None) -> Settings:
+    assert snapshot.commit
+    hardware, declared = handler.manifest.hardware, handler.manifest.deploy
+    release = Settings(
+        repository=snapshot.repo,
+        revision=snapshot.commit,
+        task="custom",  # Under any other, the server may decode `inputs` before the handler sees it.
+        accelerator=hardware.accelerator,
+        instance_type=hardware.instance_type,
+        instance_size=hardware.instance_size,
+        min_replica=hardware.min_replicas,
+        max_replica=hardware.max_replicas,
+        scale_to_zero_timeout=None if hardware.min_replicas else hardware.scale_to_zero_minutes,
+        env=declared.variables,
+        secrets=frozenset(declared.secrets) | (current.secrets if current else frozenset()),
+    )
+    # The defaults are for a new endpoint. They must not move an existing one off its GPU.
+    return replace(release, **current.hardware) if current and not declares_hardware(handler) else release
+
+
+def declares_hardware(handler: Handler) -> bool:
+    return not handler.plain and "hardware" in tomllib.loads(read_text(handler.folder / manifest.FILENAME))
+
+
+def unpushed_files(hub: Hub, handler: Handler, snapshot: Snapshot) -> list[str]:
+    job = Job(hub, handler)
+    job.look_at(snapshot)
+    return sorted([*job.plan.touched, *(conflict.path for conflict in job.plan.conflicts)])
+
+
+def first_example(hub: Hub, snapshot: Snapshot) -> tuple[str, Any] | None:
+    """Its path and body, from the commit itself: the local one may be meant for other code."""
+    for path in sorted(snapshot.files):
+        folder, _, name = path.rpartition("/")
+        if folder == "examples" and name.endswith((".json", ".jsonl")) and not name.startswith("."):
+            return path, parse_requests(decode_text(hub.read(snapshot, path), path), path)[0].body
+    return None
+
+
+def model_differences(hub: Hub, one: Snapshot, other: Snapshot) -> Iterator[str]:
+    """What makes two commits load different weights."""
+    for path in differing(one.files, other.files):
+        in_lfs = any(path in each.files and each.files[path].lfs_sha256 for each in (one, other))
+        if in_lfs or protection(path) not in (None, CARD, HIDDEN):
+            yield path
+    if _model_table(hub, one) != _model_table(hub, other):
+        yield f"[model] in {manifest.FILENAME}"
+
+
+def some(names: list[str]) -> str:
+    more = len(names) - MAX_NAMES_SHOWN
+    return ", ".join(names[:MAX_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _model_table(hub: Hub, snapshot: Snapshot) -> Any:
+    if manifest.FILENAME not in snapshot.files:
+        return None
+    try:
+        return tomllib.loads(decode_text(hub.read(snapshot, manifest.FILENAME), manifest.FILENAME)).get("model")
+    except ValueError:
+        return None  # A broken manifest is a reason to roll back, and must not stand in the way.

@@ -1,0 +1,1 @@
+"""A push travels one way: folder -> bundle -> checks -> plan -> one commit -> verification."""

@@ -1,0 +1,138 @@
+"""Turning a plan into exactly one commit, or one pull request, and verifying it."""
+
+from itertools import count
+
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete
+
+from .. import output
+from ..errors import Failure
+from ..hub import SIGN_IN
+from ..retry import PAUSES, Refused, Transient, once, pause, retry
+from ..snapshot import Snapshot, differing
+from .job import Job
+from .message import commit_message, title_prefix
+from .plan import Plan
+from .report import show_conflicts
+
+STALE_PARENT = (409, 412)
+
+
+def commit(job: Job, *, pull_request: bool = False) -> str:
+    """The URL of the commit or pull request. After a failure the repo is read again before anything is resent."""
+    if pull_request and (url := _open_pull_request(job)):
+        output.note(f"{job.repo} has an open pull request with these changes already.")
+        return url
+    for tries in count(1):
+        try:
+            made = _send(job, pull_request)
+            break
+        except Transient as error:
+            if url := _find_lost_commit(job, pull_request, error):
+                return url
+            try:
+                pause(error, tries)
+            except Transient as final:
+                raise Failure(f"{final} {job.repo} shows no commit from this push.") from error
+        except Refused as error:
+            if error.status not in STALE_PARENT:
+                fix = SIGN_IN if error.status in (401, 403) else "Remove the cause and push again."
+                raise Failure(
+                    f"The Hub refused the commit to {job.repo}, which is unchanged ({error}). {fix}"
+                ) from error
+            if url := _catch_up(job, pull_request):
+                return url
+            if tries > len(PAUSES):
+                raise Failure(
+                    f"Others committed to {job.repo} during each of {tries} tries, so nothing was written. "
+                    "Push again when the repo is quiet."
+                ) from error
+            output.note(f"Someone else committed to {job.repo}; trying again on top of their commit")
+    _verify(job, made)
+    return made.pr_url or made.commit_url
+
+
+def _send(job: Job, pull_request: bool) -> CommitInfo:
+    plan, (title, description) = job.plan, commit_message(job.bundle)
+    operations: list[CommitOperationAdd | CommitOperationDelete] = [
+        *(CommitOperationDelete(path, is_folder=False) for path in plan.deletes),
+        *(CommitOperationAdd(path, data) for path, data in plan.writes.items()),
+    ]
+    return once(
+        lambda: job.hub.api.create_commit(
+            job.repo,
+            operations,
+            commit_message=title,
+            commit_description=description,
+            parent_commit=plan.snapshot.commit,
+            create_pr=pull_request,
+        )
+    )
+
+
+def _verify(job: Job, made: CommitInfo) -> None:
+    """The whole tree is compared, so this also shows that the weights are as they were."""
+    try:
+        found = _snapshot(job, made.oid)
+    except Failure as error:
+        raise Failure(f"{made.commit_url} was committed, but could not be verified. {error}") from error
+    if wrong := differing(found.files, job.plan.outcome):
+        raise Failure(
+            f"{made.commit_url} differs from the plan in {', '.join(wrong)}. Do not deploy it before you have "
+            f"compared it with {job.plan.snapshot.commit}, which holds the repo as it was."
+        )
+
+
+def _find_lost_commit(job: Job, pull_request: bool, cause: Transient) -> str | None:
+    """The answer was lost, which does not mean that the request was."""
+    try:
+        return _open_pull_request(job) if pull_request else _catch_up(job, pull_request)
+    except Transient as error:
+        raise Failure(
+            f"{cause}, and {job.repo} cannot be read to see whether the commit was made. It holds all of the push or "
+            "none of it. Push again: that makes no second commit."
+        ) from error
+
+
+def _catch_up(job: Job, pull_request: bool) -> str | None:
+    """Plan again on the repo's newest commit. Returns that commit's URL if it holds the bundle already."""
+    before, now = job.plan, _snapshot(job)
+    if now.commit == before.snapshot.commit:
+        return None
+    job.look_at(now)
+    if job.plan.up_to_date:
+        return f"{job.hub.api.endpoint}/{job.repo}/commit/{now.commit}"
+    if job.plan.touched:
+        job.ask_how_files_are_stored(pull_request=pull_request)
+    show_conflicts(job)
+    if contested := _contested(before, job.plan):
+        raise Failure(
+            f"Someone else's commit to {job.repo} changed {', '.join(contested)} during this push, and was not "
+            "overwritten. Look at it with --dry-run, then push again."
+        )
+    return None
+
+
+def _contested(before: Plan, after: Plan) -> list[str]:
+    """Neither --adopt nor a newer push's receipt gives leave to overwrite bytes that the first plan never saw."""
+    changed = differing(before.snapshot.files, after.snapshot.files)
+    return changed if after.conflicts else [path for path in changed if path in after.touched]
+
+
+def _open_pull_request(job: Job) -> str | None:
+    api, prefix = job.hub.api, title_prefix(job.handler.name)
+    try:
+        requests = retry(
+            lambda: list(api.get_repo_discussions(job.repo, discussion_type="pull_request", discussion_status="open"))
+        )
+    except Refused:
+        return None  # Reading discussions is a permission of its own. Without it, the worst is a second request.
+    for request in requests:
+        if request.title.startswith(prefix) and _snapshot(job, request.git_reference).files == job.plan.outcome:
+            return request.url
+    return None
+
+
+def _snapshot(job: Job, revision: str | None = None) -> Snapshot:
+    if not (found := job.hub.snapshot(job.repo, revision)):
+        raise Failure(f"{job.repo} was deleted or hidden during this push. Look at it on the Hub.")
+    return found

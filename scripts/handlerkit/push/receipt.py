@@ -1,0 +1,40 @@
+"""The receipt: a file in the Hub repo that lists what the last push put there."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..common.files import decode_text
+from ..errors import Failure
+
+FILENAME = "handlerkit-receipt.json"
+FORMAT = 1
+MAX_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """It names no commit, time or version, so that it changes only when a file does."""
+
+    handler: str
+    files: Mapping[str, str]  # Each path, and the git hash of the bytes that were pushed.
+
+    def to_bytes(self) -> bytes:
+        document = {"format": FORMAT, "handler": self.handler, "files": dict(sorted(self.files.items()))}
+        return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def parse_receipt(data: bytes, repo: str) -> Receipt | None:
+    """None for a damaged one. The paths are as written: anyone who can edit the repo can edit them."""
+    try:
+        document = json.loads(decode_text(data, FILENAME))
+    except (ValueError, RecursionError):
+        return None
+    match document:
+        case {"format": int(found)} if found > FORMAT:
+            raise Failure(
+                f"{FILENAME} in {repo} has format {found}, but this version reads up to {FORMAT}. Upgrade handlerkit."
+            )
+        case {"format": 1, "handler": str(handler), "files": dict(files)}:
+            return Receipt(handler, files) if all(isinstance(oid, str) for oid in files.values()) else None
+    return None

@@ -1,0 +1,157 @@
+"""A push of several handlers: all are planned before any is written."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .. import output
+from ..common.fields import nearest
+from ..errors import Failure
+from ..hub import Hub, Unreadable, repo_name
+from ..snapshot import Snapshot
+from ..workspace import Handler
+from .commit import commit
+from .job import Job, ReadOnly, covers
+from .protected import protection
+from .report import show_conflicts, show_plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    repo: str | None = None
+    namespace: str | None = None
+    adopt: Sequence[str] = ()
+    dry_run: bool = False
+    create: bool = False
+    pull_request: bool = False
+    check: bool = True
+
+
+def push(handlers: Sequence[Handler], options: Options) -> None:
+    hub = Hub()
+    names = [repo_name(handler, options.repo, options.namespace) for handler in handlers]
+    jobs = [Job(hub, handler, options.adopt) for handler in handlers]
+    if not options.dry_run:
+        hub.require_token()
+    for job, name in zip(jobs, names, strict=True):
+        _look(job, name, options)
+    _require_separate_repos(jobs)
+    _require_adoptable(jobs, options.adopt)
+    _require_repos(jobs, options)
+    _check([job for job in jobs if not job.plan.up_to_date], options)
+    for job in jobs:
+        _ask_hub(job, options)
+    for job in jobs:
+        # Without a token, a repo that is not to be seen may well exist, and a diff against nothing would mislead.
+        show_plan(job, diff=options.dry_run and bool(job.exists or hub.token))
+    _require_no_conflicts(jobs)
+    if options.dry_run:
+        output.note("Dry run: nothing was written.")
+    else:
+        _write([job for job in jobs if job.plan.touched], options)
+
+
+def _look(job: Job, name: str, options: Options) -> None:
+    hub = job.hub
+    if "/" not in name and not hub.token:
+        job.look_at(Snapshot(name))
+        return
+    repo = hub.full_name(name)
+    try:
+        job.look_at(hub.snapshot(repo) or Snapshot(repo))
+    except Unreadable:
+        if hub.token or not options.dry_run:
+            raise
+        job.look_at(Snapshot(repo))
+
+
+def _require_separate_repos(jobs: Sequence[Job]) -> None:
+    first: dict[str, Job] = {}
+    for job in jobs:
+        if (other := first.setdefault(job.repo.lower(), job)) is not job:
+            raise Failure(
+                f"{other.handler.name} and {job.handler.name} both go to {job.repo}, but a repo holds one handler. "
+                "Give each its own `repo` in endpoint.toml."
+            )
+
+
+def _require_adoptable(jobs: Sequence[Job], adopt: Sequence[str]) -> None:
+    known = {path for job in jobs for path in job.adoptable}
+    for named in adopt:
+        files = [job.plan.snapshot.files[named] for job in jobs if named in job.plan.snapshot.files]
+        is_folder = any(path.startswith(f"{named}/") for path in known)
+        kind = "an LFS file" if any(file.lfs_sha256 for file in files) else None if is_folder else protection(named)
+        if kind:
+            raise Failure(f"--adopt {named}: that is {kind}, which a push never writes or deletes. Leave the flag out.")
+        if not any(covers(named, path) for path in known):
+            raise Failure(
+                f"--adopt {named}: the bundle has no such file. Give its path in the repo, "
+                f"such as {nearest(named, sorted(known))}."
+            )
+
+
+def _require_repos(jobs: Sequence[Job], options: Options) -> None:
+    missing = [job.repo for job in jobs if not job.exists]
+    if not missing:
+        return
+    problem = f"The Hub has no {', '.join(missing)} that this token can see"
+    if not jobs[0].hub.token:
+        output.note(
+            f"There is no Hub token, so {', '.join(missing)} cannot be read. The plan is the one for a new repo, "
+            "and cannot show conflicts."
+        )
+    elif options.create:
+        output.note(f"To be created, as private: {', '.join(missing)}")
+    elif options.dry_run:
+        output.note(f"{problem}, so the real push needs --create.")
+    else:
+        raise Failure(f"{problem}. Check the name and the token's access, or add --create to make a private repo.")
+
+
+def _check(jobs: Sequence[Job], options: Options) -> None:
+    if not jobs:
+        return
+    from .. import checks  # Only here, since a push with nothing to do should not pay for the import.
+
+    handlers = [job.handler for job in jobs]
+    if options.check:
+        checks.require_passing(handlers, {job.handler.name: job.repo for job in jobs if job.exists})
+    else:
+        checks.require_no_tokens(handlers)
+
+
+def _ask_hub(job: Job, options: Options) -> None:
+    if not job.plan.touched:
+        return
+    if job.exists and job.hub.token:
+        try:
+            job.ask_how_files_are_stored(pull_request=options.pull_request)
+            return
+        except ReadOnly:
+            if not options.dry_run:
+                raise
+    if job.exists:
+        output.note(f"Without a token that may write to {job.repo}, its .gitignore and LFS rules are not checked.")
+    job.guess_how_files_are_stored()
+
+
+def _require_no_conflicts(jobs: Sequence[Job]) -> None:
+    if stopped := [job.handler.name for job in jobs if job.plan.conflicts]:
+        raise Failure(f"Nothing was committed, to any repo. Resolve the conflicts above for {', '.join(stopped)}.")
+
+
+def _write(jobs: Sequence[Job], options: Options) -> None:
+    for job in jobs:
+        if not job.exists:
+            job.look_at(job.hub.create_private(job.repo))
+            output.note(f"Created {job.repo}")
+            _ask_hub(job, options)
+            show_conflicts(job)
+    _require_no_conflicts(jobs)
+    for index, job in enumerate(jobs):
+        try:
+            if job.plan.touched:
+                output.result(f"{job.handler.name}: {commit(job, pull_request=options.pull_request)}")
+        except Failure:
+            if rest := [each.handler.name for each in jobs[index + 1 :]]:
+                output.note(f"Not pushed, after the failure of {job.handler.name}: {', '.join(rest)}")
+            raise

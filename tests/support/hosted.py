@@ -1,0 +1,153 @@
+"""One endpoint of the loopback Endpoints API: the platform's proxy, in front of a replica that it starts and stops."""
+
+import os
+import tempfile
+import threading
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from starlette.testclient import TestClient
+
+from handlerkit import gateway
+from handlerkit.common.child import Child
+from handlerkit.local import RequestFailed
+from handlerkit.server import create_app
+
+from .hub import DATE, account
+from .loopback import Refusal, Response, Service, route
+
+INHERITED = ("PATH", "HOME", "LANG", "LC_", "LD_", "TMP", "OMP_", "OPENBLAS_", "XDG_", "HANDLER_CACHE")
+
+
+class Replica:
+    """The repo's files at one commit, loaded in a child process, behind the platform's routes.
+
+    It gets the endpoint's variables and no others of the handler's, so one that an update loses is really gone.
+    """
+
+    def __init__(self, hub, model):
+        inherited = {name: value for name, value in os.environ.items() if name.startswith(INHERITED)}
+        with ExitStack() as cleanup:
+            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="repository-")))
+            hub.download(model["repository"], model["revision"], folder)
+            environ = inherited | hub.environ(None) | model["env"] | model["secrets"]
+            self.child = Child(folder, folder, environ)
+            cleanup.callback(self.child.close)
+            self.client = cleanup.enter_context(TestClient(create_app(self)))
+            self.close = cleanup.pop_all().close
+
+    def post(self, body, content_type, query=None):
+        try:
+            return self.child(gateway.admit(body, content_type, query))
+        except (ValueError, RuntimeError) as error:
+            raise RequestFailed(str(error)) from error
+
+
+class HostedEndpoint(Service):
+    """`gate.clear()` holds every start until `gate.set()`. `lag` is how long an update goes unreported, in seconds."""
+
+    def __init__(self, hub, namespace, settings):
+        super().__init__()
+        self.hub, self.namespace, self.settings = hub, namespace, settings
+        self.state, self.error, self.lag = "pending", None, 0
+        self.gate = threading.Event()
+        self.gate.set()
+        self._replica, self._generation, self._starts = None, 0, []
+        self._changed = threading.Condition(self.lock)
+        self.start()
+
+    def describe(self):
+        with self.lock:
+            model = {
+                "task": None,
+                **self.settings["model"],
+                "secrets": dict.fromkeys(self.settings["model"]["secrets"]),
+            }
+            status = {"state": self.state, "errorMessage": self.error, "createdAt": DATE, "updatedAt": DATE}
+            return self.settings | {"model": model, "healthRoute": "/health", "status": status | {"url": self.url}}
+
+    def update(self, settings):
+        """A paused or sleeping endpoint takes the settings and stays as it is."""
+        with self.lock:
+            self.settings = settings
+            if self.state not in ("paused", "scaledToZero"):
+                self.start()
+            return self.describe()
+
+    def start(self):
+        with self.lock:
+            self._generation += 1
+            if not self.lag:
+                self._enter("updating" if self._replica else "initializing")
+            self._starts.append(threading.Thread(target=self._boot, args=(self._generation, self.settings["model"])))
+            self._starts[-1].start()
+
+    def sleep(self):
+        self._stop("scaledToZero")
+
+    def pause(self):
+        self._stop("paused")
+
+    def settle(self, timeout=120):
+        """Wait for a start to end, and return the state."""
+        with self.lock:
+            self._changed.wait_for(lambda: self.state not in ("initializing", "updating"), timeout)
+            return self.state
+
+    def close(self):
+        self.pause()
+        self.gate.set()
+        for thread in self._starts:
+            thread.join()
+        super().close()
+
+    @route("GET POST", "/.*")
+    def _proxy(self, request):
+        user, orgs, _ = account(request)
+        if self.settings["type"] != "public" and self.namespace not in (user, *orgs):
+            raise Refusal(403 if user else 401, "Unauthorized")
+        with self.lock:
+            if self.state == "scaledToZero":
+                self.start()
+            if not self._replica:
+                self.settle(float(request.headers.get("X-Scale-Up-Timeout", 0)))
+            if self.state == "paused":
+                raise Refusal(400, "Bad Request: The endpoint is paused, ask a maintainer to restart it")
+            if not (replica := self._replica):
+                raise Refusal(503, "Service Unavailable")
+        headers = {name: request.headers[name] for name in ("Content-Type", "Accept") if name in request.headers}
+        reply = replica.client.request(
+            request.method, request.path, params=request.query, content=request.body, headers=headers
+        )
+        return Response(reply.content, reply.status_code, {"Content-Type": reply.headers["Content-Type"]})
+
+    def _boot(self, generation, model):
+        time.sleep(self.lag)
+        self.gate.wait()
+        if generation != self._generation:
+            return
+        try:
+            replica, error = Replica(self.hub, model), None
+        except (ValueError, RuntimeError) as failure:
+            replica, error = None, str(failure)
+        with self.lock:
+            if generation == self._generation and replica:
+                self._replica, replica = replica, self._replica
+                self._enter("running")
+            elif generation == self._generation:  # The old replica, if there is one, goes on serving.
+                self._enter("updateFailed" if self._replica else "failed", error)
+        if replica:
+            replica.close()
+
+    def _stop(self, state):
+        with self.lock:
+            self._generation += 1
+            replica, self._replica = self._replica, None
+            self._enter(state)
+        if replica:
+            replica.close()
+
+    def _enter(self, state, error=None):
+        self.state, self.error = state, error
+        self._changed.notify_all()
