@@ -17,7 +17,8 @@ from .subject import Subject
 
 _LISTS = tomllib.loads(Path(__file__).with_name("model_types.toml").read_text(encoding="utf-8"))
 MODEL_TYPES = {Version(version): frozenset(names.split()) for version, names in _LISTS.items()}
-MODEL_CLASS = re.compile(r"(\w+?)(?:For[A-Z]\w+|Model|Config|Processor)")
+# Not `...Model` or `...Config`: parts of older models have since become types of their own.
+MODEL_CLASS = re.compile(r"(\w+?)For[A-Z]\w+")
 UPGRADE = (
     "Name a transformers that has it under runtime.packages in endpoint.toml, and run `handlerkit lock`. "
     "requirements.txt cannot, since it changes the server's own."

@@ -94,7 +94,8 @@ def _lineage(
 
 def _binding(scope: ast.Module | ast.ClassDef, name: str) -> ast.AST | None:
     """The last node that gives a name its value in a module or class; failing that, an `import *`."""
-    found = star = None
+    found: ast.AST | None = None
+    star: ast.AST | None = None
     for node in _in_scope(scope):
         if isinstance(node, ast.ImportFrom):
             names = [alias.asname or alias.name for alias in node.names]

@@ -123,6 +123,6 @@ class Skeleton:
                 if module.rpartition(".")[2] in targets and LAYER.search(f".{module}") and not inside_saved:
                     yield f"{module}.lora_A.weight"
         given = {self._find(key) for key in tensors}
-        for key in (self.embedding, self.head) if whole else ():
-            if key and key not in given and any(f".{name}." in f".{key}" for name in saved):
-                yield key
+        for end in (self.embedding, self.head) if whole else ():
+            if end and end not in given and any(f".{name}." in f".{end}" for name in saved):
+                yield end

@@ -100,5 +100,5 @@ def _on_hub(source: Source, name: str, commit: str | None) -> Shapes:
         raise source.error("is gated. Accept its terms on the Hub, and set HF_TOKEN to your token.") from None
     except (OSError, httpx2.HTTPError) as error:
         cause = (str(error) or type(error).__name__).splitlines()[0]
-        raise Unreachable(f"The header of {source}/{name} could not be read: {cause} Retry.") from error
+        raise Unreachable(source, f"has a {name} whose header could not be read ({cause}). Retry.") from error
     return {key: tuple(tensor.shape) for key, tensor in header.tensors.items()}

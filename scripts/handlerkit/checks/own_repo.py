@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from ..common import env
-from ..common.source import SMALL_FILES, Source, Unreachable
+from ..common.source import SMALL_FILES, Source, SourceError, Unreachable
 from ..environment import handler_environ
 from ..workspace import Handler
 from .subject import Subject
@@ -20,6 +20,12 @@ class OwnRepo:
     folder: Path
     # Weights are not downloaded. Each is an empty file here, mapped to where its header can be read.
     placeholders: dict[Path, Source] = field(default_factory=dict)
+
+    def holds(self, source: Source) -> bool:
+        return Path(source.location).is_relative_to(self.folder)
+
+    def caused(self, error: Exception) -> bool:
+        return isinstance(error, SourceError) and self.holds(error.source)
 
 
 def hub_environ(subject: Subject) -> dict[str, str]:
@@ -37,9 +43,11 @@ def find_repo(handler: Handler) -> str | None:
         return None
 
     import httpx2
-    from huggingface_hub import HfApi, get_token
+    from huggingface_hub import HfApi
 
-    token = env.hub_token() or get_token()
+    from .. import hub
+
+    token = hub.token()
     if "/" not in repo and not token:
         return None
     api = HfApi(token=token or False)
@@ -80,7 +88,7 @@ def _lay_under(own: OwnRepo, remote: Source, folders: set[str], shipped: Collect
     try:
         names = list_repo_files(remote.location, revision=remote.revision, token=remote.token)
     except (OSError, httpx2.HTTPError) as error:
-        raise Unreachable(f"The files of {remote.location} could not be listed: {error}. Retry.") from error
+        raise Unreachable(remote, f"could not be listed ({error}). Retry.") from error
 
     wanted = [name for name in names if (posixpath.dirname(name) or ".") in folders and ".." not in name.split("/")]
     small = [name for name in wanted if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]

@@ -1,13 +1,11 @@
 """Which weights the endpoint would get, and whether it could reach them."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from ..common import env
 from ..common.manifest import FILENAME, Model
-from ..common.source import Source, Unreachable
+from ..common.source import Source, SourceError, Unreachable
 from ..common.sources import Plan, plan_stack
 from .finding import Finding
 from .own_repo import OwnRepo
@@ -25,11 +23,11 @@ def make_plan(
             return None, [_custom_loader(model, environ, own)]
         return plan_stack(model, own.folder, environ), []
     except ValueError as error:
-        message, about_own = str(error), f"({own.folder}" in str(error)
+        message, about_own = str(error), own.caused(error)
         if about_own and own.placeholders and "was baked into" in message:
             problem = "The repo's adapter was not compared with the one in the baked model, as that needs its bytes."
             return None, [Finding("unchecked", "stack", str(own.folder), problem)]
-        if not about_own or (subject.repo and not subject.offline) or not _is_absent(message):
+        if not about_own or (subject.repo and not subject.offline) or ") has no " not in message:
             return None, [explain(subject, error)]
     reason = "of --offline" if subject.offline else "it does not exist yet or cannot be read"
     problem = f"The part of the stack in the handler's own repo was not checked, because {reason}."
@@ -40,12 +38,12 @@ def make_plan(
     try:
         return plan_stack(rest, own.folder, environ), findings
     except ValueError as error:
-        return None, findings if f"({own.folder}" in str(error) else [*findings, explain(subject, error)]
+        return None, findings if own.caused(error) else [*findings, explain(subject, error)]
 
 
 def explain(subject: Subject, error: Exception) -> Finding:
-    """`Source.error` names its source in brackets, and a folder's name is absolute."""
-    if subject.offline and isinstance(error, ValueError) and f"({os.sep}" not in str(error):
+    # Offline, a Hub repo is whatever part of it lies in the cache, which proves no fault.
+    if subject.offline and isinstance(error, SourceError) and not error.source.local:
         problem = "The model stack is on the Hub and was not checked, because of --offline."
         return Finding("unchecked", "stack", FILENAME, problem, "Run the check with the network.")
     return Finding.from_message("unchecked" if isinstance(error, Unreachable) else "error", "stack", FILENAME, error)
@@ -59,7 +57,7 @@ def check_access(subject: Subject, plan: Plan, own: OwnRepo) -> Iterator[Finding
     has_token = TOKEN_VARIABLES & {*deploy.secrets, *deploy.variables}
     sources = [plan.base, plan.tokenizer, *(adapter.source for adapter in plan.adapters)]
     for source in {each.location: each for each in sources}.values():
-        if source.local and not Path(source.location).is_relative_to(own.folder):
+        if source.local and not own.holds(source):
             problem = "This folder is on this machine, and not in the handler's repo."
             yield Finding(
                 "warning", "access", source.location, problem, f"On the endpoint, set {source.fix} to a repo."
@@ -67,10 +65,6 @@ def check_access(subject: Subject, plan: Plan, own: OwnRepo) -> Iterator[Finding
         elif not (source.local or source.offline or has_token) and _needs_token(source):
             problem = "The repo is gated or private, and deploy.secrets gives the endpoint no token."
             yield Finding("warning", "access", source.location, problem, "Add HF_TOKEN to deploy.secrets.")
-
-
-def _is_absent(message: str) -> bool:
-    return ") has no " in message
 
 
 def _needs_token(source: Source) -> bool:

@@ -111,14 +111,16 @@ def _unresolved(error: ResolverFailed, other_index: bool) -> Finding:
 
 
 def _root_cause(name: str, pins: dict[str, Pin], roots: list[Requirement]) -> Requirement:
-    """The nearest line that leads to a package, going through those that pip would install or change first."""
-    by_name, queue = {each.name: each for each in roots}, [name]
-    for current in queue:
-        if current in by_name:
-            return by_name[current]
-        parents = [each for each in pins[current].needed_by if each in pins and each not in queue]
-        queue += sorted(parents, key=lambda each: pins[each].version == CONTAINER.packages.get(each))
-    return roots[0]
+    """Of the lines that lead to a package, the first that moves it by itself."""
+    ancestors = [name]
+    for current in ancestors:
+        ancestors += [each for each in pins[current].needed_by if each in pins and each not in ancestors]
+    suspects = [each for each in roots if each.name in ancestors] or roots
+    for each in suspects[:-1]:
+        alone = _resolve_once((str(each),), ())
+        if isinstance(alone, dict) and name in alone and alone[name].version != CONTAINER.packages[name]:
+            return each
+    return suspects[-1]
 
 
 def _moved(place: str, root: Requirement, name: str, version: str) -> Finding:

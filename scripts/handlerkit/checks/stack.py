@@ -33,9 +33,9 @@ def check_stack(subject: Subject) -> Iterator[Finding]:
         environ = hub_environ(subject)
         with own_repo(subject, environ) as own:
             for finding in _findings(subject, model, environ, own):
-                # The temporary folder stands for the repo.
-                texts = {name: getattr(finding, name) for name in ("place", "problem", "fix")}
-                yield replace(finding, **{k: v.replace(str(own.folder), subject.repo or ".") for k, v in texts.items()})
+                texts = (finding.place, finding.problem, finding.fix)
+                place, problem, fix = (text.replace(str(own.folder), subject.repo or ".") for text in texts)
+                yield replace(finding, place=place, problem=problem, fix=fix)
     except (ValueError, Failure) as error:
         yield explain(subject, error)
 

@@ -13,8 +13,10 @@ class EndpointHandler:
         sys.path.remove(os.path.dirname(__file__))
         for module in json.loads(os.environ["SERVER_IMPORTS"]):
             importlib.import_module(module)
+        from starlette.applications import Starlette
         from transformers.file_utils import is_tf_available  # noqa: F401  The name that transformers 5 lacks.
 
+        Starlette(on_startup=[])  # The argument that starlette 1 lacks.
         self.path, self.before = path, state()
         sys.path.insert(0, path)
         spec = importlib.util.spec_from_file_location("handler.EndpointHandler", os.path.join(path, "handler.py"))

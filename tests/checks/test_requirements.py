@@ -1,0 +1,91 @@
+import pytest
+
+
+def summary(findings):
+    return [(each.severity, each.code, each.place) for each in findings]
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("transformers==5.18.0", "transformers-5"),
+        ("Transformers[torch] >= 4.56  # newer models", "transformers-5"),
+        ("transformers~=5.1", "transformers-5"),
+        ("git+https://github.com/huggingface/transformers", "transformers-5"),
+        ("-e git+https://github.com/huggingface/transformers.git@main#egg=transformers", "transformers-5"),
+        ("transformers==4.44.2", "server-package"),
+        ("transformers>=4.56,<5", "server-package"),
+        ("torch==2.1.0+cu121", "server-package"),
+        ("huggingface_hub>=1", "server-package"),
+        ("starlette>=1", "server-package"),
+        ("starlette==0.27.0 \\\n  --hash=sha256:00", "server-package"),
+        ("pip install timm", "requirements"),
+        ("timm=1.0", "requirements"),
+        ("-r ../shared.txt", "requirements"),
+    ],
+)
+def test_rejects_at_sight(check, text, kind):
+    assert summary(check(files={"requirements.txt": f"\n{text}\n"})) == [("error", kind, "requirements.txt:2")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_reads_files_as_editors_save_them(check, encoding):
+    files = {"requirements.txt": "torch\r\n\r\n-r more.txt\r\n".encode(encoding), "more.txt": "# é\npeft==0.1"}
+    assert summary(check(files=files)) == [("error", "server-package", "more.txt:2")]
+
+
+def test_what_the_container_has_needs_no_index(check, publish):
+    text = "torch>=2\ntransformers==4.51.3\nnumpy\ntransformers>=5; sys_platform == 'win32'"
+    assert check(files={"requirements.txt": text}, offline=False) == []
+
+
+def test_transformers_5_by_way_of_another_package(check, publish):
+    publish("transformers", "4.51.3")
+    publish("transformers", "5.2.0")
+    publish("inner", "1.0", "transformers>=4.56")
+    publish("outer", "1.0", "inner")
+    publish("harmless", "1.0", "transformers")
+    files = {"requirements.txt": "harmless\nouter"}
+
+    [finding] = check(files=files, offline=False)
+    assert summary([finding]) == [("error", "transformers-5", "requirements.txt:2")]
+    assert "`outer` pulls in transformers 5.2.0" in finding.problem
+    [finding] = check(files=files, offline=True)
+    assert finding.severity == "unchecked"
+    assert "--offline" in finding.problem
+
+
+def test_an_installed_version_that_fits_stays_and_what_is_pulled_in_may_be_imported(check, publish):
+    publish("transformers", "4.51.3")
+    publish("transformers", "5.2.0")
+    publish("extra", "1.0")
+    publish("harmless", "1.0", "transformers", "extra")
+    assert check("import harmless, extra", {"requirements.txt": "harmless"}, offline=False) == []
+
+
+@pytest.mark.parametrize(("package", "severity"), [("starlette", "error"), ("fsspec", "warning")])
+def test_a_moved_package(check, publish, package, severity):
+    publish(package, "0.2")
+    publish("old", "1.0", f"{package}<0.3")
+    [finding] = check(files={"requirements.txt": "old"}, offline=False)
+    assert (finding.severity, finding.code) == (severity, "server-package")
+    assert f"{package} 0.2" in finding.problem
+
+
+def test_a_version_that_does_not_exist(check, publish):
+    publish("real", "1.0")
+    [finding] = check(files={"requirements.txt": "real==2.0"}, offline=False)
+    assert finding.severity == "error"
+    assert "real==2.0" in finding.problem
+
+
+def test_a_package_without_a_wheel_is_not_built(check, publish):
+    publish.release("source-only", "source_only-1.0.tar.gz", b"not even an archive")
+    [finding] = check(files={"requirements.txt": "source-only"}, offline=False)
+    assert finding.severity == "unchecked"
+    assert "no wheel" in finding.problem
+
+
+def test_a_password_in_an_address_is_not_printed(check):
+    [finding] = check(files={"requirements.txt": "torch @ https://me:secret@example.invalid/torch.whl"})
+    assert "secret" not in str(finding)
