@@ -33,7 +33,7 @@ LLM = {
     "ssm_state_size": 8,
     "n_groups": 2,
     "max_position_embeddings": 131_072,
-    "initializer_range": 0.2,
+    "initializer_range": 0.5,  # Large enough for the history to sway the words.
 }
 PERCEPTION = {
     "preprocessor": {
@@ -116,7 +116,7 @@ SPEECH = {
 
 
 def build(folder: Path) -> dict[str, str]:
-    torch.manual_seed(0)
+    torch.manual_seed(5)
     llm, checkpoint = folder / "llm", folder / "checkpoint"
     llm.mkdir()
     checkpoint.mkdir()

@@ -26,7 +26,7 @@ def encode_audio(samples: Samples, rate: int, response_format: str, speed: float
 def _file(pcm: Any, rate: int, response_format: str) -> bytes:
     # Without its version in the header, a WAV file has the plain 44 bytes that simple players expect.
     with av.open(buffer := io.BytesIO(), "w", format=response_format, options={"fflags": "+bitexact"}) as output:
-        stream = output.add_stream(CODECS[response_format], rate=rate, layout="mono")
+        stream: Any = output.add_stream(CODECS[response_format], rate=rate, layout="mono")
         output.start_encoding()
         if pcm.size:
             output.mux(stream.encode(_frame(pcm, "s16", rate)))

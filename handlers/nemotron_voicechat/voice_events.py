@@ -19,9 +19,9 @@ def condense(events: Iterable[Event]) -> list[Event]:
 
 
 def transcript(events: Iterable[Event]) -> str:
-    """One line a turn. A turn that a tool call interrupts keeps its spaces, so that the replies' texts join up."""
+    """One line a turn."""
     text = "".join("\n" if event.get("end_of_turn") else event.get("text", "") for event in events)
-    return text.strip("\n")
+    return "\n".join(line.strip() for line in text.split("\n") if line.strip())
 
 
 def tool_calls(events: Iterable[Event]) -> list[Event]:

@@ -29,7 +29,7 @@ class Vocabulary:
         except Exception as error:  # The library raises nothing narrower.
             raise ValueError(f"{file} is not a tokenizer: {error}. Set LLM_REPO to an intact copy.") from None
         tokens = {role: stt_config.get(f"{role}_token") or token for role, token in CONTROL_TOKENS.items()}
-        ids = {role: tokenizer.token_to_id(token) for role, token in tokens.items()}
+        ids: dict[str, Any] = {role: tokenizer.token_to_id(token) for role, token in tokens.items()}
         fix = "Set LLM_REPO to the LLM that the checkpoint was trained from."
         if missing := [f"{tokens[role]} ({role})" for role, index in ids.items() if index is None]:
             raise ValueError(f"The tokenizer lacks {', '.join(missing)}. {fix}")
