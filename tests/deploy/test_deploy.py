@@ -134,8 +134,14 @@ def test_the_wait_ends_at_the_timeout(project, cloud):
 def test_the_old_revisions_state_is_not_taken_for_success(project):
     project.ship(1)
     project.push(2)
-    project.endpoint.lag = 0.3
-    project.cloud.fail("^GET", skip=3, call=lambda: setattr(project.endpoint, "state", "updating"))
+    project.endpoint.reports_late = True
+    project.endpoint.gate.clear()
+
+    def begin():
+        project.endpoint.state = "updating"
+        project.endpoint.gate.set()
+
+    project.cloud.fail("^GET", skip=3, call=begin)
     assert '{"version": 2' in project.deploy().err
 
 

@@ -109,7 +109,7 @@ def test_a_foreign_file_stops_every_handler_and_its_diff_is_safe_to_print(push, 
 @pytest.mark.parametrize("path", ["handlr.py", "notes.txt", "../handler.py", "."])
 def test_adopt_takes_only_files_of_the_bundle(push, repo, path):
     result = push("one", "--adopt", path)
-    assert result.code == 1 and RECEIPT not in repo.files
+    assert result.code == 1 and "no such file" in result.err and RECEIPT not in repo.files
 
 
 def test_dry_run_prints_the_plan_and_the_diff(push, repo, hub, workspace):
@@ -132,6 +132,16 @@ def test_a_dry_run_without_a_token_says_what_it_cannot_see(push, hub, workspace,
     result = push("one", "--dry-run")
     assert result.code == 0 and "add     handler.py" in result.out
     assert "There is no Hub token" in result.err and "cannot show conflicts" in result.err
+
+
+def test_a_dry_run_without_a_token_checks_the_code_but_not_a_gated_model(tool, hub, workspace, monkeypatch):
+    hub.seed("meta/base", {"config.json": "{}"}, gated=True)
+    write_files(workspace, {"handlers/one/endpoint.toml": 'repo = "one"\n[model]\nbase = "meta/base"'})
+    hub.patch(monkeypatch, token=None)
+    result = tool("push", "one", "--dry-run")
+    assert result.code == 0 and "only the offline checks" in result.err, result.err
+    write_files(workspace, {"handlers/one/handler.py": "def broken(:\n"})
+    assert tool("push", "one", "--dry-run").code == 1
 
 
 @pytest.mark.parametrize("token", [None, READ_TOKEN])

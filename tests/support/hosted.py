@@ -3,7 +3,6 @@
 import os
 import tempfile
 import threading
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -45,12 +44,12 @@ class Replica:
 
 
 class HostedEndpoint(Service):
-    """`gate.clear()` holds every start until `gate.set()`. `lag` is how long an update goes unreported, in seconds."""
+    """`gate.clear()` holds every start until `gate.set()`. With `reports_late`, it keeps its old state meanwhile."""
 
     def __init__(self, hub, namespace, settings):
         super().__init__()
         self.hub, self.namespace, self.settings = hub, namespace, settings
-        self.state, self.error, self.lag = "pending", None, 0
+        self.state, self.error, self.reports_late = "pending", None, False
         self.gate = threading.Event()
         self.gate.set()
         self._replica, self._generation, self._starts = None, 0, []
@@ -78,7 +77,7 @@ class HostedEndpoint(Service):
     def start(self):
         with self.lock:
             self._generation += 1
-            if not self.lag:
+            if not self.reports_late:
                 self._enter("updating" if self._replica else "initializing")
             self._starts.append(threading.Thread(target=self._boot, args=(self._generation, self.settings["model"])))
             self._starts[-1].start()
@@ -123,7 +122,6 @@ class HostedEndpoint(Service):
         return Response(reply.content, reply.status_code, {"Content-Type": reply.headers["Content-Type"]})
 
     def _boot(self, generation, model):
-        time.sleep(self.lag)
         self.gate.wait()
         if generation != self._generation:
             return

@@ -11,7 +11,7 @@ from ..snapshot import Snapshot
 from ..workspace import Handler
 from .commit import commit
 from .job import Job, ReadOnly, covers
-from .protected import protection
+from .protected import is_plain_path, protection
 from .report import show_conflicts, show_plan
 
 
@@ -80,7 +80,7 @@ def _require_adoptable(jobs: Sequence[Job], adopt: Sequence[str]) -> None:
         files = [job.plan.snapshot.files[named] for job in jobs if named in job.plan.snapshot.files]
         is_folder = any(path.startswith(f"{named}/") for path in known)
         kind = "an LFS file" if any(file.lfs_sha256 for file in files) else None if is_folder else protection(named)
-        if kind:
+        if kind and is_plain_path(named):
             raise Failure(f"--adopt {named}: that is {kind}, which a push never writes or deletes. Leave the flag out.")
         if not any(covers(named, path) for path in known):
             raise Failure(
@@ -113,10 +113,13 @@ def _check(jobs: Sequence[Job], options: Options) -> None:
     from .. import checks  # Only here, since a push with nothing to do should not pay for the import.
 
     handlers = [job.handler for job in jobs]
-    if options.check:
-        checks.require_passing(handlers, {job.handler.name: job.repo for job in jobs if job.exists})
-    else:
+    if not options.check:
         checks.require_no_tokens(handlers)
+    elif jobs[0].hub.token:
+        checks.require_passing(handlers, {job.handler.name: job.repo for job in jobs if job.exists})
+    else:  # As on a pull request from a fork, where every gated or private model would be a false alarm.
+        output.note("There is no Hub token, so only the offline checks run.")
+        checks.require_passing(handlers, offline=True)
 
 
 def _ask_hub(job: Job, options: Options) -> None:
