@@ -1,0 +1,1 @@
+"""Benchmarks: each handler beside a plain transformers one, interleaved in one run."""

@@ -1,0 +1,76 @@
+"""What people write by hand: plain transformers and PEFT. BASELINE picks which."""
+
+import base64
+import io
+import os
+from typing import Any
+
+import torch
+import transformers
+
+
+class Seq2Seq:
+    def __init__(self, name: str) -> None:
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        self.model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
+
+    def __call__(self, prompt: str, **parameters: Any) -> dict[str, Any]:
+        ids = self.model.generate(**self.tokenizer(prompt, return_tensors="pt"), do_sample=False, **parameters)[0]
+        return {"generated_text": self.tokenizer.decode(ids, skip_special_tokens=True).strip()}
+
+
+class Adapters:
+    """bfloat16, with the first adapter merged and the last left attached."""
+
+    def __init__(self, name: str) -> None:
+        from peft import PeftModel
+
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(os.environ["MCQ_ADAPTER"])
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+        model.resize_token_embeddings(len(self.tokenizer), pad_to_multiple_of=64, mean_resizing=False)
+        model = PeftModel.from_pretrained(model, os.environ["SINLLAMA_REPO"]).merge_and_unload()
+        self.model = PeftModel.from_pretrained(model, os.environ["MCQ_ADAPTER"])
+
+    def __call__(self, prompt: str, **parameters: Any) -> dict[str, Any]:
+        inputs = self.tokenizer(prompt, return_tensors="pt")
+        ids = self.model.generate(**inputs, do_sample=False, **parameters)[0, inputs["input_ids"].shape[1] :]
+        return {"generated_text": self.tokenizer.decode(ids, skip_special_tokens=True).strip(), "tokens": len(ids)}
+
+
+class Chat:
+    def __init__(self, name: str) -> None:
+        self.processor = transformers.AutoProcessor.from_pretrained(name)
+        if vision := hasattr(self.processor, "image_processor"):
+            self.processor.image_processor.do_image_splitting = False
+        kind = "AutoModelForImageTextToText" if vision else "AudioFlamingo3ForConditionalGeneration"
+        self.model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+
+    def __call__(self, inputs: dict[str, str], **parameters: Any) -> dict[str, Any]:
+        if "image" in inputs:
+            from PIL import Image
+
+            image = Image.open(io.BytesIO(base64.b64decode(inputs["image"]))).convert("RGB")
+            content = [{"type": "image", "image": image}, {"type": "text", "text": inputs["text"]}]
+        else:
+            pcm = torch.frombuffer(bytearray(base64.b64decode(inputs["audio_base64"])[44:]), dtype=torch.int16)
+            content = [{"type": "text", "text": inputs["prompt"]}, {"type": "audio", "audio": (pcm / 32768).numpy()}]
+        encoded = self.processor.apply_chat_template(
+            [{"role": "user", "content": content}],
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
+        ids = self.model.generate(**encoded, do_sample=False, use_cache=True, **parameters)
+        text = self.processor.decode(ids[0, encoded["input_ids"].shape[1] :], skip_special_tokens=True)
+        return {"generated_text": text.strip()}
+
+
+class EndpointHandler:
+    def __init__(self, path: str) -> None:
+        kinds: dict[str, Any] = {"seq2seq": Seq2Seq, "adapters": Adapters, "chat": Chat}
+        self.model = kinds[os.environ["BASELINE"]](os.environ["BASE_MODEL"])
+
+    def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
+        with torch.inference_mode():
+            return self.model(data["inputs"], **data["parameters"])

@@ -1,0 +1,35 @@
+"""vision_chat on SmolVLM-256M and audio_flamingo on its tiny stand-in, greedy, against plain float32 transformers."""
+
+import argparse
+
+from handlerkit.environment import demo_variables
+from handlerkit.local import LocalEndpoint
+
+from .measure import BASELINE, example, handler, interleave, peak_mb, table
+from .samples import tone
+
+ROUNDS = 8
+
+
+def run(args: argparse.Namespace) -> None:
+    requests = {
+        "vision_chat": example("vision_chat")["inputs"],
+        "audio_flamingo": {"audio_base64": tone(10), "prompt": "Describe it.", "think_mode": False},
+    }
+    table(
+        ("Handler", "Plain", "Ours", "Speed", "Same text", "Plain peak", "Our peak"),
+        map(_row, requests, requests.values()),
+    )
+
+
+def _row(name: str, inputs: object) -> list[str]:
+    with (
+        LocalEndpoint(BASELINE, variables={"BASELINE": "chat", **demo_variables(handler(name))}) as plain,
+        LocalEndpoint(handler(name), demo=True, variables={"TEMPERATURE": "0"}) as ours,
+    ):
+        body = {"inputs": inputs, "parameters": {"max_new_tokens": 32}}
+        theirs, mine = interleave({"plain": plain, "ours": ours}, [body] * ROUNDS).values()
+        same = theirs.replies[0]["generated_text"] == mine.replies[0]["generated_text"]
+        times = [f"{side.median * 1000:,.0f} ms" for side in (theirs, mine)]
+        peaks = [f"{peak_mb(endpoint):,.0f} MB" for endpoint in (plain, ours)]
+    return [name, *times, f"{theirs.median / mine.median:.2f}x", "yes" if same else "no", *peaks]

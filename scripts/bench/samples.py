@@ -1,0 +1,59 @@
+"""Inputs and stand-in weights that several benchmarks use."""
+
+import base64
+import io
+import json
+import math
+import random
+import wave
+from array import array
+from pathlib import Path
+
+from handlerkit.environment import run_python
+
+from .measure import ROOT, handler
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = "the river market old tower king built bridge winter harvest north road temple stone city garden"
+    "the",
+    "river",
+    "market",
+    "old",
+    "tower",
+    "king",
+    "built",
+    "bridge",
+    "winter",
+    "harvest",
+    "north",
+    "road",
+    "temple",
+    "stone",
+    "city",
+    "garden",
+]
+BUILD_STACK = """
+import json, pathlib, sys, demo
+folder = pathlib.Path(sys.argv[1])
+(folder / "variables.json").write_text(json.dumps(demo.build_stack(folder, sys.argv[2])))
+"""
+
+
+def smollm_stack(folder: Path) -> dict[str, str]:
+    """The variables that give sinllama_mcq SmolLM2, a grown vocabulary and two random LoRAs."""
+    run_python(BUILD_STACK, folder, SMOLLM, search=[handler("sinllama_mcq").folder, ROOT], what="Building the stack")
+    return {"BASE_MODEL": SMOLLM, **json.loads((folder / "variables.json").read_text())}
+
+
+def prose(sentences: int, seed: int = 0) -> str:
+    chance = random.Random(seed)
+    return " ".join(" ".join(chance.choices(WORDS.split(), k=10)).capitalize() + "." for _ in range(sentences))
+
+
+def tone(seconds: float) -> str:
+    """A 16 kHz WAV file, as base64."""
+    samples = array("h", (round(8000 * math.sin(at / 6)) for at in range(round(seconds * 16_000))))
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 16_000, 0, "NONE", ""))
+        writer.writeframes(samples.tobytes())
+    return base64.b64encode(file.getvalue()).decode()
