@@ -76,7 +76,7 @@ class Source:
             from huggingface_hub import repo_info
 
             try:
-                info = repo_info(self.location, revision=self.commit, repo_type=self.repo_type, token=self.token)
+                info: Any = repo_info(self.location, revision=self.commit, repo_type=self.repo_type, token=self.token)
                 paths = [Path(each.rfilename) for each in info.siblings or ()]
                 return frozenset(path.name for path in paths if path.parent == Path(self.subfolder))
             except (OSError, httpx2.HTTPError):

@@ -32,6 +32,7 @@ class Settings(ModelSettings):
     mcq_adapter: str | None = field(None, "The MCQ adapter, written like `SINLLAMA_REPO`. Unset: the one in this repo.")
     prompt_template: str = field(TEMPLATE, "The prompt, with `{passage}` for the passage and `\\n` for a line break.")
     max_batch_tokens: int = field(16_384, "Most tokens, read and written, that the model holds at once.", ge=1)
+    cuda_graphs: bool = field(False, "Decode with CUDA graphs; 1 GiB more for Llama-3-8B. Not yet tried on a GPU.")
 
     def __post_init__(self) -> None:
         self.prompt_template = self.prompt_template.replace("\\n", "\n")

@@ -1,6 +1,8 @@
 """Writes questions in batches: freely, then under the grammar where the request asks for it."""
 
 import functools
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from common.endpoint import Reply
 from common.generate import Completion, Job, end_ids, fit_context, generate
 from common.manifest import Manifest
+from common.request import GenerationRequest
 from common.stack import load_stack
+from cuda_graphs import GraphDecoder
 from mcq_guide import Guide, Vocabulary
 from mcq_labels import Invalid
 from mcq_prompt import Prompt
@@ -16,6 +20,8 @@ from mcq_text import answer_line_ended, parse
 
 if TYPE_CHECKING:
     from handler import Request, Settings
+
+log = logging.getLogger("handlerkit")
 
 
 @dataclass
@@ -29,12 +35,16 @@ class QuestionWriter:
         if manifest.model is None:
             raise ValueError("endpoint.toml has no [model] table. Add one that lists the adapters.")
         stack = load_stack(manifest.model, repo)
-        self.model, self.tokenizer, self.settings = stack.model, stack.tokenizer, settings
+        self.model, self.tokenizer = stack.model, stack.tokenizer
         self.prompt = Prompt(settings.prompt_template, self.tokenizer)
+        self.generate = self._decoder(settings)
+        if self.model.device.type == "cuda":  # So that no request pays for loading kernels or building the vocabulary.
+            guide = Guide(self.vocabulary, self.vocabulary.fewest_tokens)
+            self.generate([Job(GenerationRequest(max_new_tokens=2), self.prompt.encode("."), constrain=guide)])
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        """Built on first use, since a good adapter seldom needs the grammar."""
+        """On a CPU it is built on first use, since a good adapter seldom needs the grammar."""
         return Vocabulary(self.tokenizer, self.model.config.vocab_size, end_ids(self.model, self.tokenizer))
 
     def prepare(self, request: "Request") -> Task:
@@ -53,6 +63,17 @@ class QuestionWriter:
                 replies[index] = reply
         return replies
 
+    def _decoder(self, settings: "Settings") -> Callable[[list[Job]], list[Completion]]:
+        if settings.cuda_graphs:
+            try:
+                decoder = GraphDecoder(self.model, self.tokenizer)
+            except RuntimeError as error:  # NotImplementedError is one too.
+                log.warning("CUDA_GRAPHS is on, but this model runs without them: %s", error)
+            else:
+                log.info("Decoding on a static cache (CUDA_GRAPHS).")
+                return decoder.generate
+        return functools.partial(generate, self.model, self.tokenizer, max_batch_tokens=settings.max_batch_tokens)
+
     def _attempt(self, tasks: list[Task], constrained: list[bool]) -> list[Reply]:
         guides = [
             Guide(self.vocabulary, task.request.max_new_tokens) if wanted else None
@@ -62,7 +83,7 @@ class QuestionWriter:
             Job(task.request, task.prompt_ids, constrain=guide, stop=self._answered)
             for task, guide in zip(tasks, guides, strict=True)
         ]
-        completions = generate(self.model, self.tokenizer, jobs, max_batch_tokens=self.settings.max_batch_tokens)
+        completions = self.generate(jobs)
         return [self._reply(completion, guide) for completion, guide in zip(completions, guides, strict=True)]
 
     def _should_retry(self, request: "Request", reply: Reply) -> bool:

@@ -120,6 +120,12 @@ def test_the_prompt_is_exact_and_a_passage_stays_text(demo):
     assert Prompt(f"{bos}{{passage}}{eos}", tokenizer).encode("x") == tokenizer.encode(f"x{eos}")
 
 
+def test_the_static_cache_decoder_gives_the_same_replies(endpoint, load_endpoint, lessons):
+    graphs = load_endpoint("sinllama_mcq", demo=True, variables={"CUDA_GRAPHS": "on"})
+    passages = [*lessons, {"passage": UNSEEN, "constrain": "always"}]
+    assert ask(graphs, passages, temperature=0) == ask(endpoint, passages, temperature=0)
+
+
 def test_the_baked_model_gives_the_same_greedy_text(endpoint, load_endpoint, demo, lessons, tmp_path):
     done = cli("bake", "sinllama_mcq", "--demo", "--out", tmp_path / "baked")
     assert (done.returncode, done.stdout) == (0, f"{tmp_path / 'baked'}\n"), done.stderr
