@@ -29,17 +29,20 @@ jobs:
         run: make lint
       - name: Test
         run: make test
+      # The real models need the maintainer's token and repos. They are checked before a push.
       - name: Check
-        run: .venv/bin/handlerkit check
+        run: .venv/bin/handlerkit check --demo
       - name: Show what a push would change
         if: github.event_name == 'pull_request'
-        run: .venv/bin/python scripts/push.py --dry-run
+        run: .venv/bin/python scripts/push.py --dry-run --no-check
 
   push:
     if: github.event_name == 'push'
     needs: test
     runs-on: ubuntu-latest
     timeout-minutes: 15
+    env:
+      HAS_TOKEN: ${{ secrets.HF_TOKEN != '' }}
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -48,6 +51,7 @@ jobs:
       - name: Install the tool
         run: python -m pip install .
       - name: Push
+        if: env.HAS_TOKEN == 'true'
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
         run: python scripts/push.py --create

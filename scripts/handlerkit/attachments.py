@@ -9,14 +9,17 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from . import gateway
+from . import gateway, output
 from .errors import UsageError
 from .interface import describe
 from .request_file import Line, read_requests
 from .workspace import Handler
 
 # Where files go when the handler's own fields cannot be known: the field for one file, and that for several.
-USUAL_FIELDS = {"image": {"image": {}, "images": {"type": "array"}}, "audio": {"audio_base64": {}}}
+USUAL_FIELDS: dict[str, dict[str, Any]] = {
+    "image": {"image": {}, "images": {"type": "array"}},
+    "audio": {"audio_base64": {}},
+}
 SIGNATURES = {
     rb"\x89PNG": "image/png",
     rb"\xff\xd8\xff": "image/jpeg",
@@ -63,6 +66,8 @@ class Attachments:
         if source is not None:
             return read_requests(source)
         if self._handler and self._handler.examples:
+            if self._files:
+                output.note(f"The rest of the request is {self._handler.examples[0].name}. Give a FILE to change it.")
             return read_requests(self._handler.examples[0])
         if self._files:
             alone = sum(map(len, self._files.values())) == 1 and not self._interface
@@ -83,7 +88,7 @@ class Attachments:
         return hashlib.sha256(self._digest + text.encode()).hexdigest()[:32]
 
     def _place(self, kind: str, values: list[str]) -> None:
-        fields: dict[str, Any] = USUAL_FIELDS[kind]
+        fields = USUAL_FIELDS[kind]
         if self._interface:
             fields = {name: field for name, field in self._declared.items() if field.get("x-media") == kind}
         if not fields:

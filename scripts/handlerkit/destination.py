@@ -1,6 +1,7 @@
 """Where `call` sends its requests, and which token goes with them."""
 
 import argparse
+import re
 from dataclasses import dataclass, field
 
 from . import hub
@@ -25,7 +26,8 @@ def add_destination_options(parser: argparse.ArgumentParser) -> None:
 
 
 def is_url(text: str) -> bool:
-    return "://" in text
+    """A URL that lacks its scheme counts, so that the error is about that."""
+    return bool(re.search(r"://|^[\w.-]+:\d+(/|$)|\.huggingface\.cloud", text))
 
 
 def find_destination(

@@ -100,7 +100,7 @@ class Host:
 
 
 def _examples(handler: Handler) -> dict[str, Any]:
-    examples = {}
+    examples: dict[str, Any] = {}
     for path in handler.examples:
         try:
             lines = read_requests(path)

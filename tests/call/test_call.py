@@ -181,3 +181,10 @@ def test_wrong_options_send_nothing_and_harm_nothing(tool, echo, requests, optio
 
     assert (result.code, echo.requests, source.read_text()) == (2, [], '{"inputs": "a"}\n')
     assert "hf_x" not in result.log
+
+
+def test_a_url_needs_its_scheme(tool, echo, requests):
+    result = tool("call", echo.url.removeprefix("http://"), requests("a"))
+
+    assert (result.code, echo.requests) == (2, [])
+    assert "Write it as https://host" in result.log

@@ -91,6 +91,7 @@ def test_the_first_example_is_ready_to_send(page):
 def test_an_example_fills_the_form_and_edits_keep_its_other_values(page):
     click(page, "loud")
     expect(page.locator("#field-text")).to_have_value("Hey")
+    expect(page.locator("#fields summary small")).to_have_text("times, loud")
     page.locator("#field-text").fill("Ho")
 
     assert send(page)["generated_text"] == "HOHO"

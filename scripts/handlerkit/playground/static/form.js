@@ -17,18 +17,24 @@ export class Form {
       const central = (isMedia(field) && types(field)[0] !== "array") || (field["x-bare"] && !used.length);
       return schema.required.includes(name) || central || (used.includes(name) && !field["x-env"]);
     });
-    const row = (name) => this.#row(name, schema.required.includes(name), onChange);
+    const changed = () => {
+      this.#nameFolded();
+      onChange();
+    };
+    const row = (name) => this.#row(name, schema.required.includes(name), changed);
     const others = Object.keys(this.fields).filter((name) => !this.main.includes(name));
     const options = element("div", { className: "options" }, ...others.map(row));
-    this.more = element("details", { hidden: !others.length, open: !this.main.length });
-    this.more.append(element("summary", {}, "Parameters"), options);
-    this.nodes = [...this.main.map(row), this.more];
+    this.folded = element("small");
+    const summary = element("summary", {}, element("span", {}, "Parameters"), this.folded);
+    const more = element("details", { hidden: !others.length, open: !this.main.length }, summary, options);
+    this.nodes = [...this.main.map(row), more];
   }
 
   /** Show a request body. False, with nothing changed, if the form cannot hold all of it. */
   fill(body) {
     const values = this.#values(body);
     if (values) this.controls.forEach((control, name) => control.set(values[name]));
+    this.#nameFolded();
     return Boolean(values);
   }
 
@@ -39,6 +45,11 @@ export class Form {
       if (value !== undefined) (this.main.includes(name) ? body.inputs : (body.parameters ??= {}))[name] = value;
     }
     return body;
+  }
+
+  /** A value that is out of sight still shapes the reply. */
+  #nameFolded() {
+    this.folded.textContent = Object.keys(this.body().parameters ?? {}).join(", ");
   }
 
   #values(body) {
