@@ -89,3 +89,12 @@ def test_a_package_without_a_wheel_is_not_built(check, publish):
 def test_a_password_in_an_address_is_not_printed(check):
     [finding] = check(files={"requirements.txt": "torch @ https://me:secret@example.invalid/torch.whl"})
     assert "secret" not in str(finding)
+
+
+def test_lines_that_move_a_package_only_together(check, publish):
+    for version in ("0.2", "0.52.1"):
+        publish("starlette", version)
+    publish("web", "1.0", "starlette<0.3")
+    publish("web", "2.0", "starlette")
+    files = {"requirements.txt": "web\n-c limits.txt", "limits.txt": "web<2"}
+    assert summary(check(files=files, offline=False)) == [("error", "server-package", "requirements.txt")]

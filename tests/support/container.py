@@ -24,6 +24,12 @@ from handlerkit.workspace import find_handler
 from . import ROOT
 from .replica import replica_python
 
+# `Child` passes on this process's -B, but the server does try to write bytecode.
+SERVER_PYTHON = """#!/bin/sh
+for argument; do shift; [ "$argument" = -B ] || set -- "$@" "$argument"; done
+exec {} "$@"
+"""
+NOT_IN_THE_CONTAINER = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "HANDLER_RUNTIME")
 INSTALL = "import pathlib, sys; from common import runtime; print(runtime.install(pathlib.Path(sys.argv[1]), None))"
 
 
@@ -53,7 +59,7 @@ class Container:
         # Root ignores file modes until it gives up this capability.
         confine = "setpriv --bounding-set=-dac_override " if os.geteuid() == 0 else ""
         self._server_python = folder / "bin/server-python"
-        self._server_python.write_text(f'#!/bin/sh\nexec {confine}{shlex.quote(str(self.python))} "$@"\n')
+        self._server_python.write_text(SERVER_PYTHON.format(f"{confine}{shlex.quote(str(self.python))}"))
         self._server_python.chmod(0o755)
 
     @contextmanager
@@ -89,7 +95,7 @@ class Container:
             subprocess.run([self.python, "-m", "pip", "install", "-qr", folder / "requirements.txt"], check=True)
 
     def _environ(self, environ):
-        kept = {key: value for key, value in environ.items() if key not in ("PYTHONPATH", "HANDLER_RUNTIME")}
+        kept = {key: value for key, value in environ.items() if key not in NOT_IN_THE_CONTAINER}
         return kept | {
             "HANDLER_CACHE": str(self.folder / "cache"),
             "SERVER_IMPORTS": json.dumps(CONTAINER.server_imports),

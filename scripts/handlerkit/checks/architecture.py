@@ -12,7 +12,7 @@ from packaging.version import Version
 from ..common.source import HUB_ID, Source
 from .finding import Finding
 from .import_graph import running
-from .own_repo import hub_environ
+from .own_repo import hub_environ, no_progress_bars
 from .subject import Subject
 
 _LISTS = tomllib.loads(Path(__file__).with_name("model_types.toml").read_text(encoding="utf-8"))
@@ -37,15 +37,17 @@ def check_own_model(subject: Subject) -> Iterator[Finding]:
     if subject.manifest.model or not imports:
         return
     for place, source in _models(subject):
+        if not source.local and subject.offline:
+            problem = f"{source} was not read, because of --offline."
+            yield Finding("unchecked", "architecture", place, problem, "Run the check with the network.")
+            continue
         try:
-            if not source.local and subject.offline:
-                problem = f"{source} was not read, because of --offline."
-                yield Finding("unchecked", "architecture", place, problem, "Run the check with the network.")
-            elif "config.json" in source.files:
-                yield from model_problems(subject, source, place, remote_code=True)
-                yield from tokenizer_problems(subject, source, place)
-        except ValueError as error:  # The code may catch this, or have a token that is not set here.
-            yield Finding.from_message("unchecked", "architecture", place, error)
+            with no_progress_bars():
+                if "config.json" in source.files:
+                    yield from model_problems(subject, source, place, remote_code=True)
+                    yield from tokenizer_problems(subject, source, place)
+        except ValueError as error:  # On the Hub, the code may catch this, or have a token that is not set here.
+            yield Finding.from_message("error" if source.local else "unchecked", "architecture", place, error)
 
 
 def class_is_too_new(name: str, version: Version) -> bool:

@@ -4,6 +4,7 @@ import ast
 import json
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from .. import gateway
 from ..common.files import decode_text
@@ -35,7 +36,7 @@ def check_file_names(subject: Subject) -> Iterator[Finding]:
 
 
 def check_examples(subject: Subject) -> Iterator[Finding]:
-    for path in subject.bundle.handler.examples:
+    for path in filter(Path.is_file, subject.bundle.handler.examples):
         name = f"examples/{path.name}"
         try:
             lines = parse_requests(decode_text(path.read_bytes(), name), name)

@@ -1,5 +1,6 @@
 """The folder that the endpoint would see: the bundle, over the files that its Hub repo holds already."""
 
+import os
 import posixpath
 import tempfile
 from collections.abc import Collection, Iterator
@@ -56,6 +57,21 @@ def find_repo(handler: Handler) -> str | None:
         return repo if api.repo_exists(repo) else None
     except (OSError, ValueError, httpx2.HTTPError):
         return None
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """For the small files that a check reads. A push that follows still shows its own."""
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    shown = not are_progress_bars_disabled() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ
+    if shown:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            enable_progress_bars()
 
 
 @contextmanager

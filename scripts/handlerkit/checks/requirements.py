@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -26,9 +27,11 @@ def check_requirements(subject: Subject) -> Iterator[Finding]:
     file = subject.requirements
     yield from file.findings
     for place, requirement in file.wanted:
-        if requirement.name in CONTAINER.server_packages and not CONTAINER.satisfies(requirement):
-            yield _replaces(place, f"`{requirement}`", requirement.name, _may_be_transformers_5(requirement))
-        elif requirement.name in NEVER_PINNED and any(each.operator != ">=" for each in requirement.specifier):
+        name = requirement.name
+        if name in CONTAINER.server_packages and not CONTAINER.satisfies(requirement):
+            change = f"`{requirement}` replaces the container's {name} {CONTAINER.packages[name]}"
+            yield _finding(place, change, serious=True, transformers_5=_may_be_transformers_5(requirement))
+        elif name in NEVER_PINNED and any(each.operator != ">=" for each in requirement.specifier):
             problem = f"`{requirement}` suits this build of the server, but would break another."
             yield Finding("warning", "server-package", place, problem, "Remove the line.")
     if not (rest := _to_resolve(subject)):
@@ -45,10 +48,8 @@ def check_requirements(subject: Subject) -> Iterator[Finding]:
     if isinstance(outcome, ResolverFailed):
         yield _unresolved(outcome, file.other_index)
         return
-    for name, pin in outcome.items():
-        if name in CONTAINER.packages and Version(pin.version) != Version(CONTAINER.packages[name]):
-            root = _root_cause(name, outcome, rest)
-            yield _moved(file.place(root.name), root, name, pin.version)
+    if moved := _moved(outcome):
+        yield from _blame(subject, rest, moved)
 
 
 def resolved(subject: Subject) -> dict[str, Pin] | ResolverFailed:
@@ -110,33 +111,45 @@ def _unresolved(error: ResolverFailed, other_index: bool) -> Finding:
     return Finding("unchecked", "requirements", FILENAME, problem, "Retry, or point UV_INDEX at their index.")
 
 
-def _root_cause(name: str, pins: dict[str, Pin], roots: list[Requirement]) -> Requirement:
-    """Of the lines that lead to a package, the first that moves it by itself."""
-    ancestors = [name]
-    for current in ancestors:
-        ancestors += [each for each in pins[current].needed_by if each in pins and each not in ancestors]
-    suspects = [each for each in roots if each.name in ancestors] or roots
-    for each in suspects[:-1]:
-        alone = _resolve_once((str(each),), ())
-        if isinstance(alone, dict) and name in alone and alone[name].version != CONTAINER.packages[name]:
-            return each
-    return suspects[-1]
+def _moved(outcome: dict[str, Pin] | ResolverFailed) -> dict[str, str]:
+    """The container's packages that would be replaced, with their new versions."""
+    pins = outcome if isinstance(outcome, dict) else {}
+    present = {name: pin.version for name, pin in pins.items() if name in CONTAINER.packages}
+    return {name: new for name, new in present.items() if Version(new) != Version(CONTAINER.packages[name])}
 
 
-def _moved(place: str, root: Requirement, name: str, version: str) -> Finding:
-    cause = f"`{root}`" if root.name == name else f"`{root}` pulls in {name} {version}, which"
-    return _replaces(place, cause, name, name == "transformers" and Version(version).major >= 5)
+def _blame(subject: Subject, roots: list[Requirement], moved: dict[str, str]) -> Iterator[Finding]:
+    """One finding for each line that moves packages by itself; if there is none, one for the lines together."""
+    lines = [each for each in roots if not each.url]
+    with ThreadPoolExecutor(4) as pool:
+        alone = list(pool.map(lambda each: _moved(_resolve_once((str(each),), ())), lines))
+    shares = [{name: moved[name] for name in found if name in moved} for found in alone]
+    findings = [
+        _pulls_in(subject.requirements.place(line.name), f"`{line}`", share)
+        for line, share in zip(lines, shares, strict=True)
+        if share
+    ]
+    together = _pulls_in(FILENAME, "This set of requirements", moved)
+    yield from findings
+    if all(each.severity != together.severity for each in findings):
+        yield together
 
 
-def _replaces(place: str, cause: str, name: str, transformers_5: bool) -> Finding:
-    problem = f"{cause} replaces the container's {name} {CONTAINER.packages[name]}"
-    fix = f"Remove the line, or choose a version that leaves {name} alone. {USE_THE_RUNTIME}"
+def _pulls_in(place: str, cause: str, moved: dict[str, str]) -> Finding:
+    serious = {name: version for name, version in moved.items() if name in CONTAINER.server_packages}
+    changes = [f"{name} {new} (from {CONTAINER.packages[name]})" for name, new in (serious or moved).items()]
+    transformers_5 = Version(moved.get("transformers", "0")).major >= 5
+    return _finding(place, f"{cause} pulls in {', '.join(changes)}", bool(serious), transformers_5)
+
+
+def _finding(place: str, change: str, serious: bool, transformers_5: bool) -> Finding:
+    fix = f"Remove the line, or choose a version that fits the container. {USE_THE_RUNTIME}"
     if transformers_5:
-        problem += " with transformers 5, on which the server dies before it reads the handler."
+        problem = f"{change}. On transformers 5 the server dies before it reads the handler."
         return Finding("error", "transformers-5", place, problem, fix)
-    if name in CONTAINER.server_packages:
-        return Finding("error", "server-package", place, f"{problem}, which the server imports.", fix)
-    return Finding("warning", "server-package", place, f"{problem}, which its other packages may rely on.", fix)
+    if serious:
+        return Finding("error", "server-package", place, f"{change}, which the server imports.", fix)
+    return Finding("warning", "server-package", place, f"{change}, which the container's packages may rely on.", fix)
 
 
 def _may_be_transformers_5(requirement: Requirement) -> bool:
@@ -145,6 +158,6 @@ def _may_be_transformers_5(requirement: Requirement) -> bool:
         return False
     if requirement.url:
         return not any(mark in requirement.url for mark in ("@v4.", "/v4.", "transformers-4."))
-    named = [each.version.removesuffix(".*") for each in requirement.specifier]
+    named = [each.version.removesuffix(".*") for each in requirement.specifier if each.operator != "==="]
     candidates = [*(each for each in named if each[0].isdigit() and not each.startswith("4")), "5.0.0", "5.999"]
     return any(Version(each).major >= 5 and requirement.specifier.contains(each, True) for each in candidates)
