@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from functools import lru_cache
 from pathlib import Path
 
 from .errors import Failure
@@ -80,7 +81,7 @@ def _vendored(sources: list[Path], common: Path) -> set[Path]:
     pending = list(sources)
     while pending:
         source = pending.pop()
-        for name in _common_imports(source, inside=source.parent == common):
+        for name in _common_imports(source.read_bytes(), inside=source.parent == common):
             # A name that is no module is an attribute, or a mistake that `check` reports.
             for module in {common / "__init__.py", common / f"{name}.py"} - found:
                 if module.is_file():
@@ -89,19 +90,19 @@ def _vendored(sources: list[Path], common: Path) -> set[Path]:
     return found
 
 
-def _common_imports(source: Path, *, inside: bool) -> Iterator[str]:
+@lru_cache(maxsize=256)  # Every bundle of a push traces the same modules.
+def _common_imports(source: bytes, *, inside: bool) -> frozenset[str]:
     """The modules of `common` that a file imports, in functions too."""
     try:
-        tree = ast.parse(source.read_bytes())
+        tree = ast.parse(source)
     except (SyntaxError, ValueError):
-        return  # `check` reports it, with its line.
+        return frozenset()  # `check` reports it, with its line.
+    dotted = []
     for node in ast.walk(tree):
-        dotted = []
         if isinstance(node, ast.Import):
-            dotted = [alias.name for alias in node.names]
+            dotted += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and (inside or not node.level):
             prefix = ".".join(filter(None, ["common" if node.level else None, node.module]))
-            dotted = [f"{prefix}.{alias.name}" for alias in node.names]
-        for package, module, *_ in (f"{name}.__init__".split(".") for name in dotted):
-            if package == "common":
-                yield module
+            dotted += [f"{prefix}.{alias.name}" for alias in node.names]
+    parts = (f"{name}.__init__".split(".") for name in dotted)
+    return frozenset(module for package, module, *_ in parts if package == "common")

@@ -35,7 +35,7 @@ class LocalEndpoint:
         *,
         demo: bool = False,
         variables: Mapping[str, str] | None = None,
-        repo: Path | None = None,
+        repo: str | Path | None = None,
         python: str = sys.executable,
     ) -> None:
         if not (handler.folder / "handler.py").is_file():
@@ -48,7 +48,7 @@ class LocalEndpoint:
         self.handler = handler
         with ExitStack() as cleanup:
             self.folder = cleanup.enter_context(build_bundle(handler).staged())
-            for entry in repo.resolve().iterdir() if repo else ():
+            for entry in Path(repo).resolve().iterdir() if repo else ():
                 if not (self.folder / entry.name).exists():
                     (self.folder / entry.name).symlink_to(entry)
             try:

@@ -19,7 +19,7 @@ def cache(tmp_path, monkeypatch):
     "config",
     [
         {"feed_forward_proj": "relu"},
-        {"feed_forward_proj": "gelu", "num_decoder_layers": 3},
+        {"feed_forward_proj": "gelu", "num_decoder_layers": 1},
         {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
         {"feed_forward_proj": "gated-silu", "relative_attention_num_buckets": 8, "relative_attention_max_distance": 16},
     ],

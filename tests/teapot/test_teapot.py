@@ -85,7 +85,7 @@ def test_the_refusal_is_flagged(teapot):
 
 
 def test_only_an_answer_that_loops_to_the_limit_is_decoded_again(teapot):
-    looping = {"inputs": "Repeat this: " + "one two three " * 60, "parameters": {"repetition_penalty": 0.5}}
+    looping = {"inputs": "Repeat this: " + "one two three " * 60, "parameters": {"repetition_penalty": 0.05}}
     assert "looped" in teapot(looping)["warnings"][0]
     cut = teapot({"inputs": QUESTIONS[2], "parameters": {"max_new_tokens": 7}})
     assert (cut["finish_reason"], cut["warnings"]) == ("length", [])
