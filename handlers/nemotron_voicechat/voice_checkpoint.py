@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +17,7 @@ from torch import nn
 from transformers import NemotronHConfig, NemotronHModel
 
 from common import machine
+from common.files import read_text
 from common.source import Source
 from voice_config import VoiceConfig
 
@@ -78,9 +78,11 @@ class _UnloadedTTS(DuplexEARTTS):
 
 
 def _llm_config(llm: Source) -> Any:
-    if (found := llm.read_json("config.json").get("model_type")) != NemotronHConfig.model_type:
+    table = llm.read_json("config.json")
+    if (found := table.get("model_type")) != NemotronHConfig.model_type:
         raise llm.error(f"has model_type {found!r}, but must have 'nemotron_h'. Set LLM_REPO to one that does.")
-    return NemotronHConfig.from_pretrained(llm.file("config.json").parent, attn_implementation="sdpa")
+    # Not `from_pretrained`, which refuses a BOM. transformers 5 saves infinity as {"__float__": "Infinity"}.
+    return NemotronHConfig.from_dict(NemotronHConfig._decode_special_floats(table), attn_implementation="sdpa")
 
 
 def _speech_model(config: VoiceConfig, llm: Source) -> Any:
@@ -88,7 +90,7 @@ def _speech_model(config: VoiceConfig, llm: Source) -> Any:
     original = llm.read_json("tokenizer_config.json") if "tokenizer_config.json" in llm.files else {}
     roles = {key: original[key] for key in ("bos_token", "eos_token", "pad_token", "unk_token") if key in original}
     with tempfile.TemporaryDirectory(dir=machine.cache_folder("voicechat")) as folder:
-        shutil.copyfile(llm.file("tokenizer.json"), Path(folder, "tokenizer.json"))
+        Path(folder, "tokenizer.json").write_text(read_text(llm.file("tokenizer.json")), "utf-8")
         Path(folder, "tokenizer_config.json").write_text(json.dumps(roles | {"tokenizer_class": "TokenizersBackend"}))
         tts = _UnloadedTTS(config.tts | {"model": config.tts["model"] | {"tokenizer_path": folder}})
     frames = int(tts.data_cfg.audio_prompt_duration * tts.target_sample_rate // tts.target_samples_per_frame)

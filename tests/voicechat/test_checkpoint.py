@@ -134,6 +134,15 @@ def test_what_the_config_names_from_training_is_neither_fetched_nor_run(variable
     assert start(variables).model.fingerprint == voice.model.fingerprint
 
 
+def test_files_load_as_windows_editors_and_transformers_5_save_them(variables, voice):
+    edit_json(variables["LLM_REPO"], {"time_step_limit": [0.0, {"__float__": "Infinity"}]})
+    for path in [path for folder in variables.values() for path in Path(folder).glob("*.json")]:
+        path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    model = start(variables).model
+    assert model.fingerprint == voice.model.fingerprint
+    assert model.parts.stt.llm.layers[0].mixer.time_step_limit == (0, float("inf"))
+
+
 def test_other_weights_refuse_a_continuation(variables, voice):
     from voice_continuation import Continuation
 
