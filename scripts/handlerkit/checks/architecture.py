@@ -12,7 +12,7 @@ from packaging.version import Version
 from ..common.source import HUB_ID, Source
 from .finding import Finding
 from .import_graph import running
-from .own_repo import hub_environ, no_progress_bars
+from .own_repo import hub_environ, quiet_hub
 from .subject import Subject
 
 _LISTS = tomllib.loads(Path(__file__).with_name("model_types.toml").read_text(encoding="utf-8"))
@@ -42,7 +42,7 @@ def check_own_model(subject: Subject) -> Iterator[Finding]:
             yield Finding("unchecked", "architecture", place, problem, "Run the check with the network.")
             continue
         try:
-            with no_progress_bars():
+            with quiet_hub():
                 if "config.json" in source.files:
                     yield from model_problems(subject, source, place, remote_code=True)
                     yield from tokenizer_problems(subject, source, place)

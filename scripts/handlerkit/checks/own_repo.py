@@ -1,5 +1,6 @@
 """The folder that the endpoint would see: the bundle, over the files that its Hub repo holds already."""
 
+import logging
 import os
 import posixpath
 import tempfile
@@ -60,16 +61,20 @@ def find_repo(handler: Handler) -> str | None:
 
 
 @contextmanager
-def no_progress_bars() -> Iterator[None]:
-    """For the small files that a check reads. A push that follows still shows its own."""
+def quiet_hub() -> Iterator[None]:
+    """No progress bars or warnings for the small files that a check reads. A push that follows shows its own."""
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
     shown = not are_progress_bars_disabled() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ
+    log = logging.getLogger("huggingface_hub")
+    level = log.level
+    log.setLevel(logging.ERROR)
     if shown:
         disable_progress_bars()
     try:
         yield
     finally:
+        log.setLevel(level)
         if shown:
             enable_progress_bars()
 

@@ -15,7 +15,7 @@ from .finding import Finding
 from .fit import Skeleton
 from .headers import Shapes, read_pieces, read_shapes, read_vocab
 from .memory import check_memory
-from .own_repo import OwnRepo, hub_environ, no_progress_bars, own_repo
+from .own_repo import OwnRepo, hub_environ, own_repo, quiet_hub
 from .plan import check_access, explain, make_plan
 from .subject import Subject
 
@@ -28,7 +28,7 @@ def check_stack(subject: Subject) -> Iterator[Finding]:
         return
     try:
         environ = hub_environ(subject)
-        with no_progress_bars(), own_repo(subject, environ) as own:
+        with quiet_hub(), own_repo(subject, environ) as own:
             for finding in _findings(subject, model, environ, own):
                 texts = (finding.place, finding.problem, finding.fix)
                 place, problem, fix = (text.replace(str(own.folder), subject.repo or ".") for text in texts)
