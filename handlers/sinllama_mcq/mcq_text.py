@@ -44,7 +44,8 @@ def parse(text: str, *, cut_short: bool = False) -> Question:
         if key in keys[:index]:
             raise Invalid(f"Options {LETTERS[keys.index(key)]} and {LETTERS[index]} are the same.")
     answer, line_break, _ = text[marker.end() :].lstrip().partition("\n") if marker else ("", "", "")
-    if not (answer := answer.strip().strip("*").strip()):
+    answer = answer.strip() if comparable(answer) in keys else answer.strip().strip("*").strip()  # Bold or not.
+    if not answer:
         raise Invalid("There is no answer.")
     if (
         cut_short
@@ -98,8 +99,8 @@ def _answer_letter(answer: str, keys: list[str]) -> str:
 
 def _agrees(rest: str, index: int, keys: list[str]) -> bool:
     """Whether what follows an answer's letter is that option's text, "is", or a remark that names no other option."""
-    said = comparable(rest).lstrip("*-–:")
-    if said in (keys[index], f"({keys[index]})", "වේ", "ය", "යි"):
+    said = comparable(rest).lstrip("*-–:").rstrip("*")
+    if said in (keys[index].strip("*"), f"({keys[index]})", "වේ", "ය", "යි"):
         return True
     remark = said.removeprefix(keys[index]) if said.startswith(keys[index]) else comparable(rest)
     names_another = re.search(r"(?<![A-Za-z.])[A-D](?![A-Za-z.])", rest) or any(
