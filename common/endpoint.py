@@ -1,6 +1,5 @@
 """The base class of every `EndpointHandler`."""
 
-import gc
 import inspect
 import logging
 import os
@@ -70,7 +69,7 @@ class Endpoint:
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # In a log, every redraw is a line.
             started = time.monotonic()
             self.load(settings)
-            gc.collect()  # Frees what only loading needed, such as the weights that an engine has converted.
+            machine.release_memory()
             machine.fit_torch_threads()
             log.info("Ready in %.1f s. Devices: %s", time.monotonic() - started, machine.describe_devices())
 

@@ -1,5 +1,7 @@
 """The machine that the handler was given: its CPU quota, devices and writable folders."""
 
+import ctypes
+import gc
 import math
 import os
 import sys
@@ -27,6 +29,13 @@ def cpu_threads(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 def fit_torch_threads() -> None:
     if (torch := sys.modules.get("torch")) and torch.get_num_threads() > cpu_threads():
         torch.set_num_threads(cpu_threads())
+
+
+def release_memory() -> None:
+    """Give back what only loading needed, such as weights since converted. glibc keeps freed blocks until asked."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def describe_devices() -> str:

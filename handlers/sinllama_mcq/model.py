@@ -17,6 +17,7 @@ from mcq_guide import Guide, Vocabulary
 from mcq_labels import Invalid
 from mcq_prompt import Prompt
 from mcq_text import answer_line_ended, parse
+from packed_linear import pack_linear_layers
 
 if TYPE_CHECKING:
     from handler import Request, Settings
@@ -36,6 +37,8 @@ class QuestionWriter:
             raise ValueError("endpoint.toml has no [model] table. Add one that lists the adapters.")
         stack = load_stack(manifest.model, repo)
         self.model, self.tokenizer = stack.model, stack.tokenizer
+        if not stack.attached:
+            pack_linear_layers(self.model)
         self.prompt = Prompt(settings.prompt_template, self.tokenizer)
         self.generate = self._decoder(settings)
         if self.model.device.type == "cuda":  # So that no request pays for loading kernels or building the vocabulary.

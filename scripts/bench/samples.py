@@ -15,23 +15,6 @@ from .measure import ROOT, handler
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = "the river market old tower king built bridge winter harvest north road temple stone city garden"
-    "the",
-    "river",
-    "market",
-    "old",
-    "tower",
-    "king",
-    "built",
-    "bridge",
-    "winter",
-    "harvest",
-    "north",
-    "road",
-    "temple",
-    "stone",
-    "city",
-    "garden",
-]
 BUILD_STACK = """
 import json, pathlib, sys, demo
 folder = pathlib.Path(sys.argv[1])

@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,17 @@ from handlerkit import output
 from handlerkit.interface import describe
 from handlerkit.local import LocalEndpoint
 
-from .measure import BASELINE, example, handler, interleave, peak_mb, table
+from .measure import BASELINE, example, handler, interleave, peak_mb, reset_peak, table
 from .samples import smollm_stack
 
-BATCH, ROUNDS = 8, 8
-PARAMETERS = {"max_new_tokens": 64, "repetition_penalty": 1.1}
+BATCH, TOKENS = 8, 64
+PARAMETERS = {"max_new_tokens": TOKENS, "repetition_penalty": 1.1}
 
 
 def run(args: argparse.Namespace) -> None:
     interface = describe(handler("sinllama_mcq"))
     assert interface
     template = interface["settings"]["PROMPT_TEMPLATE"]["default"]
-    passages = [f"{number}. {example('sinllama_mcq')['inputs']}" for number in range(1, BATCH + 1)]
     with tempfile.TemporaryDirectory() as folder:
         variables = smollm_stack(Path(folder))
         with (
@@ -28,38 +28,41 @@ def run(args: argparse.Namespace) -> None:
             LocalEndpoint(handler("sinllama_mcq"), variables=variables) as ours,
         ):
 
-            def write(inputs: str | list[str]) -> Any:
-                # Random adapters never write a valid question, so the default would generate everything twice.
-                return ours({"inputs": inputs, "parameters": {**PARAMETERS, "temperature": 0, "constrain": "never"}})
+            def write_plainly(passage: str) -> Any:
+                parameters = {**PARAMETERS, "min_new_tokens": TOKENS}
+                return [plain({"inputs": template.replace("{passage}", passage), "parameters": parameters})]
 
-            timings = interleave(
-                {
-                    "plain": lambda each: plain(
-                        {"inputs": template.replace("{passage}", each), "parameters": PARAMETERS}
-                    ),
-                    "alone": write,
-                    "batch": lambda _: write(passages),
-                },
-                passages[:ROUNDS],
-            )
-            peaks = {"plain": peak_mb(plain), "alone": peak_mb(ours), "batch": peak_mb(ours)}
-    replies = {name: [item for reply in timings[name].replies for item in reply] for name in ("alone", "batch")}
-    tokens = {name: [item["usage"]["completion_tokens"] for item in items] for name, items in replies.items()}
-    tokens["plain"] = [reply["tokens"] for reply in timings["plain"].replies]
-    per_token = {name: sum(side.seconds) / sum(tokens[name]) for name, side in timings.items()}
-    labels = {"plain": "plain transformers and PEFT", "alone": "sinllama_mcq", "batch": f"in a batch of {BATCH}"}
+            passages = _passages_that_take_every_token(ours)
+            reset_peak(ours)
+            sides: dict[str, Callable[[str], Any]] = {
+                "plain transformers and PEFT": write_plainly,
+                "sinllama_mcq": lambda passage: _write(ours, passage),
+                f"sinllama_mcq, batch of {BATCH}": lambda _: _write(ours, passages),
+            }
+            timings = interleave(sides, passages, warm=False)
+            peaks = [peak_mb(endpoint) for endpoint in (plain, ours, ours)]
+    seconds = [side.median / len(side.replies[0]) for side in timings.values()]
     table(
-        ("Side", "A passage", "Mean tokens", "Speed a token", "Peak"),
+        ("Side", "A passage", "Speed", "Peak"),
         [
-            (
-                label,
-                f"{sum(timings[name].seconds) / len(tokens[name]):.2f} s",
-                f"{sum(tokens[name]) / len(tokens[name]):.0f}",
-                f"{per_token['plain'] / per_token[name]:.2f}x",
-                f"{peaks[name]:,.0f} MB",
-            )
-            for name, label in labels.items()
+            (name, f"{each:.2f} s", f"{seconds[0] / each:.2f}x", f"{peak:,.0f} MB")
+            for name, each, peak in zip(timings, seconds, peaks, strict=True)
         ],
     )
-    same = sum(alone == batched for alone, batched in zip(replies["alone"], replies["batch"], strict=False))
-    output.result(f"{same} of {len(replies['alone'])} replies are the same in the batch as alone.")
+    _, alone, batch = timings.values()
+    same = sum(single == [item] for single, item in zip(alone.replies, batch.replies[0], strict=True))
+    output.result(f"{same} of {BATCH} replies are the same in the batch as alone.")
+
+
+def _write(endpoint: LocalEndpoint, inputs: str | list[str]) -> Any:
+    # Random adapters never write a valid question, so the default would generate everything twice.
+    return endpoint({"inputs": inputs, "parameters": {**PARAMETERS, "temperature": 0, "constrain": "never"}})
+
+
+def _passages_that_take_every_token(endpoint: LocalEndpoint) -> list[str]:
+    """The handler has no `min_new_tokens`, and a reply that ends early would flatter it."""
+    tried = [f"{number}. {example('sinllama_mcq')['inputs']}" for number in range(1, 4 * BATCH)]
+    replies = _write(endpoint, tried)
+    found = [passage for passage, reply in zip(tried, replies, strict=True) if reply["finish_reason"] == "length"]
+    assert len(found) >= BATCH, f"Only {len(found)} passages take {TOKENS} tokens."
+    return found[:BATCH]

@@ -34,7 +34,7 @@ class Adapters:
     def __call__(self, prompt: str, **parameters: Any) -> dict[str, Any]:
         inputs = self.tokenizer(prompt, return_tensors="pt")
         ids = self.model.generate(**inputs, do_sample=False, **parameters)[0, inputs["input_ids"].shape[1] :]
-        return {"generated_text": self.tokenizer.decode(ids, skip_special_tokens=True).strip(), "tokens": len(ids)}
+        return {"generated_text": self.tokenizer.decode(ids, skip_special_tokens=True).strip()}
 
 
 class Chat:
