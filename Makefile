@@ -28,8 +28,9 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy common
-	$(BIN)/mypy scripts
-	for folder in handlers/*/; do MYPYPATH=. $(BIN)/mypy $$folder || exit 1; done
+	$(BIN)/mypy scripts --exclude 'bake/child|templates'
+	for folder in handlers/*/ scripts/handlerkit/templates/starter scripts/handlerkit/bake/child; do \
+		MYPYPATH=. $(BIN)/mypy $$folder || exit 1; done
 
 test: setup-nemo
 	$(BIN)/pytest $(ARGS)

@@ -25,7 +25,8 @@ class T5Engine:
         _require_supported(model)
         self.config, self.ends = model.config, ends
         self.start = model.generation_config.decoder_start_token_id
-        self.embeddings = [part.embed_tokens.weight.detach().float().numpy() for part in (model.encoder, model.decoder)]
+        # A copy, since a view would keep the whole checkpoint mapped.
+        self.embeddings = model.shared.weight.detach().float().numpy().copy()
         options = {
             "INFERENCE_NUM_THREADS": cpu_threads(),
             "ENABLE_CPU_PINNING": False,  # The cores are shared with other containers.
@@ -63,12 +64,12 @@ class T5Engine:
         positions = np.arange(len(ids))
         by_distance = self._buckets(1 - len(ids), len(ids), bidirectional=True)
         buckets = by_distance[positions - positions[:, None] + len(ids) - 1]
-        return list(self.encoder.infer([self.embeddings[0][ids][None], buckets], share_outputs=True).to_tuple())
+        return list(self.encoder.infer([self.embeddings[ids][None], buckets], share_outputs=True).to_tuple())
 
     def _decode(self, rows: list[Row], mask: np.ndarray, encoded: list[np.ndarray]) -> None:
         past = [np.zeros((len(rows), self.config.num_heads, 0, self.config.d_kv), np.float32) for _ in encoded]
         while rows:
-            last = self.embeddings[1][[row.history[-1] for row in rows]][:, None]
+            last = self.embeddings[[row.history[-1] for row in rows]][:, None]
             buckets = self._buckets(-past[0].shape[2], 1, bidirectional=False)[None]
             logits, *past = self.decoder.infer([last, buckets, mask, *encoded, *past], share_inputs=True).to_tuple()
             for row, scores in zip(rows, torch.from_numpy(logits), strict=True):
@@ -95,5 +96,7 @@ def _require_supported(model: Any) -> None:
         raise NotImplementedError(f"it is on {model.device}")
     if getattr(model, "is_quantized", False):
         raise NotImplementedError("it is already quantised")
+    if not all(torch.equal(part.embed_tokens.weight, model.shared.weight) for part in (model.encoder, model.decoder)):
+        raise NotImplementedError("its encoder and decoder have different embeddings")
     if any("lora_" in name for name, _ in model.named_parameters()):
         raise NotImplementedError("it has an adapter that is not merged")
