@@ -12,6 +12,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture
+def cloud(monkeypatch):
+    """An Endpoints API and its Hub on loopback, with this process signed in to them."""
+    from support.endpoints import Endpoints  # Here, since the Hub client reads the variables above on import.
+    from support.hub import Hub
+
+    with Hub() as hub, Endpoints(hub) as cloud:
+        cloud.patch(monkeypatch)
+        yield cloud
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

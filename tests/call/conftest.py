@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import pytest
 
 from handlerkit.cli import main
-from support.endpoints import Endpoints
-from support.hub import Hub
 from support.loopback import Refusal, Service, route
 
 
@@ -40,13 +38,6 @@ class Result:
     code: int
     replies: list
     log: str
-
-
-@pytest.fixture
-def cloud(monkeypatch):
-    with Hub() as hub, Endpoints(hub) as cloud:
-        cloud.patch(monkeypatch)
-        yield cloud
 
 
 @pytest.fixture

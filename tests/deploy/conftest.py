@@ -3,8 +3,7 @@ import pytest
 from handlerkit.deploy import rollout
 from handlerkit.sender import Sender
 from support import write_files
-from support.endpoints import Endpoints
-from support.hub import WRITE_TOKEN, Hub
+from support.hub import WRITE_TOKEN
 from support.tool import in_process
 
 HANDLER = """\
@@ -69,13 +68,6 @@ class Project:
     @property
     def model(self):
         return self.endpoint.settings["model"]
-
-
-@pytest.fixture
-def cloud(monkeypatch):
-    with Hub() as hub, Endpoints(hub) as cloud:
-        cloud.patch(monkeypatch)
-        yield cloud
 
 
 @pytest.fixture
