@@ -25,8 +25,10 @@ from prompting import SYSTEM_PROMPT
 @dataclass(kw_only=True)
 class Settings(ModelSettings):
     max_input_tokens: int = field(512, "Most tokens that the model reads.", ge=16)
-    precision: Literal["int8", "exact"] = field("int8", "`exact` gives float32's answers, at about half the speed.")
-    engine: Literal["auto", "torch"] = field("auto", "`auto` is OpenVINO for a T5 on a CPU, else torch in float32.")
+    precision: Literal["int8", "exact"] = field(
+        "int8", "`exact` gives float32's answers, at about two thirds of the speed."
+    )
+    engine: Literal["auto", "torch"] = field("auto", "`auto` is ONNX Runtime for a T5 on a CPU, else torch in float32.")
 
 
 @dataclass(kw_only=True)

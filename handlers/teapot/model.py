@@ -165,9 +165,9 @@ def _fastest_generate(stack: Stack, settings: "Settings") -> Callable[[Sequence[
             from t5_engine import T5Engine
 
             engine = T5Engine(stack.model, end_ids(stack.model, stack.tokenizer), int8=settings.precision == "int8")
-            log.info("Engine: OpenVINO, %s", settings.precision)
+            log.info("Engine: ONNX Runtime, %s", settings.precision)
             return engine.generate
         except (ImportError, RuntimeError) as error:  # NotImplementedError is a RuntimeError.
-            reason = f"OpenVINO cannot take this model: {error}"
+            reason = f"ONNX Runtime cannot take this model: {error}"
     log.info("Engine: torch, because %s", reason)
     return partial(generate, stack.model, stack.tokenizer)

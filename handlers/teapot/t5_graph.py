@@ -1,114 +1,99 @@
-"""T5's encoder and one decoder step as OpenVINO graphs, built straight from a loaded model's weights.
+"""T5's encoder and one decoder step as ONNX graphs, built straight from a loaded model's weights.
 
 Building them takes seconds and no tracing, so it does not depend on the host's torch.
 """
 
-import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
-# `import openvino` loads its converter if it can, and the converter reports each import to an analytics service.
-sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
+import int8
+from onnx_graph import Graph, GraphWriter, Value
 
-import openvino as ov  # noqa: E402
-from openvino import opset13 as op  # noqa: E402
-
-__all__ = ["ACTIVATIONS", "GraphBuilder", "ov"]
-
-Node = Any
-
-ACTIVATIONS = {
-    "relu": op.relu,
-    "gelu": lambda x: op.gelu(x, "erf"),
-    "gelu_new": lambda x: op.gelu(x, "tanh"),
-    "silu": op.swish,
+ACTIVATIONS: dict[str, Callable[[GraphWriter, Value], Value]] = {
+    "relu": lambda add, x: add("Relu", x),
+    "gelu": lambda add, x: add("Gelu", x),
+    "gelu_new": lambda add, x: add("FastGelu", x),
+    "silu": lambda add, x: add("QuickGelu", x, alpha=1.0),
 }
 
 
-class GraphBuilder:
-    def __init__(self, model: Any, *, int8: bool) -> None:
-        self.model, self.config, self.int8 = model, model.config, int8
+def build_graphs(model: Any, *, quantized: bool) -> list[Graph]:
+    return [_Builder(model, quantized).encoder(), _Builder(model, quantized).decoder()]
 
-    def encoder(self) -> ov.Model:
-        """(embeddings [1, n, d], position buckets [n, n]) -> the keys and values that each decoder layer attends to."""
-        embeddings, buckets = op.parameter([1, -1, self.config.d_model], np.float32), op.parameter([-1, -1], np.int32)
-        stack = self.model.encoder
-        hidden, bias = embeddings, self._position_bias(stack, buckets)
+
+class _Builder:
+    def __init__(self, model: Any, quantized: bool) -> None:
+        self.model, self.config, self.quantized, self.add = model, model.config, quantized, GraphWriter()
+
+    def encoder(self) -> Graph:
+        """(embeddings [1, n, d], position bias) -> the encoded prompt [1, n, d]."""
+        add, stack = self.add, self.model.encoder
+        hidden = add.input(1, "n", self.config.d_model)
+        bias = add.input(1, self.config.num_heads, "n", "n")
         for attend, feed in (block.layer for block in stack.block):
-            own, normed = attend.SelfAttention, self._norm(attend.layer_norm, hidden)
-            query, key, value = (self._heads(part, normed) for part in (own.q, own.k, own.v))
-            hidden = op.add(hidden, self._attention(own, query, key, value, bias))
-            hidden = op.add(hidden, self._feed_forward(feed, hidden))
+            hidden, *_ = self._self_attention(attend, hidden, bias, [])
+            hidden = self._feed_forward(feed, hidden)
+        return add.finish([self._norm(stack.final_layer_norm, hidden)])
+
+    def decoder(self) -> Graph:
+        """(embeddings [b, 1, d], position bias, padding mask, encoded prompts, *past) -> (logits, *past)."""
+        add, stack, config = self.add, self.model.decoder, self.config
+        hidden = add.input("b", 1, config.d_model)
+        bias = add.input(1, config.num_heads, 1, "t")
+        mask, encoded, present = add.input("b", 1, "n"), add.input("b", "n", config.d_model), []
+        for attend, cross, feed in (block.layer for block in stack.block):
+            past = [add.input("b", config.num_heads, "past", config.d_kv) for _ in ("key", "value")]
+            hidden, *grown = self._self_attention(attend, hidden, bias, past)
+            present += grown
+            hidden = self._feed_forward(feed, self._cross_attention(cross, hidden, encoded, mask))
         hidden = self._norm(stack.final_layer_norm, hidden)
-        crossing = [block.layer[1].EncDecAttention for block in self.model.decoder.block]
-        encoded = [self._heads(part, hidden) for each in crossing for part in (each.k, each.v)]
-        return ov.Model(encoded, [embeddings, buckets])
+        if config.scale_decoder_outputs:
+            hidden = add("Mul", hidden, np.float32(config.d_model**-0.5))
+        return add.finish([*self._linears(hidden, self.model.lm_head), *present])
 
-    def decoder(self) -> ov.Model:
-        """(embeddings [b, 1, d], position buckets [1, t], padding mask, *encoder outputs, *past) -> (logits, *past)."""
-        stack = self.model.decoder
-        embeddings, buckets = op.parameter([-1, 1, self.config.d_model], np.float32), op.parameter([1, -1], np.int32)
-        mask = op.parameter([-1, 1, 1, -1], np.float32)
-        shape = [-1, self.config.num_heads, -1, self.config.d_kv]
-        encoded, past = ([op.parameter(shape, np.float32) for _ in range(2 * len(stack.block))] for _ in range(2))
-        hidden, bias, present = embeddings, self._position_bias(stack, buckets), []
-        for index, (attend, cross, feed) in enumerate(block.layer for block in stack.block):
-            own, normed = attend.SelfAttention, self._norm(attend.layer_norm, hidden)
-            key = op.concat([past[2 * index], self._heads(own.k, normed)], 2)
-            value = op.concat([past[2 * index + 1], self._heads(own.v, normed)], 2)
-            present += [key, value]
-            hidden = op.add(hidden, self._attention(own, self._heads(own.q, normed), key, value, bias))
-            query = self._heads(cross.EncDecAttention.q, self._norm(cross.layer_norm, hidden))
-            key, value = encoded[2 * index : 2 * index + 2]
-            hidden = op.add(hidden, self._attention(cross.EncDecAttention, query, key, value, mask))
-            hidden = op.add(hidden, self._feed_forward(feed, hidden))
-        hidden = self._norm(stack.final_layer_norm, hidden)
-        if self.config.scale_decoder_outputs:
-            hidden = op.multiply(hidden, _constant(self.config.d_model**-0.5))
-        logits = self._linear(self.model.lm_head, hidden)
-        return ov.Model([logits, *present], [embeddings, buckets, mask, *encoded, *past])
+    def _norm(self, norm: Any, hidden: Value) -> Value:
+        return self.add("SimplifiedLayerNormalization", hidden, norm.weight.float(), epsilon=norm.variance_epsilon)
 
-    def _position_bias(self, stack: Any, buckets: Node) -> Node:
-        table = stack.block[0].layer[0].SelfAttention.relative_attention_bias.weight
-        return op.gather(_constant(table.T[None]), buckets, 2)
+    def _self_attention(self, layer: Any, hidden: Value, bias: Value, past: list[Value]) -> list[Value]:
+        """The new hidden state, followed by `past` with this step's key and value."""
+        own = layer.SelfAttention
+        parts = self._linears(self._norm(layer.layer_norm, hidden), own.q, own.k, own.v)
+        mixed, *present = self.add.several(  # T5 does not scale its scores.
+            1 + len(past), "MultiHeadAttention", *parts, None, None, bias, *past, num_heads=own.n_heads, scale=1.0
+        )
+        return [self.add("Add", hidden, *self._linears(mixed, own.o)), *present]
 
-    def _norm(self, norm: Any, hidden: Node) -> Node:
-        variance = op.reduce_mean(op.power(hidden, _constant(2)), [-1], keep_dims=True)
-        scale = op.divide(_constant(1), op.sqrt(op.add(variance, _constant(norm.variance_epsilon))))
-        return op.multiply(op.multiply(hidden, scale), _constant(norm.weight))
+    def _cross_attention(self, layer: Any, hidden: Value, encoded: Value, mask: Value) -> Value:
+        """The key and value weights are applied to the step's one query and result, not to each token of the prompt.
 
-    def _heads(self, projection: Any, hidden: Node) -> Node:
-        split = op.reshape(self._linear(projection, hidden), [0, 0, self.config.num_heads, self.config.d_kv], True)
-        return op.transpose(split, [0, 2, 1, 3])
+        That is the same product in another order. It is less work for a short answer, and needs no cache.
+        """
+        add, cross, heads, width = self.add, layer.EncDecAttention, self.config.num_heads, self.config.d_kv
+        key, value = (part.weight.float().reshape(heads, width, -1) for part in (cross.k, cross.v))
 
-    def _attention(self, attention: Any, query: Node, key: Node, value: Node, bias: Node) -> Node:
-        mixed = op.scaled_dot_product_attention(query, key, value, bias, _constant(1))  # T5 does not scale.
-        return self._linear(attention.o, op.reshape(op.transpose(mixed, [0, 2, 1, 3]), [0, 0, -1], True))
+        def by_head(rows: Value, weight: Any) -> Value:
+            return add("Transpose", add("MatMul", add("Transpose", rows, perm=[1, 0, 2]), weight), perm=[1, 0, 2])
 
-    def _feed_forward(self, layer: Any, hidden: Node) -> Node:
+        (query,) = self._linears(self._norm(layer.layer_norm, hidden), cross.q)
+        query = by_head(add("Reshape", query, [0, heads, width]), key)
+        scores = add("Add", add("FusedMatMul", query, encoded, transB=1), mask)
+        mixed = by_head(add("MatMul", add("Softmax", scores), encoded), value.mT)
+        return add("Add", hidden, *self._linears(add("Reshape", mixed, [0, 1, -1]), cross.o))
+
+    def _feed_forward(self, layer: Any, hidden: Value) -> Value:
         dense, normed = layer.DenseReluDense, self._norm(layer.layer_norm, hidden)
-        activate = ACTIVATIONS[self.config.dense_act_fn]
-        if self.config.is_gated_act:
-            inner = op.multiply(activate(self._linear(dense.wi_0, normed)), self._linear(dense.wi_1, normed))
-        else:
-            inner = activate(self._linear(dense.wi, normed))
-        return self._linear(dense.wo, inner)
+        inner, *gate = self._linears(normed, *([dense.wi_0, dense.wi_1] if self.config.is_gated_act else [dense.wi]))
+        inner = ACTIVATIONS[self.config.dense_act_fn](self.add, inner)
+        inner = self.add("Mul", inner, *gate) if gate else inner
+        # A few of these channels are huge, and one int8 scale for a token would round the others away.
+        return self.add("Add", hidden, *self._linears(inner, dense.wo, outliers=True))
 
-    def _linear(self, linear: Any, hidden: Node) -> Node:
-        weight = linear.weight.detach().float()
-        return op.matmul(hidden, _quantized(weight) if self.int8 else _constant(weight), False, True)
-
-
-def _quantized(weight: torch.Tensor) -> Node:
-    """Eight bits a weight and a scale a row, in the pattern that OpenVINO runs with integer kernels."""
-    scale = weight.abs().amax(1, keepdim=True).clamp_min(1e-12) / 127
-    levels = (weight / scale).round_().add_(128).to(torch.uint8)
-    zero = torch.full_like(scale, 128, dtype=torch.uint8)
-    levels, zero = (op.convert(op.constant(each.numpy()), np.float32) for each in (levels, zero))
-    return op.multiply(op.subtract(levels, zero), _constant(scale))
-
-
-def _constant(value: Any) -> Node:
-    return op.constant(np.asarray(torch.as_tensor(value).detach().float().contiguous().numpy()))
+    def _linears(self, hidden: Value, *layers: Any, outliers: bool = False) -> list[Value]:
+        weights = [layer.weight.detach().float() for layer in layers]
+        if not self.quantized:
+            return [self.add("MatMul", hidden, weight.T) for weight in weights]
+        if outliers:
+            hidden, weights = int8.rotate(self.add, hidden, weights)
+        return int8.linears(self.add, hidden, weights)

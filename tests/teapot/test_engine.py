@@ -1,9 +1,14 @@
+import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
 import transformers
 
+import int8
+from onnx_graph import GraphWriter, Session
 from support import ROOT
 from support.tiny import PROMPTS, jobs, reference_ids, t5
 from t5_engine import T5Engine
@@ -35,12 +40,57 @@ def test_the_graphs_write_what_transformers_does(config):
     assert [each.ids for each in T5Engine(model, {1}, int8=False).generate(batch)] == expected
 
 
+def in_int8(hidden, weight, rotated=False):
+    add = GraphWriter()
+    operands = add.input(*hidden.shape), [weight]
+    outputs = int8.linears(add, *(int8.rotate(add, *operands) if rotated else operands))
+    return torch.from_numpy(Session(add.finish(outputs))(hidden.numpy())[0])
+
+
+def int8_error(hidden, weight, rotated=False):
+    exact = hidden @ weight.T
+    return float((in_int8(hidden, weight, rotated) - exact).norm() / exact.norm())
+
+
+@pytest.mark.parametrize("width", [63, 64])
+@pytest.mark.parametrize("rotated", [False, True])
+def test_int8_stays_close_for_tokens_of_any_size_whatever_shares_their_batch(width, rotated):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(1, 4, width) * torch.tensor([[1e-3], [1], [1e4], [0]]), torch.randn(96, width)
+    together = in_int8(hidden, weight, rotated)
+    for index, token in enumerate(hidden.split(1, dim=1)):
+        torch.testing.assert_close(in_int8(token, weight, rotated)[0, 0], together[0, index])
+        assert int8_error(token, weight, rotated) < 0.03 if token.any() else not together[0, index].any()
+
+
+def test_the_largest_products_do_not_overflow_the_16_bit_sums_of_avx2():
+    hidden, weight = torch.ones(1, 8, 64), torch.ones(96, 64)
+    assert int8_error(hidden, weight) < 0.01
+    torch.manual_seed(0)
+    levels, _ = int8.quantize(torch.cat([weight, -weight, torch.randn(500, 64)]))
+    assert 255 * levels.int().reshape(-1, 2).sum(1).abs().max() < 2**15
+
+
+def test_rotation_keeps_a_huge_channel_from_rounding_the_others_away():
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(1, 8, 2048), torch.randn(96, 2048)
+    hidden[..., 5], weight[:, 5] = 100, 0
+    assert int8_error(hidden, weight, rotated=True) < int8_error(hidden, weight) / 3
+
+
+def test_a_session_outlives_the_weights_that_it_was_given():
+    add, weight = GraphWriter(), torch.ones(100, 100)
+    session = Session(add.finish([add("Add", add.input(100, 100), weight)]))
+    weight.zero_()
+    assert session(np.ones((100, 100), np.float32))[0].min() == 2
+
+
 def test_a_conversion_is_reused_only_for_the_same_weights_and_only_when_whole(cache):
     def written(seed):
         return T5Engine(t5(seed), {1}, int8=True).generate(jobs(PROMPTS, repetition_penalty=1.5))
 
     first = written(0)
-    (stored,) = cache.glob("*/decoder.bin")
+    (stored,) = cache.glob("*/decoder.safetensors")
     made = stored.stat().st_mtime_ns
     assert written(0) == first and stored.stat().st_mtime_ns == made
     assert written(1) != first and len(list(cache.iterdir())) == 2
@@ -54,9 +104,11 @@ def test_another_architecture_falls_back_to_torch_with_a_log_line(load_endpoint,
     transformers.AutoTokenizer.from_pretrained("google/flan-t5-small").save_pretrained(tmp_path / "umt5")
     with load_endpoint("teapot", repo=tmp_path / "umt5") as endpoint:
         assert endpoint({"inputs": "Hello", "max_new_tokens": 2})["usage"]["prompt_tokens"] == 2
-    assert "Engine: torch, because OpenVINO cannot take this model: its type is umt5" in capfd.readouterr().err
+    assert "Engine: torch, because ONNX Runtime cannot take this model: its type is umt5" in capfd.readouterr().err
 
 
-def test_openvinos_telemetry_is_never_loaded():
-    code = "import sys, t5_graph; print([name for name in sys.modules if 'telemetry' in name and 'openvino' in name])"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT / "handlers/teapot", text=True) == "[]\n"
+def test_onnx_runtime_keeps_no_telemetry(tmp_path):
+    environ = {"HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "handlers/teapot"]))}
+    code = "from onnx_graph import *; add = GraphWriter(); Session(add.finish([add('Abs', add.input(1))]))"
+    subprocess.run([sys.executable, "-c", code], env=environ, check=True)
+    assert not list(tmp_path.iterdir())  # With telemetry on, it stores a device id and its events here.

@@ -1,0 +1,96 @@
+"""Writing an ONNX graph node by node, and running it in ONNX Runtime."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+
+from common.machine import cpu_threads
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read at import, and reporting is on by default.
+
+import onnxruntime
+
+Value = str  # The name of a graph's input, or of a node's output.
+
+FUSED_DOMAIN = "com.microsoft"
+FUSED_OPERATORS = {"FastGelu", "FusedMatMul", "Gelu", "MatMulIntegerToFloat", "MultiHeadAttention", "QuickGelu"}
+LARGEST_INLINE_CONSTANT = 4096  # In elements. The optimiser must be able to read shapes and axes.
+
+
+@dataclass
+class Graph:
+    """The weights are kept apart from the nodes, since one ONNX message holds at most 2 GB."""
+
+    nodes: bytes
+    weights: dict[str, np.ndarray]
+
+
+class GraphWriter:
+    def __init__(self) -> None:
+        self.inputs: list[onnx.ValueInfoProto] = []
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+        self.weights: dict[str, np.ndarray] = {}
+
+    def input(self, *shape: int | str) -> Value:
+        """A string in `shape` names a size that varies."""
+        name = f"input{len(self.inputs)}"
+        self.inputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+        return name
+
+    def __call__(self, operator: str, *operands: Any, **attributes: Any) -> Value:
+        return self.several(1, operator, *operands, **attributes)[0]
+
+    def several(self, count: int, operator: str, *operands: Any, **attributes: Any) -> list[Value]:
+        """Add a node with `count` outputs. An operand is a value, a constant, or None for an optional one left out."""
+        names = [each if isinstance(each, Value) else "" if each is None else self._constant(each) for each in operands]
+        outputs = [f"{operator}{len(self.nodes)}.{number}" for number in range(count)]
+        domain = FUSED_DOMAIN if operator in FUSED_OPERATORS else ""
+        self.nodes.append(helper.make_node(operator, names, outputs, domain=domain, **attributes))
+        return outputs
+
+    def finish(self, outputs: Sequence[Value]) -> Graph:
+        typed = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
+        graph = helper.make_graph(self.nodes, "graph", self.inputs, typed, self.constants)
+        versions = [helper.make_opsetid("", 17), helper.make_opsetid(FUSED_DOMAIN, 1)]
+        return Graph(helper.make_model(graph, opset_imports=versions, ir_version=9).SerializeToString(), self.weights)
+
+    def _constant(self, value: Any) -> Value:
+        name = f"constant{len(self.constants)}"
+        array = value.detach().contiguous().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
+        if array.size <= LARGEST_INLINE_CONSTANT:
+            tensor = numpy_helper.from_array(array, name)
+        else:
+            tensor = onnx.TensorProto(name=name, dims=array.shape, data_location=onnx.TensorProto.EXTERNAL)
+            tensor.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+            tensor.external_data.add(key="location", value=name)
+            self.weights[name] = array
+        self.constants.append(tensor)
+        return name
+
+
+class Session:
+    """A graph that is ready to be called with its inputs in order. It keeps its own copy of the weights."""
+
+    def __init__(self, graph: Graph) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = cpu_threads()
+        options.enable_mem_pattern = False  # It would keep a plan for every shape that it has seen.
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # The next graph needs the cores.
+        weights = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in graph.weights.values()]
+        options.add_external_initializers(list(graph.weights), weights)
+        try:
+            self.session = onnxruntime.InferenceSession(graph.nodes, options, ["CPUExecutionProvider"])
+        except Exception as error:  # Its errors have no base class of their own.
+            raise RuntimeError(str(error)) from error
+        self.session.disable_fallback()  # That would build the session again, from weights that are gone.
+        self.names = [each.name for each in self.session.get_inputs()]
+
+    def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        return self.session.run(None, dict(zip(self.names, inputs, strict=True)))
