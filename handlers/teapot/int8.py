@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from onnx_graph import GraphWriter, Value
+from graph import GraphWriter, Value
 
 ROTATED_BLOCK = 16
 

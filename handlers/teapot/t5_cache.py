@@ -12,13 +12,13 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from common.machine import cache_folder
-from onnx_graph import Graph
+from graph import Graph
 from t5_graph import build_graphs
 
 log = logging.getLogger("handlerkit")
 
 PARTS = ("encoder.safetensors", "decoder.safetensors")
-CONVERTER = ("int8.py", "onnx_graph.py", "t5_graph.py")
+CONVERTER = ("int8.py", "graph.py", "t5_graph.py")
 KEPT_CONVERSIONS = 4
 
 

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from common.generate import Completion, Job, Row, batches
-from onnx_graph import Session
+from graph import Session
 from t5_cache import load_graphs
 from t5_graph import ACTIVATIONS
 

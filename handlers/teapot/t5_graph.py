@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import int8
-from onnx_graph import Graph, GraphWriter, Value
+from graph import Graph, GraphWriter, Value
 
 ACTIVATIONS: dict[str, Callable[[GraphWriter, Value], Value]] = {
     "relu": lambda add, x: add("Relu", x),

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import int8
-from onnx_graph import GraphWriter, Session
+from graph import GraphWriter, Session
 from support import ROOT
 from support.tiny import PROMPTS, jobs, reference_ids, t5
 from t5_engine import T5Engine
@@ -109,6 +109,6 @@ def test_another_architecture_falls_back_to_torch_with_a_log_line(load_endpoint,
 
 def test_onnx_runtime_keeps_no_telemetry(tmp_path):
     environ = {"HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "handlers/teapot"]))}
-    code = "from onnx_graph import *; add = GraphWriter(); Session(add.finish([add('Abs', add.input(1))]))"
+    code = "from graph import *; add = GraphWriter(); Session(add.finish([add('Abs', add.input(1))]))"
     subprocess.run([sys.executable, "-c", code], env=environ, check=True)
     assert not list(tmp_path.iterdir())  # With telemetry on, it stores a device id and its events here.
