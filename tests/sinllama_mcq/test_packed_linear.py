@@ -19,6 +19,18 @@ def test_packed_layers_give_the_same_logits(config):
     torch.testing.assert_close(model(ids).logits, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@torch.no_grad()
+def test_a_step_that_was_cut_short_leaves_nothing_for_the_next():
+    model = llama()
+    attention = model.model.layers[0].self_attn
+    first, second = torch.randn(2, 1, model.config.hidden_size)
+    expected = attention.k_proj(second)
+    pack_linear_layers(model)
+    attention.q_proj(first)
+    torch.testing.assert_close(attention.k_proj(second), expected)
+
+
 def test_other_types_are_left_alone():
     pack_linear_layers(model := llama().bfloat16())
     assert type(model.lm_head) is torch.nn.Linear
