@@ -89,7 +89,8 @@ def test_an_adapter_gives_the_logits_that_it_gave_in_training(tmp_path, options,
     assert same(logits(stack.model, ids), logits(trained, ids))
     if not merge:
         with stack.using():
-            assert torch.equal(logits(stack.model)[..., :ROWS], logits(base))
+            # A grown head is multiplied in other tiles, which can round the last bit differently.
+            torch.testing.assert_close(logits(stack.model)[..., :ROWS], logits(base), atol=2e-6, rtol=0)
 
 
 def test_trained_biases_load(tmp_path):
