@@ -1,6 +1,6 @@
 """Linear layers for decoding on a CPU, with their weights laid out once for oneDNN's kernels.
 
-torch's own layer lays the weights out again at every call, which is most of a step's time when a batch has few rows.
+torch's own layer lays the weights out again at every call, which does not pay when a batch has few rows.
 """
 
 import logging

@@ -45,7 +45,7 @@ class Teapot:
         self.settings, self.tokenizer = settings, stack.tokenizer
         self.prompter = Prompter(stack.tokenizer, settings.max_input_tokens)
         self.generate = _fastest_generate(stack, settings)
-        # Kernels are compiled and weights repacked on first use, which should not fall to the first client.
+        # The first run allocates buffers and reads any weights that are only mapped, which no client should wait for.
         self.generate([Job(GenerationRequest(max_new_tokens=2), self.prompter.encode("Warm up. " * 4))])
 
     def prepare(self, request: "Request") -> Task:

@@ -26,11 +26,11 @@ def load_graphs(model: Any, *, int8: bool) -> list[Graph]:
     """The encoder and the decoder. A cache that is damaged or cannot be written only costs the conversion."""
     if not int8:  # These hold the weights as they are, so reading them back would save nothing.
         return build_graphs(model, quantized=False)
-    name = _fingerprint(model)
     try:
-        folder = cache_folder("t5") / name
+        cache = cache_folder("t5")
     except ValueError:
         return build_graphs(model, quantized=True)
+    folder = cache / _fingerprint(model)
     if folder.is_dir():
         try:
             return [_read(folder / part) for part in PARTS]

@@ -40,6 +40,10 @@ def handler_environ(
     return environ | dict(variables or {})
 
 
+def announce_demo(handler: Handler) -> None:
+    output.note(f"Demo: {handler.manifest.demo.note or 'the manifest has no note on the stand-in.'}")
+
+
 def require_packages(handler: Handler, variables: Mapping[str, str] | None = None) -> None:
     """Stop with the command that installs what the handler needs, unless HANDLER_RUNTIME says where to load it."""
     if env.read("HANDLER_RUNTIME", {**os.environ, **(variables or {})}) in ("host", "private"):

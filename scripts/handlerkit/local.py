@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from . import gateway, output
+from . import gateway
 from .bundle import build_bundle
 from .common.child import Child
-from .environment import handler_environ, require_packages
+from .environment import announce_demo, handler_environ, require_packages
 from .errors import Failure
 from .workspace import Handler
 
@@ -44,7 +44,7 @@ class LocalEndpoint:
             require_packages(handler, variables)
         environ = handler_environ(handler, demo=demo, variables=variables)
         if demo:
-            output.note(f"Demo: {handler.manifest.demo.note or 'the manifest has no note on the stand-in.'}")
+            announce_demo(handler)
         self.handler = handler
         with ExitStack() as cleanup:
             self.folder = cleanup.enter_context(build_bundle(handler).staged())

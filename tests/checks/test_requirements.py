@@ -21,7 +21,7 @@ def summary(findings):
         ("starlette==0.27.0 \\\n  --hash=sha256:00", "server-package"),
         ("pip install timm", "requirements"),
         ("timm=1.0", "requirements"),
-        ("-r ../shared.txt", "requirements"),
+        ("-r ../base.txt", "requirements"),
     ],
 )
 def test_rejects_at_sight(check, text, kind):

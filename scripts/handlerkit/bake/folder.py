@@ -7,10 +7,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import output
 from ..common.source import Source
 from ..common.sources import BAKE_RECORD, read_bake_record
-from ..environment import handler_environ, require_packages, run_python
+from ..environment import announce_demo, handler_environ, require_packages, run_python
 from ..errors import Failure, UsageError
 from ..workspace import Handler
 
@@ -34,7 +33,7 @@ def bake(handler: Handler, out: Path, *, demo: bool, dtype: str | None, merge: S
     require_packages(handler, {"HANDLER_RUNTIME": "auto"})
     environ = handler_environ(handler, demo=demo)
     if demo:
-        output.note(f"Demo: {handler.manifest.demo.note or 'the manifest has no note on the stand-in.'}")
+        announce_demo(handler)
     out.parent.mkdir(parents=True, exist_ok=True)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a cancelled job cleans up too.
     try:

@@ -7,12 +7,10 @@ from huggingface_hub import CommitOperationAdd
 from .. import output
 from ..errors import Failure
 from ..hub import SIGN_IN, Hub, repo_name
-from ..push.protected import protection
+from ..push.protected import ADAPTER, WEIGHTS, protection
 from ..retry import Refused
 from ..snapshot import Snapshot
 from ..workspace import Handler
-
-WEIGHTS = ("a weights file", "an adapter file")
 
 
 class Target:
@@ -59,7 +57,8 @@ class Target:
             raise Failure(f"The upload to {self.repo} failed ({cause}).") from error
 
     def _without_weights(self, snapshot: Snapshot | None) -> None:
-        if weights := [path for path in (snapshot.files if snapshot else ()) if protection(path) in WEIGHTS]:
+        paths = snapshot.files if snapshot else ()
+        if weights := [path for path in paths if protection(path) in (WEIGHTS, ADAPTER)]:
             raise Failure(
                 f"{self.repo} holds weights ({weights[0]}), and bake never uploads over them. Use a new repo."
             )

@@ -4,19 +4,19 @@ import re
 import unicodedata
 from fnmatch import fnmatchcase
 
-CARD, HIDDEN = "a model card", "a hidden file"
+CARD, HIDDEN, WEIGHTS, ADAPTER = "a model card", "a hidden file", "a weights file", "an adapter file"
 
 # fmt: off
 PROTECTED = {
     CARD: ("readme", "readme.*", "model_card.*", "modelcard.*"),
-    "a weights file": (
+    WEIGHTS: (
         "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.ckpt.*", "*.gguf", "*.ggml", "*.h5", "*.hdf5",
         "*.keras", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.onnx.data", "*.ort", "*.pb", "*.tflite",
         "*.mlmodel", "*.nemo", "*.engine", "*.pte", "*.pdparams", "*.npy", "*.npz", "*.pkl", "*.pickle", "*.joblib",
         "*.skops", "*.dduf", "*.index", "*.index.json", "*.index.*.json", "*.data-?????-of-?????", "openvino_*",
         "pytorch_model*", "model.*", "model-*", "model_*.json", "model_*.yaml", "consolidated.*", "weights.*",
     ),
-    "an adapter file": ("adapter_*", "adapter.*"),
+    ADAPTER: ("adapter_*", "adapter.*"),
     "a tokenizer file": (
         "tokenizer*", "*_tokenizer.*", "*.model", "*.spm", "*.tiktoken", "*.vocab", "*.bpe", "bpe.codes", "vocab*",
         "*.vocab.*", "*_vocab.*", "*-vocab.*", "*_vocabulary.*", "merges.txt", "tokens.txt", "dict.txt", "tekken.json",
