@@ -23,10 +23,11 @@ $(VENV)/.installed-nemo: requirements-nemo.txt $(VENV)/.installed
 run: setup
 	@$(BIN)/handlerkit run teapot --demo
 
-# Every handler has a `handler` and a `model` module, so mypy takes them one at a time.
+# Every handler has a `handler`, an `interface` and a `model` module, so mypy takes them one at a time.
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy common
 	$(BIN)/mypy scripts --exclude 'bake/child|templates'
 	for folder in handlers/*/ scripts/handlerkit/templates/starter scripts/handlerkit/bake/child; do \

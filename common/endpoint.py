@@ -9,15 +9,28 @@ import time
 import traceback
 from importlib import metadata
 from pathlib import Path
-from typing import Any, ClassVar
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast, get_args
 
 from . import env, machine, runtime
 from .child import Child
+from .errors import Refusal
 from .fields import REQUIRED, schema, specs
 from .manifest import load_manifest
 from .request import Parser, Request, blame
 
+__all__ = ["GENERATION_REPLY", "Endpoint", "Refusal", "Reply"]
+
 log = logging.getLogger("handlerkit")
+
+if TYPE_CHECKING:  # Python 3.11's own TypeVar takes no default.
+    import typing_extensions
+
+    SettingsT = typing_extensions.TypeVar("SettingsT", bound=env.Settings, default=Any)
+    RequestT = typing_extensions.TypeVar("RequestT", bound=Request, default=Any)
+    ItemT = typing_extensions.TypeVar("ItemT", default=RequestT)
+else:
+    SettingsT, RequestT, ItemT = TypeVar("SettingsT"), TypeVar("RequestT"), TypeVar("ItemT")
 
 # Generation stops itself at the time limit and replies with what it has. Code that cannot is stopped this much later.
 GRACE_SECONDS = 5
@@ -29,8 +42,11 @@ GENERATION_REPLY = {
 }
 
 
-class Endpoint:
-    """Subclass it, name the settings and request dataclasses, and write `load` and `predict`."""
+class Endpoint(Generic[SettingsT, RequestT, ItemT]):
+    """Subclass `Endpoint[Settings, Request]`, and write `load` and `predict`.
+
+    A third type names what `prepare` returns, where that is not the request.
+    """
 
     settings_type: ClassVar[type[env.Settings]] = env.Settings
     request_type: ClassVar[type[Request]] = Request
@@ -38,21 +54,33 @@ class Endpoint:
     always_list: ClassVar[bool] = False  # Reply with a list even to a single item.
     logs_tracebacks: ClassVar[bool] = True  # Read by `worker.py`, which logs them for hand-written handlers.
 
-    def load(self, settings: Any) -> None:
+    def load(self, settings: SettingsT) -> None:
         """Load the model. Import it here, since this may run in the private runtime and `handler.py` does not."""
         raise NotImplementedError
 
-    def prepare(self, request: Any) -> Any:
+    def prepare(self, request: RequestT) -> ItemT:
         """Optional: decode or tokenise one item for `predict`. Runs on every item before any is predicted."""
-        return request
+        return cast(ItemT, request)
 
-    def predict(self, request: Any) -> Reply:
+    def predict(self, request: ItemT) -> Reply:
         """Answer one item."""
         raise NotImplementedError
 
-    def predict_batch(self, requests: list[Any]) -> list[Reply]:
+    def predict_batch(self, requests: list[ItemT]) -> list[Reply]:
         """Optional, in place of `predict`: answer all the items of a request at once, in order."""
         return [self.predict(request) for request in requests]
+
+    def __class_getitem__(cls, types: Any) -> GenericAlias:
+        return GenericAlias(cls, types)  # `Generic` would insist on all three.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """The types in the brackets are the ones to parse into, unless the class names others."""
+        super().__init_subclass__(**options)
+        named = [each for base in vars(cls).get("__orig_bases__", ()) for each in get_args(base)]
+        for attribute, root in (("settings_type", env.Settings), ("request_type", Request)):
+            fitting = [each for each in named if isinstance(each, type) and issubclass(each, root)]
+            if fitting and attribute not in vars(cls):
+                setattr(cls, attribute, fitting[0])
 
     def __init__(self, path: str | os.PathLike[str] = "") -> None:
         _enable_logging()
@@ -68,7 +96,7 @@ class Endpoint:
             log.info("Settings: %s", self._effective_settings())
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # In a log, every redraw is a line.
             started = time.monotonic()
-            self.load(settings)
+            self.load(cast(SettingsT, settings))
             machine.release_memory()
             machine.fit_torch_threads()
             log.info("Ready in %.1f s. Devices: %s", time.monotonic() - started, machine.describe_devices())
@@ -86,7 +114,7 @@ class Endpoint:
                 if time.monotonic() > deadline + GRACE_SECONDS / 2:
                     raise ValueError(f"Reading {index} items took all of REQUEST_TIME_LIMIT. Split the batch.")
                 with blame(index if batch else None):
-                    prepared.append(self.prepare(request))
+                    prepared.append(self.prepare(cast(RequestT, request)))
             predicting = True
             replies = [
                 {**reply, "warnings": [*request.warnings, *reply.get("warnings", [])]}

@@ -4,11 +4,11 @@ import dataclasses
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
 from common import manifest
 from common.source import Source
 from common.sources import Plan, plan_stack
+from interface import Settings
 
 log = logging.getLogger("handlerkit")
 
@@ -17,7 +17,7 @@ LLAVA_CHECKPOINT = "nvidia/audio-flamingo-3"
 NATIVE_CHECKPOINT = "nvidia/audio-flamingo-3-hf"
 
 
-def plan_checkpoint(model: manifest.Model, repo: Path, settings: Any) -> tuple[manifest.Model, Plan]:
+def plan_checkpoint(model: manifest.Model, repo: Path, settings: Settings) -> tuple[manifest.Model, Plan]:
     if settings.af3_nv_code_repo_id or settings.af3_nv_code_repo_type:
         log.info("AF3_NV_CODE_REPO_ID and AF3_NV_CODE_REPO_TYPE are ignored: no code is downloaded.")
     repo_type = settings.af3_nv_model_repo_type or model.repo_type

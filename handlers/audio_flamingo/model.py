@@ -8,6 +8,7 @@ from common.audio import decode_audio
 from common.chat import Chat, Messages, Turn
 from common.manifest import Manifest
 from flamingo_checkpoint import THINK, plan_checkpoint
+from interface import Request, Settings
 
 SINGLE = "single"
 REASONING = "Please think and reason about the input audio before you respond."
@@ -22,7 +23,7 @@ class Task:
 
 
 class AudioFlamingo:
-    def __init__(self, manifest: Manifest, repo: Path, settings: Any) -> None:
+    def __init__(self, manifest: Manifest, repo: Path, settings: Settings) -> None:
         assert manifest.model, "endpoint.toml has no [model] table."
         self.settings = settings
         self.chat = Chat(*plan_checkpoint(manifest.model, repo, settings))
@@ -36,7 +37,7 @@ class AudioFlamingo:
         # Beyond its own limit, the processor would cut the sound and only log that.
         self.max_seconds = min(settings.max_audio_seconds, self.chat.processor.max_audio_len)
 
-    def prepare(self, request: Any) -> Task:
+    def prepare(self, request: Request) -> Task:
         mode = self._mode(request)
         return Task(mode, self.chat.prepare(request, lambda warnings: self._messages(request, mode, warnings)))
 
@@ -45,7 +46,7 @@ class AudioFlamingo:
         with stack.using(*(name for name in stack.attached if name != THINK or task.mode == THINK)):
             return self.chat.answer(task.turn) | {"mode": task.mode}
 
-    def _mode(self, request: Any) -> str:
+    def _mode(self, request: Request) -> str:
         think = self.settings.af3_nv_default_mode == THINK if request.think_mode is None else request.think_mode
         wanted, other = (THINK, SINGLE) if think else (SINGLE, THINK)
         if self.offered[wanted]:
@@ -54,7 +55,7 @@ class AudioFlamingo:
             request.warnings.append(f"Answered in {other} mode, since {wanted} is off (AF3_NV_LOAD_{wanted.upper()}).")
         return other
 
-    def _messages(self, request: Any, mode: str, warnings: list[str]) -> Messages:
+    def _messages(self, request: Request, mode: str, warnings: list[str]) -> Messages:
         samples = decode_audio(
             request.audio_base64,
             self.rate,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from call_parser import BadCall, parse_calls
+from voice.call_parser import BadCall, parse_calls
 
 PARSE_ERROR = "nemotron_function_call_parse_error"
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import NemotronHConfig, NemotronHModel
 
-from tool_protocol import INSTRUCTIONS, TOOL_PROMPT
+from voice.tool_protocol import INSTRUCTIONS, TOOL_PROMPT
 
 WIDTH = 32
 SPECIAL = ["<unk>", "<s>", "</s>", *(f"<SPECIAL_{index}>" for index in range(3, 23))]

@@ -4,29 +4,26 @@ import dataclasses
 import logging
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from omegaconf.errors import OmegaConfBaseException
 
-import voice_events
 from channel_projector import Event, Options, Projector
 from common.endpoint import Reply
 from common.manifest import Manifest
 from common.request import GenerationRequest
-from frame_loop import Exchange, Parts, Stop
-from voice_checkpoint import Network
-from voice_config import VoiceConfig
-from voice_encoding import encode_audio
-from voice_hearing import Hearing
-from voice_sources import checkpoint_source, llm_source
-from voice_speech import Voice
-from voice_task import Task, prepare_task
-from voice_vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from handler import Request, Settings
+from interface import Request, Settings
+from voice.checkpoint import Network
+from voice.config import VoiceConfig
+from voice.encoding import encode_audio
+from voice.events import condense, tool_calls, transcript
+from voice.frame_loop import Exchange, Parts, Stop
+from voice.hearing import Hearing
+from voice.sources import checkpoint_source, llm_source
+from voice.speech import Voice
+from voice.task import Task, prepare_task
+from voice.vocabulary import Vocabulary
 
 log = logging.getLogger("handlerkit")
 
@@ -35,7 +32,7 @@ CUT_BY = {"frame_limit": "max_reply_seconds", "token_limit": "max_new_tokens", "
 
 
 class VoiceChat:
-    def __init__(self, manifest: Manifest, repo: Path, settings: "Settings") -> None:
+    def __init__(self, manifest: Manifest, repo: Path, settings: Settings) -> None:
         # NeMo asks for float32 autocast in every frame, which on a CPU does nothing and says so.
         warnings.filterwarnings("ignore", "In CPU autocast")
         checkpoint = checkpoint_source(manifest, repo)
@@ -61,7 +58,7 @@ class VoiceChat:
         self.settings = settings
         self._warm_up()
 
-    def prepare(self, request: "Request") -> Task:
+    def prepare(self, request: Request) -> Task:
         return prepare_task(request, self.parts, self.fingerprint, self.settings)
 
     def respond(self, task: Task) -> Reply:
@@ -77,7 +74,7 @@ class VoiceChat:
         """Of the frames that follow those of the task's continuation."""
         request, first, rate = task.request, len(task.state.text_ids), self.parts.voice.sample_rate
         events = self._events(task, exchange, paused=stop == "call")
-        calls = voice_events.tool_calls(events)
+        calls = tool_calls(events)
         notes = [event["error"] for event in events if "error" in event]
         if stop in CUT_BY:
             notes.append(f"The exchange reached {CUT_BY[stop]} before the model had finished.")
@@ -93,7 +90,7 @@ class VoiceChat:
                 call_ids=[call["id"] for call in calls],
             ).encode(self.settings.continuation_key)
         return {
-            "generated_text": voice_events.transcript(events),
+            "generated_text": transcript(events),
             "audio_base64": audio,
             "audio_format": request.response_format,
             "sample_rate_hz": rate,
@@ -138,4 +135,4 @@ class VoiceChat:
         events = push(slice(first, None))
         if not paused and len(exchange.text_ids) > first:
             events += projector.close(name)
-        return voice_events.condense(events)
+        return condense(events)

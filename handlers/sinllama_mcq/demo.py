@@ -9,8 +9,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from mcq_prompt import PLACEHOLDER, TEMPLATE
-from mcq_text import Question
+from mcq.prompt import PLACEHOLDER, TEMPLATE
+from mcq.text import Question
 
 # Model-written. Each passage, and the question that the tiny model learns for it.
 LESSONS = {

@@ -5,34 +5,32 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from common.endpoint import Reply
 from common.generate import Completion, Job, end_ids, fit_context, generate
 from common.manifest import Manifest
 from common.request import GenerationRequest
 from common.stack import load_stack
-from cuda_graphs import GraphDecoder
-from mcq_guide import Guide, Vocabulary
-from mcq_labels import Invalid
-from mcq_prompt import Prompt
-from mcq_text import answer_line_ended, parse
-from packed_linear import pack_linear_layers
-
-if TYPE_CHECKING:
-    from handler import Request, Settings
+from interface import Request, Settings
+from mcq.cuda_graphs import GraphDecoder
+from mcq.guide import Guide, Vocabulary
+from mcq.labels import Invalid
+from mcq.packed_linear import pack_linear_layers
+from mcq.prompt import Prompt
+from mcq.text import answer_line_ended, parse
 
 log = logging.getLogger("handlerkit")
 
 
 @dataclass
 class Task:
-    request: "Request"
+    request: Request
     prompt_ids: list[int]
 
 
 class QuestionWriter:
-    def __init__(self, manifest: Manifest, repo: Path, settings: "Settings") -> None:
+    def __init__(self, manifest: Manifest, repo: Path, settings: Settings) -> None:
         if manifest.model is None:
             raise ValueError("endpoint.toml has no [model] table. Add one that lists the adapters.")
         stack = load_stack(manifest.model, repo)
@@ -50,7 +48,7 @@ class QuestionWriter:
         """On a CPU it is built on first use, since a good adapter seldom needs the grammar."""
         return Vocabulary(self.tokenizer, self.model.config.vocab_size, end_ids(self.model, self.tokenizer))
 
-    def prepare(self, request: "Request") -> Task:
+    def prepare(self, request: Request) -> Task:
         ids = self.prompt.encode(request.passage)
         fit_context(request, len(ids), self.model.config.max_position_embeddings, "inputs (the passage)")
         if request.constrain == "always" and (problem := self._no_room_for_grammar(request)):
@@ -66,7 +64,7 @@ class QuestionWriter:
                 replies[index] = reply
         return replies
 
-    def _decoder(self, settings: "Settings") -> Callable[[list[Job]], list[Completion]]:
+    def _decoder(self, settings: Settings) -> Callable[[list[Job]], list[Completion]]:
         if settings.cuda_graphs:
             try:
                 decoder = GraphDecoder(self.model, self.tokenizer)
@@ -89,14 +87,14 @@ class QuestionWriter:
         completions = self.generate(jobs)
         return [self._reply(completion, guide) for completion, guide in zip(completions, guides, strict=True)]
 
-    def _should_retry(self, request: "Request", reply: Reply) -> bool:
+    def _should_retry(self, request: Request, reply: Reply) -> bool:
         if reply["valid"] or request.constrain != "retry" or reply["finish_reason"] == "time_limit":
             return False
         if problem := self._no_room_for_grammar(request):
             request.warnings.append(f"Did not retry: {problem}")
         return not problem
 
-    def _no_room_for_grammar(self, request: "Request") -> str | None:
+    def _no_room_for_grammar(self, request: Request) -> str | None:
         if request.max_new_tokens >= (fewest := self.vocabulary.fewest_tokens):
             return None
         return f"max_new_tokens is {request.max_new_tokens}, but the grammar needs at least {fewest}."

@@ -9,47 +9,19 @@
 """
 
 import sys
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar
 
 sys.path.insert(0, str(Path(__file__).parent))  # hf-serve does not do this for us.
 
 from common.endpoint import GENERATION_REPLY, Endpoint, Reply
-from common.env import ModelSettings
-from common.fields import field
-from common.request import GenerationRequest
-from prompting import SYSTEM_PROMPT
+from interface import Request, Settings
+
+if TYPE_CHECKING:
+    from model import Task
 
 
-@dataclass(kw_only=True)
-class Settings(ModelSettings):
-    max_input_tokens: int = field(512, "Most tokens that the model reads.", ge=16)
-    precision: Literal["int8", "exact"] = field(
-        "int8", "`exact` gives float32's answers, at about two thirds of the speed."
-    )
-    engine: Literal["auto", "torch"] = field("auto", "`auto` is ONNX Runtime for a T5 on a CPU, else torch in float32.")
-
-
-@dataclass(kw_only=True)
-class Request(GenerationRequest):
-    context: str | list[str] = field("", "The text to answer from, or a list of documents.")
-    question: str | None = field(None, "The question. It is never cut.", aliases=("query",))
-    system_prompt: str = field(SYSTEM_PROMPT, "Stands between the context and the question. It is never cut.")
-    fields: dict[str, Any] | list[Any] | None = field(
-        None,
-        'Values to extract, in place of a question: `{"age": "integer"}`, or `{"age": {"type": "integer", '
-        '"description": "in years"}}`. The types are `string`, `integer`, `number` and `boolean`.',
-    )
-    prompt: str | None = field(None, "A whole prompt, in place of the fields above.", bare=True)
-    max_new_tokens: int = 128
-    repetition_penalty: float = 1.05
-    no_repeat_ngram_size: int = field(0, "Never repeat a run of this many tokens; 0 is off. It can alter codes.", ge=0)
-
-
-class EndpointHandler(Endpoint):
-    settings_type = Settings
-    request_type = Request
+class EndpointHandler(Endpoint[Settings, Request, "Task"]):
     reply_keys: ClassVar = {
         "generated_text": "The answer. With `fields`, `values` as JSON text.",
         "refused": "True when the model said that it has no information; with `fields`, for every field.",
@@ -63,8 +35,8 @@ class EndpointHandler(Endpoint):
 
         self.model = Teapot(self.manifest, self.path, settings)
 
-    def prepare(self, request: Request) -> Any:
+    def prepare(self, request: Request) -> "Task":
         return self.model.prepare(request)
 
-    def predict_batch(self, tasks: list[Any]) -> list[Reply]:
+    def predict_batch(self, tasks: list["Task"]) -> list[Reply]:
         return self.model.answer(tasks)

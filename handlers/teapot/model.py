@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from answers import is_refusal, loops
 from common import vocab
 from common.endpoint import Reply
 from common.fields import show
@@ -16,11 +15,10 @@ from common.generate import Completion, Job, end_ids, generate
 from common.manifest import Manifest
 from common.request import GenerationRequest
 from common.stack import Stack, load_stack
-from extraction import Field, parse_fields
-from prompting import HOW_TO_REFUSE, SYSTEM_PROMPT, Context, Prompt, Prompter
-
-if TYPE_CHECKING:
-    from handler import Request, Settings
+from interface import Request, Settings
+from t5.answers import is_refusal, loops
+from t5.extraction import Field, parse_fields
+from t5.prompting import HOW_TO_REFUSE, SYSTEM_PROMPT, Context, Prompt, Prompter
 
 log = logging.getLogger("handlerkit")
 
@@ -31,14 +29,14 @@ RETRY_NGRAM_SIZE = 3
 class Task:
     """One item of a request: a single prompt, or one for each field."""
 
-    request: "Request"
+    request: Request
     prompts: list[Prompt]
     fields: list[Field]
     sources: list[dict[str, Any]]
 
 
 class Teapot:
-    def __init__(self, manifest: Manifest, repo: Path, settings: "Settings") -> None:
+    def __init__(self, manifest: Manifest, repo: Path, settings: Settings) -> None:
         assert manifest.model
         stack = load_stack(manifest.model, repo)
         vocab.require_none(_tokenizer_problems(stack))
@@ -48,7 +46,7 @@ class Teapot:
         # The first run allocates buffers and reads any weights that are only mapped, which no client should wait for.
         self.generate([Job(GenerationRequest(max_new_tokens=2), self.prompter.encode("Warm up. " * 4))])
 
-    def prepare(self, request: "Request") -> Task:
+    def prepare(self, request: Request) -> Task:
         task = self._context_task(request) if request.prompt is None else self._prompt_task(request, request.prompt)
         if unknown := max(prompt.ids.count(self.tokenizer.unk_token_id) for prompt in task.prompts):
             request.warnings.append(
@@ -65,14 +63,14 @@ class Teapot:
         completions = iter(self._generate_without_loops(jobs))
         return [self._reply(task, [next(completions) for _ in task.prompts]) for task in tasks]
 
-    def _prompt_task(self, request: "Request", prompt: str) -> Task:
+    def _prompt_task(self, request: Request, prompt: str) -> Task:
         if not prompt.strip():
             raise ValueError(f"inputs is {show(prompt)}, which is blank. Send a prompt, or {{context, question}}.")
         if unused := [name for name in ("context", "question", "fields") if getattr(request, name)]:
             request.warnings.append(f"Ignored {' and '.join(unused)}: a string in inputs is the whole prompt.")
         return Task(request, [self.prompter.keep_end(prompt, request.warnings)], [], [])
 
-    def _context_task(self, request: "Request") -> Task:
+    def _context_task(self, request: Request) -> Task:
         documents = [request.context] if isinstance(request.context, str) else request.context
         context, fields = Context(self.prompter, documents, request.system_prompt), []
         if request.fields is not None:
@@ -134,7 +132,7 @@ class Teapot:
         return reply | whole.report()
 
 
-def _value(field: Field, text: str, request: "Request") -> Any:
+def _value(field: Field, text: str, request: Request) -> Any:
     value = None if is_refusal(text) else field.read(text)
     if value is None:
         request.warnings.append(f"{show(field.name)} is null: the answer {show(text)} holds no {field.type}.")
@@ -158,11 +156,11 @@ def _tokenizer_problems(stack: Stack) -> list[str]:
     return problems
 
 
-def _fastest_generate(stack: Stack, settings: "Settings") -> Callable[[Sequence[Job]], list[Completion]]:
+def _fastest_generate(stack: Stack, settings: Settings) -> Callable[[Sequence[Job]], list[Completion]]:
     reason = "ENGINE is torch"
     if settings.engine == "auto":
         try:
-            from t5_engine import T5Engine
+            from t5.engine import T5Engine
 
             engine = T5Engine(stack.model, end_ids(stack.model, stack.tokenizer), int8=settings.precision == "int8")
             log.info("Engine: ONNX Runtime, %s", settings.precision)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from common.fields import Spec, show
+from interface import Request
 
 DEFAULT_QUESTION = "Describe the image."
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -26,7 +27,7 @@ class Message:
     parts: list[str | Picture]
 
 
-def read_conversation(request: Any, max_images: int, max_text_chars: int) -> list[Message]:
+def read_conversation(request: Request, max_images: int, max_text_chars: int) -> list[Message]:
     messages = [_message(each, f"messages[{at}]") for at, each in enumerate(request.messages or [])]
     keys = {key for each in request.messages or [] for key, value in each.items() if value}
     if unread := sorted(keys - {"role", "content"}):

@@ -10,12 +10,13 @@ from common.image import decode_image
 from common.manifest import Manifest
 from common.sources import plan_stack
 from conversation import DEFAULT_QUESTION, Message, Picture, read_conversation
+from interface import Request, Settings
 
 MAX_ASPECT = 100  # Qwen's processors refuse an image that is over 200 times as long as it is wide.
 
 
 class VisionChat:
-    def __init__(self, manifest: Manifest, repo: Path, settings: Any) -> None:
+    def __init__(self, manifest: Manifest, repo: Path, settings: Settings) -> None:
         assert manifest.model, "endpoint.toml has no [model] table."
         model = dataclasses.replace(manifest.model, quantization=settings.quantization or manifest.model.quantization)
         self.settings = settings
@@ -25,7 +26,7 @@ class VisionChat:
             images.do_image_splitting = False
         self._require_sight()
 
-    def prepare(self, request: Any) -> Turn:
+    def prepare(self, request: Request) -> Turn:
         messages = read_conversation(request, self.settings.max_images, self.settings.max_text_chars)
         return self.chat.prepare(request, lambda warnings: self._decode(messages, warnings), request.min_p)
 

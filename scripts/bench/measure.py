@@ -15,8 +15,8 @@ from tqdm import tqdm
 from handlerkit import output
 from handlerkit.common.machine import cpu_threads
 from handlerkit.local import LocalEndpoint
-from handlerkit.request_file import read_requests
 from handlerkit.workspace import Handler, find_handler
+from handlerkit.workspace.request_file import read_requests
 
 ROOT = Path(__file__).resolve().parents[2]
 BASELINE = Handler(Path(__file__).resolve().parent / "baseline")

@@ -2,8 +2,8 @@
 
 import argparse
 
-from handlerkit.environment import demo_variables
 from handlerkit.local import LocalEndpoint
+from handlerkit.workspace.environment import demo_variables
 
 from .measure import BASELINE, example, handler, interleave, peak_mb, table
 from .samples import tone

@@ -9,7 +9,7 @@ import wave
 from array import array
 from pathlib import Path
 
-from handlerkit.environment import run_python
+from handlerkit.workspace.environment import run_python
 
 from .measure import ROOT, handler
 

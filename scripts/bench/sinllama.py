@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from handlerkit import output
-from handlerkit.interface import describe
 from handlerkit.local import LocalEndpoint
+from handlerkit.workspace.interface import describe
 
 from .measure import BASELINE, example, handler, interleave, peak_mb, reset_peak, table
 from .samples import smollm_stack

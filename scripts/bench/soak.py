@@ -9,7 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from handlerkit.local import LocalEndpoint, RequestFailed
+from handlerkit.errors import RequestFailed
+from handlerkit.local import LocalEndpoint
 
 from .measure import example, handler, memory_mb, table
 from .samples import prose, tone

@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from handlerkit.bundle import build_bundle
-from handlerkit.local import LocalEndpoint, RequestFailed
+from handlerkit.errors import RequestFailed
+from handlerkit.local import LocalEndpoint
+from handlerkit.workspace.bundle import build_bundle
 
 from .measure import ROOT, handler, interleave, table
 from .samples import smollm_stack

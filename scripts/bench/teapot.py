@@ -8,8 +8,8 @@ from typing import Any
 import transformers
 
 from handlerkit import output
-from handlerkit.interface import describe
 from handlerkit.local import LocalEndpoint
+from handlerkit.workspace.interface import describe
 
 from .measure import BASELINE, handler, interleave, memory_mb, peak_mb, table
 from .squad import Question, read_questions

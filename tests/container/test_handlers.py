@@ -7,9 +7,9 @@ from PIL import Image
 
 from handlerkit.common.runtime import read_lock
 from handlerkit.container import CONTAINER
-from handlerkit.request_file import read_requests
-from handlerkit.resolver import parse_pins
+from handlerkit.container.resolver import parse_pins
 from handlerkit.workspace import all_handlers
+from handlerkit.workspace.request_file import read_requests
 from support import ROOT, write_files
 
 pytestmark = pytest.mark.container

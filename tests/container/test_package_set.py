@@ -7,8 +7,8 @@ import pytest
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from handlerkit.checks.architecture import MODEL_TYPES, class_is_too_new
-from handlerkit.checks.import_names import provided
+from handlerkit.checks.model.architecture import MODEL_TYPES, class_is_too_new
+from handlerkit.checks.packages.import_names import provided
 from handlerkit.container import CONTAINER
 from support.replica import PACKAGES
 

@@ -7,6 +7,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -32,5 +34,8 @@ def import_file(path):
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
+        with pytest.MonkeyPatch.context() as patch:
+            if path.stem != "interface" and path.with_name("interface.py").is_file():
+                patch.setitem(sys.modules, "interface", import_file(path.with_name("interface.py")))
+            spec.loader.exec_module(sys.modules[name])
     return sys.modules[name]

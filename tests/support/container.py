@@ -14,12 +14,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from handlerkit import gateway
-from handlerkit.bundle import build_bundle
 from handlerkit.common.child import Child
-from handlerkit.container import CONTAINER
-from handlerkit.environment import handler_environ
+from handlerkit.container import CONTAINER, request_rules
 from handlerkit.workspace import find_handler
+from handlerkit.workspace.bundle import build_bundle
+from handlerkit.workspace.environment import handler_environ
 
 from . import ROOT
 from .replica import replica_python
@@ -39,10 +38,10 @@ class Served:
     folder: Path
 
     def __call__(self, body, query=None):
-        return self.post(json.dumps(body).encode(), gateway.JSON, query)
+        return self.post(json.dumps(body).encode(), request_rules.JSON, query)
 
     def post(self, body, content_type, query=None):
-        return self.child(gateway.admit(body, content_type, query))
+        return self.child(request_rules.admit(body, content_type, query))
 
     def report(self):
         """The server's packages before the handler was loaded and now, and whether it can write to the folder."""

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from starlette.testclient import TestClient
 
-from handlerkit import gateway
 from handlerkit.common.child import Child
-from handlerkit.local import RequestFailed
-from handlerkit.server import create_app
+from handlerkit.container import request_rules
+from handlerkit.errors import RequestFailed
+from handlerkit.local.routes import create_app
 
 from .hub import DATE, account
 from .loopback import Refusal, Response, Service, route
@@ -38,7 +38,7 @@ class Replica:
 
     def post(self, body, content_type, query=None):
         try:
-            return self.child(gateway.admit(body, content_type, query))
+            return self.child(request_rules.admit(body, content_type, query))
         except (ValueError, RuntimeError) as error:
             raise RequestFailed(str(error)) from error
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import httpx2
 
-from handlerkit import retry
 from handlerkit.cli import main
+from handlerkit.hub import retry
 
 
 @dataclass

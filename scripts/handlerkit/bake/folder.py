@@ -9,9 +9,9 @@ from pathlib import Path
 
 from ..common.source import Source
 from ..common.sources import BAKE_RECORD, read_bake_record
-from ..environment import announce_demo, handler_environ, require_packages, run_python
 from ..errors import Failure, UsageError
 from ..workspace import Handler
+from ..workspace.environment import announce_demo, handler_environ, require_packages, run_python
 
 CHILD = Path(__file__).parent / "child"
 

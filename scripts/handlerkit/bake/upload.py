@@ -7,9 +7,9 @@ from huggingface_hub import CommitOperationAdd
 from .. import output
 from ..errors import Failure
 from ..hub import SIGN_IN, Hub, repo_name
+from ..hub.retry import Refused
+from ..hub.snapshot import Snapshot
 from ..push.protected import ADAPTER, WEIGHTS, protection
-from ..retry import Refused
-from ..snapshot import Snapshot
 from ..workspace import Handler
 
 

@@ -4,18 +4,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from .. import output
-from ..bundle import build_bundle
 from ..common.manifest import FILENAME, Manifest
 from ..errors import Failure
 from ..workspace import Handler
-from .architecture import check_own_model
+from ..workspace.bundle import build_bundle
+from .code.entry import check_entry, check_syntax
+from .code.habits import check_habits
+from .code.imports import check_imports
 from .contents import check_examples, check_file_names
-from .entry import check_entry, check_syntax
 from .finding import LABELS, Finding
-from .habits import check_habits
-from .imports import check_imports
-from .requirements import check_lock, check_requirements
-from .stack import check_stack
+from .model.architecture import check_own_model
+from .model.stack import check_stack
+from .packages.requirements import check_lock, check_requirements
 from .subject import Subject
 from .tokens import find_tokens, redact
 

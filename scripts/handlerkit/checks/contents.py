@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from .. import gateway
 from ..common.files import decode_text
+from ..container import request_rules
 from ..errors import Failure
-from ..request_file import parse_requests
+from ..workspace.request_file import parse_requests
 from .finding import Finding, Severity
 from .subject import Subject
 
@@ -45,7 +45,7 @@ def check_examples(subject: Subject) -> Iterator[Finding]:
             continue
         for line in lines:
             try:
-                gateway.admit(json.dumps(line.body).encode())
+                request_rules.admit(json.dumps(line.body).encode())
             except ValueError as error:
                 yield Finding.from_message("error", "example", f"{name}:{line.number}", error)
 

@@ -8,15 +8,15 @@ from functools import cached_property
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from ..bundle import Bundle
 from ..common import runtime
 from ..common.manifest import Manifest
 from ..container import CONTAINER
+from ..container.resolver import parse_pins
 from ..errors import Failure
-from ..lock import requirements
-from ..resolver import parse_pins
-from .import_graph import ImportGraph
-from .pip_file import PipFile, read_pip_file
+from ..workspace.bundle import Bundle
+from ..workspace.lock import requirements
+from .code.import_graph import ImportGraph
+from .packages.pip_file import PipFile, read_pip_file
 
 
 @dataclass

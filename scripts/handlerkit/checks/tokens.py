@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ..bundle import Bundle
+from ..workspace.bundle import Bundle
 from .finding import Finding
 
 TOKEN = re.compile(r"(?:hf_(?:oauth_)?|api_org_|gh[pousr]_)([A-Za-z0-9]{30,})|github_pat_(\w{60,})", re.ASCII)

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from .. import output
-from ..bundle import Bundle, build_bundle
 from ..errors import Failure
 from ..workspace import find_handler
+from ..workspace.bundle import Bundle, build_bundle
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

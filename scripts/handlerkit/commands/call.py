@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import TextIO
 
 from .. import output
-from ..attachments import Attachments, add_attachment_options
-from ..batch import Outcome, send_all
-from ..destination import add_destination_options, find_destination, is_url
+from ..call.attachments import Attachments, add_attachment_options
+from ..call.batch import Outcome, send_all
+from ..call.destination import add_destination_options, find_destination, is_url
+from ..call.journal import Journal
+from ..call.saved_audio import AudioSaver, add_save_option
+from ..call.sender import DEFAULT_TIMEOUT, DEFAULT_WAIT, Sender, Unavailable
 from ..errors import UsageError
-from ..journal import Journal
-from ..saved_audio import AudioSaver, add_save_option
-from ..sender import DEFAULT_TIMEOUT, DEFAULT_WAIT, Sender, Unavailable
 from ..workspace import find_handler
 
 MAX_CONCURRENCY = 256

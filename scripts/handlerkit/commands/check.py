@@ -6,7 +6,7 @@ from collections import Counter
 
 from .. import output
 from ..checks import Finding, check_handler, describe
-from ..checks.own_repo import find_repo
+from ..checks.model.own_repo import find_repo
 from ..common import env
 from ..common.fields import BOOLEANS
 from ..errors import UsageError

@@ -2,11 +2,11 @@
 
 import argparse
 
-from .. import output, reference
+from .. import output
 from ..common.files import read_text
 from ..errors import Failure
-from ..interface import describe
-from ..workspace import select_handlers
+from ..workspace import reference, select_handlers
+from ..workspace.interface import describe
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from .. import output
-from ..scaffold import init_workspace
+from ..workspace.scaffold import init_workspace
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

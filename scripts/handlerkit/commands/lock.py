@@ -4,10 +4,10 @@ import argparse
 
 from .. import output
 from ..common import runtime
+from ..container.resolver import parse_pins
 from ..errors import Failure
-from ..lock import make_lock
-from ..resolver import parse_pins
 from ..workspace import Handler, select_handlers
+from ..workspace.lock import make_lock
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,10 +4,10 @@ import argparse
 import os
 
 from .. import output
-from ..baseline import Baseline
 from ..common import runtime
-from ..environment import install_command
-from ..scaffold import new_handler, require_root
+from ..workspace.baseline import Baseline
+from ..workspace.environment import install_command
+from ..workspace.scaffold import new_handler, require_root
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

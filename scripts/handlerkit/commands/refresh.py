@@ -3,11 +3,11 @@
 import argparse
 
 from .. import output
-from ..baseline import Baseline
 from ..errors import Failure
-from ..refresh import CONFLICT, apply_refresh, plan_refresh
-from ..scaffold import require_root
 from ..workspace import PACKAGED_COMMON
+from ..workspace.baseline import Baseline
+from ..workspace.refresh import CONFLICT, apply_refresh, plan_refresh
+from ..workspace.scaffold import require_root
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,9 +3,10 @@
 import argparse
 
 from .. import output
-from ..attachments import Attachments, add_attachment_options
-from ..local import LocalEndpoint, RequestFailed
-from ..saved_audio import AudioSaver, add_save_option
+from ..call.attachments import Attachments, add_attachment_options
+from ..call.saved_audio import AudioSaver, add_save_option
+from ..errors import RequestFailed
+from ..local import LocalEndpoint
 from ..workspace import find_handler
 
 

@@ -10,9 +10,9 @@ import uvicorn
 
 from .. import output
 from ..errors import Failure, UsageError
-from ..host import Host
-from ..playground import playground_routes
-from ..server import create_app
+from ..local.playground import playground_routes
+from ..local.reloader import Host
+from ..local.routes import create_app
 from ..workspace import find_handler
 
 

@@ -3,7 +3,7 @@
 import argparse
 import math
 
-from ..endpoints import add_endpoint_options
+from ..hub.endpoints import add_endpoint_options
 from .run import Options
 
 DEFAULT_TIMEOUT = 1800.0

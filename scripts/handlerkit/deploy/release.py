@@ -9,11 +9,11 @@ from ..common import env, manifest
 from ..common.files import decode_text, read_text
 from ..errors import Failure
 from ..hub import Hub
+from ..hub.snapshot import Snapshot, differing
 from ..push.job import Job
 from ..push.protected import CARD, HIDDEN, protection
-from ..request_file import parse_requests
-from ..snapshot import Snapshot, differing
 from ..workspace import Handler
+from ..workspace.request_file import parse_requests
 from .record import VARIABLE
 from .settings import Settings
 

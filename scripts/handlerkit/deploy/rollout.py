@@ -10,14 +10,13 @@ from typing import Any
 from huggingface_hub import InferenceEndpoint
 
 from .. import output
+from ..call.sender import Sender, Unavailable
 from ..common.manifest import Hardware
-from ..endpoints import NEEDS_PERMISSION, get_endpoint
-from ..errors import Failure
+from ..errors import Failure, RequestFailed
 from ..hub import Hub
-from ..local import RequestFailed
+from ..hub.endpoints import NEEDS_PERMISSION, get_endpoint
+from ..hub.retry import Refused, Transient, retry
 from ..redact import redact
-from ..retry import Refused, Transient, retry
-from ..sender import Sender, Unavailable
 from .settings import Settings, mismatches
 
 RUNNING, ASLEEP, PAUSED = "running", "scaledToZero", "paused"

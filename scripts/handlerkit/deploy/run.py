@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .. import output
-from ..endpoints import connect, endpoint_address, find_endpoint
 from ..errors import Failure
 from ..hub import Hub, repo_name
+from ..hub.endpoints import connect, endpoint_address, find_endpoint
+from ..hub.snapshot import Snapshot
 from ..push.receipt import FILENAME as RECEIPT
-from ..snapshot import Snapshot
 from ..workspace import Handler
 from .change import Change
 from .record import previous_release

@@ -7,8 +7,8 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from .. import output
 from ..errors import Failure
 from ..hub import SIGN_IN
-from ..retry import PAUSES, Refused, Transient, once, pause, retry
-from ..snapshot import Snapshot, differing
+from ..hub.retry import PAUSES, Refused, Transient, once, pause, retry
+from ..hub.snapshot import Snapshot, differing
 from .job import Job
 from .message import commit_message, title_prefix
 from .plan import Plan

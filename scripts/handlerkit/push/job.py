@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..bundle import build_bundle
 from ..errors import Failure
 from ..hub import SIGN_IN, Hub
-from ..retry import Refused
-from ..snapshot import Snapshot
+from ..hub.retry import Refused
+from ..hub.snapshot import Snapshot
 from ..workspace import Handler
+from ..workspace.bundle import build_bundle
 from . import receipt
 from .plan import IGNORED, LFS, LargeFile, Plan, make_plan
 

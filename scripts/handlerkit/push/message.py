@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 from .. import __version__
-from ..bundle import Bundle
+from ..workspace.bundle import Bundle
 
 
 def title_prefix(handler: str) -> str:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from ..snapshot import RemoteFile, Snapshot
+from ..hub.snapshot import RemoteFile, Snapshot
 from .protected import CARD, HIDDEN, fold, is_plain_path, protection
 from .receipt import FILENAME, Receipt
 

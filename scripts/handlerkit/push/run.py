@@ -7,7 +7,7 @@ from .. import output
 from ..common.fields import nearest
 from ..errors import Failure
 from ..hub import Hub, Unreadable, repo_name
-from ..snapshot import Snapshot
+from ..hub.snapshot import Snapshot
 from ..workspace import Handler
 from .commit import commit
 from .job import Job, ReadOnly, covers

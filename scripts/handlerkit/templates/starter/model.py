@@ -1,13 +1,13 @@
 """The inference: from a prompt to token ids, and from new ids to a reply."""
 
 from pathlib import Path
-from typing import Any
 
 from common.endpoint import Reply
 from common.generate import Job, fit_context, generate
 from common.manifest import Manifest, Model
 from common.stack import load_stack
 from common.vocab import encode_text
+from interface import Request
 
 SLOT = "\ue000"  # Holds a text's place in the chat template. No template has this private-use character.
 
@@ -19,7 +19,7 @@ class Writer:
         config = self.model.config.get_text_config()
         self.context = getattr(config, "max_position_embeddings", None) or self.tokenizer.model_max_length
 
-    def prepare(self, request: Any) -> Job:
+    def prepare(self, request: Request) -> Job:
         turns = {"system": request.system_prompt} if request.system_prompt else {}
         turns["user"] = request.prompt
         ids = self._chat_ids(turns) if self.tokenizer.chat_template else self._plain_ids(turns)

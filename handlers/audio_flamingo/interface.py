@@ -1,0 +1,47 @@
+"""What the handler reads at start-up, and what a request may hold."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from common.env import ModelSettings
+from common.fields import field
+from common.media import MediaSettings
+from common.request import GenerationRequest
+
+DEFAULT_PROMPT = "Please describe the audio in detail."
+
+
+@dataclass(kw_only=True)
+class Settings(MediaSettings, ModelSettings):
+    max_audio_seconds: float = field(600.0, "Longest sound. The processor's own limit, 600 s, applies too.", gt=0)
+    af3_nv_default_mode: Literal["think", "single"] = field("think", "The mode of a request without `think_mode`.")
+    af3_nv_load_think: bool = field(True, "Offer think mode. Off, its adapter is not downloaded.")
+    af3_nv_load_single: bool = field(True, "Offer single mode.")
+    af3_nv_model_repo_id: str | None = field(
+        None, "An older name for `BASE_MODEL`. `nvidia/audio-flamingo-3` means its `-hf` checkpoint."
+    )
+    af3_nv_model_repo_type: Literal["model", "dataset", "space"] | None = field(
+        None, "The kind of Hub repo that holds the model. Unset: endpoint.toml's."
+    )
+    af3_nv_code_repo_id: str | None = field(None, "Ignored: no code is downloaded.")
+    af3_nv_code_repo_type: str | None = field(None, "Ignored: no code is downloaded.")
+
+    def __post_init__(self) -> None:
+        if not (self.af3_nv_load_think or self.af3_nv_load_single):
+            raise ValueError("AF3_NV_LOAD_THINK and AF3_NV_LOAD_SINGLE are both off, so no mode is left. Turn one on.")
+
+
+@dataclass(kw_only=True)
+class Request(GenerationRequest):
+    ignored: ClassVar = ("sample_rate", "model_id")
+
+    audio_base64: Any = field(help="The sound file, as base64.", media="audio", bare=True)
+    prompt: str = field(DEFAULT_PROMPT, "The question. A blank one means the default.")
+    think_mode: bool | None = field(None, "True for think mode, false for single. Unset: `AF3_NV_DEFAULT_MODE`.")
+    reason: bool = field(True, "In think mode, ask the model to reason before it answers.")
+    truncate: bool = field(False, "Cut a sound that is over the limit, instead of refusing it.")
+    max_new_tokens: int = 2048
+    temperature: float = 0.2
+
+    def __post_init__(self) -> None:
+        self.prompt = self.prompt.strip() or DEFAULT_PROMPT

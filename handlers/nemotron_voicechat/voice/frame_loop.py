@@ -1,0 +1,139 @@
+"""The frame loop: every 80 ms the LLM hears a frame and writes a text id and a function id, and the voice follows."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from transformers import DynamicCache, RepetitionPenaltyLogitsProcessor, TopPLogitsWarper
+
+from channel_projector import Samples
+from common.request import GenerationRequest
+
+from .config import VoiceConfig
+from .hearing import Hearing
+from .speech import Speech, Voice
+from .turn_taking import Floor
+from .vocabulary import Vocabulary
+
+PROMPT_BLOCK = 512  # Bounds the memory that a long prompt takes.
+GREEDY_BELOW = 1e-5
+
+Stop = Literal["turn", "call", "frame_limit", "token_limit", "time_limit"]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The loaded model. Exchanges only read it."""
+
+    config: VoiceConfig
+    vocabulary: Vocabulary
+    hearing: Hearing
+    stt: Any  # The LLM, its embeddings and its two heads.
+    voice: Voice
+
+
+class Exchange:
+    """One conversation's state. `run` goes on to the next stop, and after a call `answer` queues the result."""
+
+    @torch.inference_mode()
+    def __init__(
+        self, parts: Parts, request: GenerationRequest, prompt: Sequence[int], sound: Samples, seed: int, *, speak: bool
+    ) -> None:
+        self.parts, self.request, self.prompt, self.seed = parts, request, prompt, seed
+        self.ids, self.device = parts.vocabulary.ids, parts.stt.lm_head.weight.device
+        self.text_ids: list[int] = []
+        self.function_ids: list[int] = []
+        self.audio: list[Samples] = []  # One item a frame, if it speaks.
+        self.written = 0  # Words and tokens of calls, leaving out those replayed.
+        self._heard, self._recording_ends = parts.hearing.frames(sound), parts.hearing.count_frames(len(sound))
+        self._cache = DynamicCache(config=parts.stt.llm.config)
+        self._speech = Speech(parts.voice, seed) if speak else None
+        self._floor, self._words, self._result_ends = Floor(self.ids), set[int](), 0
+        self._replaying: deque[tuple[int, int]] = deque()
+        self._result: deque[int] = deque()
+
+    def replay(self, text_ids: Sequence[int], function_ids: Sequence[int]) -> None:
+        """Queue an earlier request's frames. They take the same steps again, so the state is the same to the bit."""
+        self._replaying.extend(zip(text_ids, function_ids, strict=True))
+
+    def answer(self, result: Sequence[int]) -> None:
+        self._result.extend(result)
+        self._result_ends = len(self.text_ids) + len(self._replaying) + len(self._result)
+
+    @torch.inference_mode()
+    def run(self, frame_limit: int) -> Stop:
+        if not self.text_ids:
+            self._read_prompt()
+        while len(self.text_ids) < frame_limit:
+            if self._out_of_time():
+                return "time_limit"
+            given = bool(self._replaying or self._result)
+            self._step()
+            if given:
+                continue
+            if self._floor.call_ended:
+                return "call"
+            if self._floor.answered(max(self._recording_ends, self._result_ends), self._result_ends):
+                return "turn"
+            if self.written >= self.request.max_new_tokens:
+                return "token_limit"
+        return "frame_limit"
+
+    def _read_prompt(self) -> None:
+        """The prompt's tokens stand in for audio, with both channels at pad."""
+        for block in torch.tensor(self.prompt, device=self.device).split(PROMPT_BLOCK):
+            if self._out_of_time():
+                return
+            self._think(self.parts.stt.embed_tokens(block), self.ids.pad, self.ids.pad)
+        for _ in self.prompt[1:]:  # In NeMo the voice, too, lives through the prompt, from its second position on.
+            if self._speech is None or self._out_of_time():
+                return
+            self._speech.skip(self.ids.pad)
+
+    def _step(self) -> None:
+        last = (self.text_ids[-1], self.function_ids[-1]) if self.text_ids else (self.ids.pad, self.ids.pad)
+        hidden = self._think(next(self._heard)[None], *last)
+        if self._replaying:
+            text_id, function_id = self._replaying.popleft()
+        elif self._result:
+            text_id, function_id = self.ids.pad, self._result.popleft()
+        else:
+            text_id, function_id = self._choose_text(hidden), int(self.parts.stt.function_head(hidden).argmax())
+            self.written += self._is_word(text_id) + (self._floor.in_call and self._is_word(function_id))
+        if self._is_word(text_id):
+            self._words.add(text_id)
+        self._floor.advance(text_id, function_id, is_word=self._is_word(text_id))
+        self.text_ids.append(text_id)
+        self.function_ids.append(function_id)
+        if self._speech:
+            self.audio.append(self._speech.say(text_id))
+
+    def _think(self, heard: torch.Tensor, text_id: int, function_id: int) -> torch.Tensor:
+        stt, weight = self.parts.stt, self.parts.config.channel_weight
+        text, function = stt.embed_tokens.weight[text_id], stt.embed_tokens.weight[function_id]
+        fused = weight("user") * heard.to(text.dtype) + weight("text") * text + weight("function") * function
+        return stt.llm(inputs_embeds=fused[None], past_key_values=self._cache, use_cache=True).last_hidden_state[:, -1]
+
+    def _choose_text(self, hidden: torch.Tensor) -> int:
+        request, scores = self.request, self.parts.stt.lm_head(hidden).float()
+        for role in ("pad", "bos", "eos"):
+            if boost := self.parts.config.boost(role):
+                scores[0, getattr(self.ids, role)] += boost
+        if request.repetition_penalty != 1 and self._words:  # Not on the pad, or the model could never fall silent.
+            words = torch.tensor([list(self._words)], device=self.device)
+            scores = RepetitionPenaltyLogitsProcessor(request.repetition_penalty)(words, scores)
+        if request.temperature < GREEDY_BELOW:
+            return int(scores.argmax())
+        scores = TopPLogitsWarper(request.top_p)(None, scores / request.temperature)
+        # Seeded anew each frame, so that replayed frames need no draws.
+        generator = torch.Generator(self.device).manual_seed(hash((self.seed, len(self.text_ids))))
+        return int(torch.multinomial(scores.softmax(-1), 1, generator=generator))
+
+    def _is_word(self, token: int) -> bool:
+        return bool(self.parts.vocabulary.token_bytes(token))
+
+    def _out_of_time(self) -> bool:
+        return time.monotonic() >= self.request.deadline

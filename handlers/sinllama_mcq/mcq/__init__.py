@@ -1,0 +1,1 @@
+"""sinllama_mcq's helpers: the prompt, a question's text and grammar, and faster decoding."""

@@ -1,0 +1,34 @@
+"""What the handler reads at start-up, and what a request may hold."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from common.env import ModelSettings
+from common.fields import field
+from common.request import GenerationRequest
+from t5.prompting import SYSTEM_PROMPT
+
+
+@dataclass(kw_only=True)
+class Settings(ModelSettings):
+    max_input_tokens: int = field(512, "Most tokens that the model reads.", ge=16)
+    precision: Literal["int8", "exact"] = field(
+        "int8", "`exact` gives float32's answers, at about two thirds of the speed."
+    )
+    engine: Literal["auto", "torch"] = field("auto", "`auto` is ONNX Runtime for a T5 on a CPU, else torch in float32.")
+
+
+@dataclass(kw_only=True)
+class Request(GenerationRequest):
+    context: str | list[str] = field("", "The text to answer from, or a list of documents.")
+    question: str | None = field(None, "The question. It is never cut.", aliases=("query",))
+    system_prompt: str = field(SYSTEM_PROMPT, "Stands between the context and the question. It is never cut.")
+    fields: dict[str, Any] | list[Any] | None = field(
+        None,
+        'Values to extract, in place of a question: `{"age": "integer"}`, or `{"age": {"type": "integer", '
+        '"description": "in years"}}`. The types are `string`, `integer`, `number` and `boolean`.',
+    )
+    prompt: str | None = field(None, "A whole prompt, in place of the fields above.", bare=True)
+    max_new_tokens: int = 128
+    repetition_penalty: float = 1.05
+    no_repeat_ngram_size: int = field(0, "Never repeat a run of this many tokens; 0 is off. It can alter codes.", ge=0)

@@ -1,0 +1,1 @@
+"""teapot's helpers: prompts, answers, and T5 on ONNX Runtime."""

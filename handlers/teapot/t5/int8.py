@@ -1,0 +1,47 @@
+"""Linear layers on integer kernels: weights have a scale a row, and activations a scale a token."""
+
+import math
+
+import numpy as np
+import torch
+
+from .graph import GraphWriter, Value
+
+ROTATED_BLOCK = 16
+
+
+def linears(add: GraphWriter, hidden: Value, weights: list[torch.Tensor]) -> list[Value]:
+    """`hidden @ weight.T` for each weight. A token's result does not depend on the others in its batch."""
+    largest = add("Max", add("ReduceMax", add("Abs", hidden), axes=[-1]), np.float32(1e-12))
+    step, zero = np.float32(1 / 127), np.uint8(128)
+    levels = add("QuantizeLinear", add("Div", hidden, largest), step, zero)
+    return [
+        add("Mul", add("MatMulIntegerToFloat", levels, integers.T, step, scales, zero), largest)
+        for integers, scales in map(quantize, weights)
+    ]
+
+
+def rotate(add: GraphWriter, hidden: Value, weights: list[torch.Tensor]) -> tuple[Value, list[torch.Tensor]]:
+    """Operands with the same product, in which a huge channel is spread over its block and no longer sets the scale."""
+    width = weights[0].shape[1]
+    rotation = _hadamard(math.gcd(ROTATED_BLOCK, width))
+    blocks = add("MatMul", add("Reshape", hidden, [-1, len(rotation)]), rotation)
+    rotated = [(weight.reshape(-1, len(rotation)) @ rotation).reshape(-1, width) for weight in weights]
+    return add("Reshape", blocks, add("Shape", hidden)), rotated
+
+
+def quantize(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The levels and each row's scale. Without VNNI, x86 adds neighbouring products in 16 bits, and would clip them.
+
+    So the scale also keeps each pair's sum within 128, which times an activation of 255 still fits.
+    """
+    pairs = weight[:, :-1:2] + weight[:, 1::2]
+    scales = torch.cat([weight, pairs], 1).abs_().amax(1).clamp_min(1e-12) / 127
+    return (weight / scales[:, None]).round_().to(torch.int8), scales
+
+
+def _hadamard(size: int) -> torch.Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+    return matrix / math.sqrt(size)

@@ -1,0 +1,48 @@
+"""What the handler reads at start-up, and what a request may hold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from common.env import ModelSettings
+from common.fields import field
+from common.manifest import Quantization
+from common.media import ImageSettings
+from common.request import GenerationRequest
+
+
+@dataclass(kw_only=True)
+class Settings(ImageSettings, ModelSettings):
+    quantization: Quantization | None = field(
+        None,
+        "bitsandbytes. Unset: endpoint.toml's, which is `auto`: 4-bit NF4 on a GPU, none on a CPU. "
+        "A checkpoint that is already quantised loads as it is.",
+    )
+    max_images: int = field(16, "Most images in one item.", ge=1)
+    shrink_megapixels: float = field(4.2, "A larger image is scaled down to this for the model.", ge=0.001, le=1e6)
+    image_splitting: bool = field(True, "Let SmolVLM and Idefics read an image in tiles: more detail, more time.")
+
+
+@dataclass(kw_only=True)
+class Request(GenerationRequest):
+    ignored: ClassVar = ("inputs",)  # See `bare_field`.
+
+    image: Any = field(None, "The image.", media="image", bare=True)
+    images: list[Any] | None = field(None, "Several images, in order.", media="image")
+    text: str | None = field(
+        None, "The question. Unset or blank: `Describe the image.`", aliases=("question", "prompt")
+    )
+    messages: list[Any] | None = field(
+        None, "A conversation in the OpenAI chat form, with images as data URLs.", media="embedded"
+    )
+    temperature: float = 0.7
+    min_p: float = field(
+        0.1, "Sample only tokens at least this fraction as likely as the best.", ge=0, le=1, env="MIN_P"
+    )
+
+    @classmethod
+    def bare_field(cls, value: Any, others: Mapping[str, Any]) -> str:
+        """Beside images at the top level, text in `inputs` is the question, or is there only to get past the server."""
+        if isinstance(value, str) and any(others.get(name) is not None for name in ("image", "images", "messages")):
+            return "text" if value.strip() else "inputs"
+        return "image"

@@ -1,0 +1,1 @@
+"""Sending requests to an endpoint, and keeping the replies."""

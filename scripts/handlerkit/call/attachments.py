@@ -1,0 +1,150 @@
+"""`--image` and `--audio`, which `run` and `call` share, so that nobody types base64."""
+
+import argparse
+import base64
+import hashlib
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from .. import output
+from ..container import request_rules
+from ..errors import UsageError
+from ..workspace import Handler
+from ..workspace.interface import describe
+from ..workspace.request_file import Line, read_requests
+
+# Where files go when the handler's own fields cannot be known: the field for one file, and that for several.
+USUAL_FIELDS: dict[str, dict[str, Any]] = {
+    "image": {"image": {}, "images": {"type": "array"}},
+    "audio": {"audio_base64": {}},
+}
+SIGNATURES = {
+    rb"\x89PNG": "image/png",
+    rb"\xff\xd8\xff": "image/jpeg",
+    rb"GIF8": "image/gif",
+    rb"RIFF....WEBP": "image/webp",
+    rb"RIFF....WAVE": "audio/wav",
+    rb"fLaC": "audio/flac",
+    rb"OggS": "audio/ogg",
+    rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]": "audio/mpeg",
+    rb"\x1a\x45\xdf\xa3": "audio/webm",
+    rb"....ftypM4A": "audio/m4a",
+}
+NO_BODY = object()  # The request is the file itself.
+
+
+def add_attachment_options(parser: argparse.ArgumentParser) -> None:
+    for kind, more in (("image", "; repeat it for several"), ("audio", "")):
+        summary = f"send this {kind} with every request{more}"
+        parser.add_argument(f"--{kind}", metavar="FILE", type=Path, action="append", default=[], help=summary)
+
+
+def content_type(data: bytes) -> str | None:
+    return next((name for signature, name in SIGNATURES.items() if re.match(signature, data, re.DOTALL)), None)
+
+
+class Attachments:
+    """The files that go into every request, in place of any media of their kind that it has."""
+
+    def __init__(self, images: list[Path], audio: list[Path], handler: Handler | None = None) -> None:
+        self._handler = handler
+        self._files = {
+            kind: [_read(path) for path in paths] for kind, paths in (("image", images), ("audio", audio)) if paths
+        }
+        self._interface = describe(handler) if handler and self._files else None
+        self._declared: dict[str, Any] = self._interface["request"]["properties"] if self._interface else {}
+        self._fields: dict[str, Any] = {}
+        self._replaced: set[str] = set()
+        for kind, files in self._files.items():
+            self._place(kind, [base64.b64encode(data).decode() for data in files])
+        self._digest = hashlib.sha256(json.dumps(self._fields).encode()).digest()
+
+    def requests(self, source: str | None) -> list[Line]:
+        """Those in the file `source`; else the handler's first example; else the attached files alone."""
+        if source is not None:
+            return read_requests(source)
+        if self._handler and self._handler.examples:
+            if self._files:
+                output.note(f"The rest of the request is {self._handler.examples[0].name}. Give a FILE to change it.")
+            return read_requests(self._handler.examples[0])
+        if self._files:
+            alone = sum(map(len, self._files.values())) == 1 and not self._interface
+            return [Line(1, NO_BODY if alone else {"inputs": {}})]
+        lack = f"{self._handler.name} has no examples/*.json" if self._handler else "There is nothing to send"
+        raise UsageError(f"{lack}. Give a request file, or - for standard input.")
+
+    def encode(self, body: Any) -> tuple[bytes, str]:
+        """The bytes to post, and their content type."""
+        if body is NO_BODY:
+            [(kind, [data])] = self._files.items()
+            return data, content_type(data) or f"{kind}/x-{kind}"
+        return json.dumps(self._attach(body) if self._fields else body).encode(), request_rules.JSON
+
+    def fingerprint(self, body: Any) -> str:
+        """Equal for requests that say the same, however their file was laid out."""
+        text = "" if body is NO_BODY else json.dumps(body)
+        return hashlib.sha256(self._digest + text.encode()).hexdigest()[:32]
+
+    def _place(self, kind: str, values: list[str]) -> None:
+        fields = USUAL_FIELDS[kind]
+        if self._interface:
+            fields = {name: field for name, field in self._declared.items() if field.get("x-media") == kind}
+        if not fields:
+            raise UsageError(f"The handler declares no {kind} field. Leave out --{kind}.")
+        types = {name: [each.get("type") for each in field.get("anyOf", [field])] for name, field in fields.items()}
+        single = [name for name in fields if types[name] != ["array"]]
+        several = [name for name in fields if "array" in types[name]]
+        if len(values) == 1 and single:
+            self._fields[single[0]] = values[0]
+        elif several:
+            self._fields[several[0]] = values
+        else:
+            raise UsageError(f"--{kind} was given {len(values)} times, but a request takes one such file. Give one.")
+        self._replaced |= {*fields, *(alias for field in fields.values() for alias in field.get("x-aliases", []))}
+
+    def _attach(self, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body  # The server refuses it, and says why.
+        body = _without(body, self._replaced)
+        if isinstance(body.get("parameters"), dict):
+            body["parameters"] = _without(body["parameters"], self._replaced)
+        inputs = {} if body.get("inputs") is None else body["inputs"]
+        items = [self._attach_to_item(item) for item in (inputs if isinstance(inputs, list) else [inputs])]
+        if not all(isinstance(item, dict) for item in items):
+            body |= self._fields  # Bare text has no place for them, but the top level serves every item.
+        return body | {"inputs": items if isinstance(inputs, list) else items[0]}
+
+    def _attach_to_item(self, item: Any) -> Any:
+        if isinstance(item, dict):
+            return _without(item, self._replaced) | self._fields
+        if isinstance(item, str) and (found := content_type(decode_base64(item))):
+            return self._fields if found.split("/")[0] in self._files else item
+        # Where a bare `inputs` would be taken for the file, text beside a file can only be the question.
+        if any(self._declared.get(name, {}).get("x-bare") for name in self._replaced):
+            return next(({name: item} | self._fields for name in ("text", "prompt") if name in self._declared), item)
+        return item
+
+
+def decode_base64(text: str) -> bytes:
+    """The bytes of base64 or of a data URL; none if it is neither."""
+    try:
+        return base64.b64decode(re.sub(r"^data:[^,]*,|\s", "", text), validate=True)
+    except ValueError:
+        return b""
+
+
+def _read(path: Path) -> bytes:
+    try:
+        data = path.expanduser().read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Give the path of a file.") from None
+    if not data:
+        raise UsageError(f"{path} is empty. Give a file that holds an image or audio.")
+    return data
+
+
+def _without(fields: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in names}

@@ -1,0 +1,55 @@
+"""`--save-audio`: the audio in replies, written to files."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import output
+from ..errors import UsageError
+from .attachments import content_type, decode_base64
+
+AUDIO_KEYS = ("audio_base64", "audio")
+
+
+def add_save_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--save-audio", metavar="PATH", help="write returned audio to this file or folder")
+
+
+class AudioSaver:
+    """Names each file after its request's line and its place in the batch, where there are several."""
+
+    def __init__(self, path: str | None, *, many_lines: bool, keep: Sequence[Path] = ()) -> None:
+        self._path, self._many_lines, self._saved = None, many_lines, False
+        if path is None:
+            return
+        self._path = Path(path).expanduser()
+        if path.endswith(("/", os.sep)) or self._path.is_dir():
+            self._path /= "reply"
+        if self._path.exists() and any(self._path.samefile(each) for each in keep):
+            raise UsageError(f"--save-audio would overwrite the input {self._path}. Choose another name.")
+        self._path.parent.mkdir(parents=True, exist_ok=True)  # Now, so that a bad path costs no request.
+
+    def __call__(self, reply: Any, line_number: int) -> Any:
+        """The reply, with `audio_file` in place of its audio."""
+        tag = f"-{line_number}" if self._many_lines else ""
+        if not isinstance(reply, list):
+            return self._save(reply, tag)
+        return [self._save(item, tag + (f"-{index}" if len(reply) > 1 else "")) for index, item in enumerate(reply)]
+
+    def warn_if_unused(self) -> None:
+        if self._path and not self._saved:
+            output.note(f"warning: no reply had base64 in {' or '.join(AUDIO_KEYS)}, so no audio was saved.")
+
+    def _save(self, item: Any, tag: str) -> Any:
+        if self._path is None or not isinstance(item, dict):
+            return item
+        for key in AUDIO_KEYS:
+            if isinstance(item.get(key), str) and (data := decode_base64(item[key])):
+                kind = (content_type(data) or "audio/bin").split("/")[1].replace("mpeg", "mp3")
+                path = self._path.with_name(self._path.stem + tag + (self._path.suffix or f".{kind}"))
+                path.write_bytes(data)
+                self._saved = True
+                return {name: value for name, value in item.items() if name != key} | {"audio_file": str(path)}
+        return item

@@ -1,0 +1,133 @@
+"""Requests to an endpoint's URL, with bounded waiting while it wakes."""
+
+import json
+import math
+import re
+import threading
+import time
+from typing import Any, Self
+
+import httpx2
+
+from .. import output
+from ..container import request_rules
+from ..errors import Failure, RequestFailed
+from ..hub.urls import origin, parse_url
+
+DEFAULT_WAIT = 600.0
+DEFAULT_TIMEOUT = 600.0
+NOT_READY = (429, 502, 503)
+CONNECTION_TRIES = 3
+MAX_REDIRECTS = 5
+LONGEST_PAUSE = 5.0
+PAUSED = re.compile(r"endpoint is paused", re.IGNORECASE)
+
+
+class Unavailable(Failure):
+    """The fault is not the request's, so the next one would fail too."""
+
+
+class Sender:
+    """Call it with a request body, from any number of threads.
+
+    `token` goes to the scheme, host and port of `url` and nowhere else. An endpoint that is asleep or busy is given
+    `wait` seconds to take a request, and then `timeout` seconds to answer it.
+    """
+
+    def __init__(
+        self, url: str, *, token: str | None = None, wait: float = DEFAULT_WAIT, timeout: float = DEFAULT_TIMEOUT
+    ) -> None:
+        self._url, self._token, self._wait, self._timeout = parse_url(url), token, wait, timeout
+        self._name = origin(self._url)  # For messages: the rest of a URL may hold a password or a key.
+        self._client = httpx2.Client(limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None))
+        self._announced, self._closed = threading.Lock(), threading.Event()
+
+    def __call__(self, body: Any) -> Any:
+        return self.post(json.dumps(body).encode(), request_rules.JSON)
+
+    def post(self, content: bytes, content_type: str) -> Any:
+        """The reply. Raises RequestFailed if this request was refused, and Unavailable if any would be."""
+        deadline, pause = time.monotonic() + self._wait, 0.25
+        while True:
+            response = self._follow(content, content_type, max(0.0, deadline - time.monotonic()))
+            if response.is_error and PAUSED.search(response.text):
+                raise Unavailable(f"{self._name} is paused, and requests do not wake it. Resume it, or deploy again.")
+            if response.status_code not in NOT_READY:
+                return self._reply(response)
+            if (left := deadline - time.monotonic()) <= 0:
+                raise Unavailable(
+                    f"{self._name} was not ready after {self._wait:g} s ({_describe(response)}). "
+                    "Read the endpoint's logs, or give it longer."
+                )
+            if self._announced.acquire(blocking=False):
+                output.note(f"Waiting up to {self._wait:g} s for {self._name} to wake ({_describe(response)})")
+            if self._closed.wait(min(pause, left)):
+                raise Unavailable("The request was cancelled.")
+            pause = min(pause * 2, LONGEST_PAUSE)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _follow(self, content: bytes, content_type: str, wait: float) -> httpx2.Response:
+        url = self._url
+        for _ in range(MAX_REDIRECTS + 1):
+            response = self._send(url, content, content_type, wait)
+            # The other redirects ask for a GET, which would drop the request and reach the health route.
+            if response.status_code not in (307, 308) or response.next_request is None:
+                return response
+            url = response.next_request.url
+        raise Unavailable(f"{self._name} redirected more than {MAX_REDIRECTS} times. Give the endpoint's own URL.")
+
+    def _send(self, url: httpx2.URL, content: bytes, content_type: str, wait: float) -> httpx2.Response:
+        headers = {"Content-Type": content_type, "Accept": request_rules.JSON}
+        if wait:
+            headers["X-Scale-Up-Timeout"] = str(math.ceil(wait))  # The platform's proxy holds the request that long.
+        if self._token and origin(url) == self._name:
+            headers["Authorization"] = f"Bearer {self._token}"
+        timeout = httpx2.Timeout(wait + self._timeout, connect=10)
+        for attempt in range(CONNECTION_TRIES):  # Handlers keep no state, so sending again is safe.
+            time.sleep(attempt / 2)
+            try:
+                return self._client.post(url, content=content, headers=headers, timeout=timeout)
+            except httpx2.ReadTimeout:
+                raise Unavailable(
+                    f"{self._name} gave no answer in {wait + self._timeout:.0f} s. Send less work, or give it longer."
+                ) from None
+            except httpx2.LocalProtocolError:  # Its message would quote the header.
+                raise Unavailable("The token cannot be sent in a header. Remove any line break from it.") from None
+            except httpx2.RequestError as error:
+                cause = str(error) or type(error).__name__
+        raise Unavailable(f"Cannot reach {origin(url)}: {cause}. Check the URL, and that the server is running.")
+
+    def _reply(self, response: httpx2.Response) -> Any:
+        status, problem = response.status_code, f"{self._name} answered {_describe(response)}."
+        if response.is_success:
+            try:
+                return response.json()
+            except ValueError:
+                raise Unavailable(f"{problem} That is not JSON, so check that the URL is an endpoint's.") from None
+        if status in (401, 403):
+            fix = "Use a token that may call it." if self._token else "The Hub token goes only to your own endpoints."
+            raise Unavailable(f"{problem} {fix}")
+        if status < 400 or status in (404, 405):
+            moved = f" It points to {origin(response.next_request.url)}." if response.next_request else ""
+            raise Unavailable(f"{problem}{moved} Check the URL.")
+        raise RequestFailed(_message(response) if status == 400 else _describe(response))
+
+
+def _message(response: httpx2.Response) -> str:
+    try:
+        return str(response.json()["error"])
+    except (ValueError, LookupError, TypeError):
+        return " ".join(response.text[:200].split()) or response.reason_phrase
+
+
+def _describe(response: httpx2.Response) -> str:
+    return f"HTTP {response.status_code}: {_message(response)}"

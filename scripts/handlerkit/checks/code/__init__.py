@@ -1,0 +1,1 @@
+"""Checks of the handler's Python, read without running it."""

@@ -1,0 +1,115 @@
+"""Whether the server can load handler.py, construct `EndpointHandler(path)` and call it."""
+
+import ast
+from collections.abc import Iterator
+
+from ...container import CONTAINER
+from ..finding import Finding, Severity
+from ..subject import Subject
+from .import_graph import ENTRY, Import, children
+
+CLASS = "EndpointHandler"
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+METHODS = {"__init__": 'def __init__(self, path: str = "")', "__call__": "def __call__(self, data)"}
+PASSED = {"__init__": "the model's path", "__call__": "the request"}
+
+
+def check_syntax(subject: Subject) -> Iterator[Finding]:
+    for name, error in subject.parsed.items():
+        if isinstance(error, SyntaxError):
+            severity: Severity = "error" if name in subject.graph.reached else "warning"
+            place = f"{name}:{error.lineno}" if error.lineno else name
+            problem = f"Python {CONTAINER.python} finds a syntax error: {error.msg}."
+            wide = b"\0" in subject.bundle.files[name].read_bytes() or "utf-8" in str(error.msg).lower()
+            yield Finding(severity, "syntax", place, problem, "Save it as UTF-8." if wide else "Correct that line.")
+
+
+def check_entry(subject: Subject) -> Iterator[Finding]:
+    if ENTRY not in subject.bundle.files:
+        near = next((name for name in subject.parsed if name.lower().endswith(ENTRY)), None)
+        fix = f"Move {near} to {ENTRY}, at the top of the folder." if near else f"Add one that defines {CLASS}."
+        yield Finding("error", "entry", ENTRY, f"There is no {ENTRY}.", fix)
+    if ENTRY not in subject.trees:
+        return
+    tree = subject.trees[ENTRY]
+    if _binding(tree, CLASS) is None:
+        classes = [node.name for node in tree.body if isinstance(node, ast.ClassDef)]
+        fix = f"Rename the class {classes[-1]} to {CLASS}." if classes else "Add that class, at the top level."
+        yield Finding("error", "entry", ENTRY, f"It defines no {CLASS}, which is the name that the server loads.", fix)
+        return
+    lineage = list(_lineage(subject, ENTRY, CLASS, set()))
+    for method in METHODS:
+        yield from _check_method(lineage, method)
+    imported = {name for each in subject.graph.imports if each.file == ENTRY for name in (each.module, *each.names)}
+    if {"__future__", "annotations", "dataclasses"} <= imported:
+        problem = "A dataclass under `from __future__ import annotations` crashes hf-serve, the server's successor."
+        yield Finding("warning", "entry", ENTRY, problem, "Remove that import from handler.py.")
+
+
+def _check_method(lineage: list[tuple[str, ast.ClassDef] | None], method: str) -> Iterator[Finding]:
+    fix = f"Write `{METHODS[method]}`."
+    for ancestor in lineage:
+        if ancestor is None:
+            return
+        file, cls = ancestor
+        node = _binding(cls, method)
+        if isinstance(node, Function) and not node.decorator_list:
+            place = f"{file}:{node.lineno}"
+            if isinstance(node, ast.AsyncFunctionDef):
+                yield Finding("error", "entry", place, f"{method} is async, but the server does not await it.", fix)
+            elif not _takes_one_argument(node.args):
+                problem = f"{method}({ast.unparse(node.args)}) cannot be called with {PASSED[method]} alone."
+                yield Finding("error", "entry", place, problem, f"{fix} Give any other argument a default.")
+        if node or cls.decorator_list:
+            return
+    assert lineage[0]
+    file, cls = lineage[0]
+    yield Finding("error", "entry", f"{file}:{cls.lineno}", f"{CLASS} has no {method} to take {PASSED[method]}.", fix)
+
+
+def _takes_one_argument(arguments: ast.arguments) -> bool:
+    positional = len(arguments.posonlyargs) + len(arguments.args)  # With `self`.
+    enough = positional >= 2 or arguments.vararg is not None
+    return enough and positional - len(arguments.defaults) <= 2 and None not in arguments.kw_defaults
+
+
+def _lineage(
+    subject: Subject, file: str, name: str, seen: set[tuple[str, str]]
+) -> Iterator[tuple[str, ast.ClassDef] | None]:
+    """A class and its bases, each with its file. None stands for one whose source is not in the bundle."""
+    node = _binding(subject.trees[file], name) if file in subject.trees and (file, name) not in seen else None
+    seen.add((file, name))
+    if isinstance(node, ast.ClassDef):
+        yield file, node
+        for written in node.bases:
+            base = ast.unparse(written).partition("[")[0]  # Without its type arguments.
+            if base not in ("object", "ABC", "abc.ABC"):
+                yield from _lineage(subject, file, base, seen)
+    elif isinstance(node, ast.ImportFrom):
+        path = subject.graph.locate(Import(file, module=node.module or "", level=node.level))
+        original = next((alias.name for alias in node.names if alias.asname == name), name)
+        yield from _lineage(subject, subject.graph.source(path or "") or "", original, seen)
+    else:
+        yield None
+
+
+def _binding(scope: ast.Module | ast.ClassDef, name: str) -> ast.AST | None:
+    """The last node that gives a name its value in a module or class; failing that, an `import *`."""
+    found: ast.AST | None = None
+    star: ast.AST | None = None
+    for node in _in_scope(scope):
+        if isinstance(node, ast.ImportFrom):
+            names = [alias.asname or alias.name for alias in node.names]
+            found, star = node if name in names else found, node if "*" in names else star
+        elif isinstance(node, ast.Name):
+            found = node if node.id == name and isinstance(node.ctx, ast.Store) else found
+        elif isinstance(node, Function | ast.ClassDef) and node.name == name:
+            found = node
+    return found or star
+
+
+def _in_scope(node: ast.AST) -> Iterator[ast.AST]:
+    for child in children(node):
+        yield child
+        if not isinstance(child, Function | ast.ClassDef):
+            yield from _in_scope(child)

@@ -1,0 +1,1 @@
+"""Checks of the model stack, from configs and headers alone."""

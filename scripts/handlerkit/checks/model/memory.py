@@ -1,0 +1,40 @@
+"""An estimate of the memory that a stack's weights take, against the manifest's hardware."""
+
+import math
+from collections.abc import Iterator
+
+from ...common.manifest import Manifest
+from ..finding import Finding
+from .fit import LAYER
+from .headers import Shapes
+
+BYTES_PER_WEIGHT = {"4bit": 0.5625, "8bit": 1.0}  # NF4 keeps a float32 scale for every 64 weights.
+NOT_QUANTIZED = ("visual", "vision_", "audio_tower", "connector", "multi_modal_projector")
+HEADROOM = 0.85  # The rest is for activations and the cache of keys and values.
+FIX = "Choose larger hardware and set hardware.memory_gb to match, or set model.quantization or a 16-bit model.dtype."
+
+
+def check_memory(manifest: Manifest, base: Shapes, attached: int, bits: str) -> Iterator[Finding]:
+    """`attached` counts the weights of adapters that stay unmerged, and `bits` is the quantisation in effect."""
+    assert manifest.model
+    dtype, limit = manifest.model.dtype, manifest.hardware.memory_gb
+    width = 4 if dtype == "float32" or (dtype == "auto" and manifest.hardware.accelerator == "cpu") else 2
+
+    def size(key: str, shape: tuple[int, ...]) -> float:
+        linear = len(shape) == 2 and LAYER.search(f".{key}") and not any(part in key for part in NOT_QUANTIZED)
+        return math.prod(shape) * (BYTES_PER_WEIGHT.get(bits, width) if linear else width)
+
+    needed = (sum(size(key, shape) for key, shape in base.items()) + attached * 4) / 1e9
+    form = f"{width * 8}-bit floats" if bits == "none" else bits
+    amount = f"{needed:,.1f} GB" if needed >= 1 else f"{math.ceil(needed * 1000)} MB"
+    estimate = f"The weights take about {amount} in {form}"
+    if limit is None:
+        fix = "Set hardware.memory_gb."
+        yield Finding("unchecked", "memory", "endpoint.toml", f"{estimate}, and the hardware's memory is unknown.", fix)
+    elif needed > limit:
+        yield Finding("error", "memory", "endpoint.toml", f"{estimate}, but the hardware has {limit:g} GB.", FIX)
+    elif needed > limit * HEADROOM:
+        problem = f"{estimate}, which leaves little of the hardware's {limit:g} GB for requests."
+        yield Finding("warning", "memory", "endpoint.toml", problem, FIX)
+    else:
+        yield Finding("info", "memory", "endpoint.toml", f"{estimate}, of the hardware's {limit:g} GB.")

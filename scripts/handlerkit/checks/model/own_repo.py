@@ -1,0 +1,124 @@
+"""The folder that the endpoint would see: the bundle, over the files that its Hub repo holds already."""
+
+import logging
+import os
+import posixpath
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
+from pathlib import Path
+
+from ...common import env
+from ...common.source import SMALL_FILES, Source, SourceError, Unreachable
+from ...workspace import Handler
+from ...workspace.environment import handler_environ
+from ..subject import Subject
+
+
+@dataclass
+class OwnRepo:
+    folder: Path
+    # Weights are not downloaded. Each is an empty file here, mapped to where its header can be read.
+    placeholders: dict[Path, Source] = field(default_factory=dict)
+
+    def holds(self, source: Source) -> bool:
+        return Path(source.location).is_relative_to(self.folder)
+
+    def caused(self, error: Exception) -> bool:
+        return isinstance(error, SourceError) and self.holds(error.source)
+
+
+def hub_environ(subject: Subject) -> dict[str, str]:
+    variables = {"HF_HUB_OFFLINE": "1"} if subject.offline else {}
+    return handler_environ(subject.bundle.handler, demo=subject.demo, variables=variables)
+
+
+def find_repo(handler: Handler) -> str | None:
+    """The manifest's repo, if it exists and the token can read it."""
+    try:
+        repo = handler.manifest.repo if handler.manifest.model else None
+    except ValueError:
+        return None  # The checks report it.
+    if not repo:
+        return None
+
+    import httpx2
+    from huggingface_hub import HfApi
+
+    from ... import hub
+
+    token = hub.token()
+    if "/" not in repo and not token:
+        return None
+    api = HfApi(token=token or False)
+    try:
+        repo = repo if "/" in repo else f"{api.whoami()['name']}/{repo}"
+        return repo if api.repo_exists(repo) else None
+    except (OSError, ValueError, httpx2.HTTPError):
+        return None
+
+
+@contextmanager
+def quiet_hub() -> Iterator[None]:
+    """No progress bars or warnings for the small files that a check reads. A push that follows shows its own."""
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    shown = not are_progress_bars_disabled() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ
+    log = logging.getLogger("huggingface_hub")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    if shown:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+        if shown:
+            enable_progress_bars()
+
+
+@contextmanager
+def own_repo(subject: Subject, environ: dict[str, str]) -> Iterator[OwnRepo]:
+    with tempfile.TemporaryDirectory(prefix="handlerkit-check-") as folder:
+        own = OwnRepo(Path(folder).resolve())
+        subject.bundle.write(own.folder, link_large_files=True)
+        if subject.repo and not subject.offline:
+            remote = Source(location=subject.repo, role="This repo", fix="repo", token=env.hub_token(environ))
+            _lay_under(own, remote, _folders_in_use(subject, environ), subject.bundle.files)
+        yield own
+
+
+def _folders_in_use(subject: Subject, environ: dict[str, str]) -> set[str]:
+    """Whatever might name a folder of the repo. Its other folders may be many, such as a trainer's checkpoints."""
+    model = subject.manifest.model
+    assert model
+    variables = ["BASE_MODEL", "ADAPTER_BASE_MODEL", "TOKENIZER", *(each.env for each in model.adapters if each.env)]
+    sources = [".", model.base, model.tokenizer, *(each.source for each in model.adapters)]
+    sources += [env.read(name, environ) for name in variables]
+    subfolders = ["", *(each.subfolder for each in model.adapters)]
+    return {posixpath.normpath(posixpath.join(each, below)) for each in sources if each for below in subfolders}
+
+
+def _lay_under(own: OwnRepo, remote: Source, folders: set[str], shipped: Collection[str]) -> None:
+    import httpx2
+    from huggingface_hub import list_repo_files
+
+    remote = replace(remote, revision=remote.commit)
+    try:
+        names = list_repo_files(remote.location, revision=remote.revision, token=remote.token)
+    except (OSError, httpx2.HTTPError) as error:
+        raise Unreachable(remote, f"could not be listed ({error}). Retry.") from error
+
+    wanted = [name for name in names if (posixpath.dirname(name) or ".") in folders and ".." not in name.split("/")]
+    small = [name for name in wanted if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
+    downloads = remote.fetch(name for name in small if name not in shipped)
+    for name in set(wanted) - set(shipped):
+        path = own.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if name in small:
+            path.symlink_to(downloads / name)
+        else:
+            path.touch()
+            own.placeholders[path] = replace(remote, subfolder=posixpath.dirname(name))

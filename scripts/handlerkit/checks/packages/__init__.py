@@ -1,0 +1,1 @@
+"""Checks of what gets installed: requirements.txt and the lock."""

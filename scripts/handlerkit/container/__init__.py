@@ -1,0 +1,5 @@
+"""The platform's facts: its packages, its rules for a request, and resolving packages for it."""
+
+from .facts import CONTAINER, DATA_FILE, Container
+
+__all__ = ["CONTAINER", "DATA_FILE", "Container"]

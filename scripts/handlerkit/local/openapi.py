@@ -1,0 +1,87 @@
+"""An OpenAPI 3.1 document for a served handler."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .. import __version__
+from ..container import request_rules
+
+Schema = dict[str, Any]
+
+
+def openapi_document(name: str, summary: str, interface: Schema | None, examples: Mapping[str, Any]) -> Schema:
+    """`interface` is what `interface.describe` gives. Without one, any `inputs` and any reply are allowed."""
+    media = {field.get("x-media") for field in interface["request"]["properties"].values()} if interface else None
+    raw_types = [
+        content_type
+        for kind, types in (("image", request_rules.IMAGE_TYPES), ("audio", request_rules.AUDIO_TYPES))
+        if media is None or kind in media
+        for content_type in types
+    ]
+    bodies = {
+        request_rules.JSON: {
+            "schema": _ref("Request"),
+            "examples": {key: {"value": body} for key, body in examples.items()},
+        },
+        **{content_type: {} for content_type in raw_types},
+    }
+    predict = {
+        "summary": "Answer a request",
+        "requestBody": {"required": True, "content": bodies},
+        "responses": {
+            "200": _response("The handler's reply.", request_rules.JSON, _ref("Response")),
+            "400": _response(
+                "The server or the handler refused the request, or failed.", request_rules.JSON, _ref("Error")
+            ),
+        },
+    }
+    error = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
+    plain = {"Request": {"type": "object", "properties": {"inputs": {}}, "required": ["inputs"]}, "Response": {}}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": name, "summary": summary, "description": (interface or {}).get("doc", "")}
+        | {"version": __version__},
+        "paths": {
+            "/": {"post": predict, "get": _text("Health")},
+            "/predict": {"post": predict},
+            "/health": {"get": _text("Health")},
+            "/metrics": {"get": _text("Requests running and waiting")},
+        },
+        "components": {"schemas": (_schemas(interface) if interface else plain) | {"Error": error}},
+    }
+
+
+def _schemas(interface: Schema) -> dict[str, Schema]:
+    declared = interface["request"]["properties"]
+    # A required field may stand in any of three places, so no one of them can require it.
+    required = ", ".join(f"`{name}`" for name in interface["request"]["required"])
+    fields = {"type": "object", "properties": declared, "description": f"Required: {required or 'none'}."}
+    bare = [field for field in declared.values() if field.get("x-bare")]
+    batch = {"type": "array", "items": _ref("Item"), "minItems": 1, "description": "A batch."}
+    replies = {"type": "array", "items": _ref("Reply"), "description": "One reply an item, in order."}
+    return {
+        "Fields": fields,
+        "Item": {"anyOf": [_ref("Fields"), *bare]},
+        "Request": {
+            "type": "object",
+            "properties": {"inputs": {"anyOf": [_ref("Item"), batch]}, "parameters": _ref("Fields")},
+            "required": ["inputs"],
+        },
+        "Reply": {
+            "type": "object",
+            "properties": {key: {"description": text} for key, text in interface["reply"].items()},
+        },
+        "Response": replies if interface["always_list"] else {"anyOf": [_ref("Reply"), replies]},
+    }
+
+
+def _ref(name: str) -> Schema:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _response(description: str, content_type: str, schema: Schema) -> Schema:
+    return {"description": description, "content": {content_type: {"schema": schema}}}
+
+
+def _text(summary: str) -> Schema:
+    return {"summary": summary, "responses": {"200": _response(summary, "text/plain", {"type": "string"})}}

@@ -1,0 +1,111 @@
+"""The handler behind `handlerkit serve`: loaded once, or again after every edit."""
+
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+from .. import output
+from ..errors import Failure, RequestFailed
+from ..workspace import Handler
+from ..workspace.interface import describe
+from ..workspace.request_file import read_requests
+from .endpoint import LocalEndpoint, StartFailed
+from .watch import Watcher
+
+
+class Host:
+    """Requests wait while it reloads. After an edit that breaks the handler they get the error, until the next edit.
+
+    The old model is dropped before the new one loads: two may not fit, and replies from stale code would mislead.
+    """
+
+    def __init__(self, handler: Handler, *, demo: bool = False, reload: bool = False) -> None:
+        self.handler, self.demo = handler, demo
+        self.interface: dict[str, Any] | None = None
+        self.examples: dict[str, Any] = {}
+        self.error: str | None = None
+        self.version = 0  # Counts loads, so that the playground can follow them.
+        self._endpoint: LocalEndpoint | None = None
+        self._loading, self._closed = threading.Lock(), threading.Event()
+        if reload:
+            watcher = Watcher(handler)  # First, so that an edit made while the model loads is seen.
+            self._try_to_load()
+            threading.Thread(target=self._follow, args=(watcher,), daemon=True).start()
+        else:
+            self._load()
+
+    @property
+    def loading(self) -> bool:
+        return self._loading.locked()
+
+    def post(self, body: bytes, content_type: str | None, query: Mapping[str, str] | None = None) -> Any:
+        while True:
+            with self._loading:
+                if (endpoint := self._endpoint) is None:
+                    raise StartFailed(self.error or "The server is stopping.")
+            started, outcome = time.monotonic(), "Refused"
+            try:
+                reply = endpoint.post(body, content_type, query)
+                outcome = "Answered"
+                return reply
+            except RequestFailed:
+                if endpoint is self._endpoint:
+                    raise
+                outcome = "Interrupted"  # By a reload, so the new code gets the request.
+                endpoint.child.close()
+            finally:
+                output.note(f"{outcome} a request in {time.monotonic() - started:.2f} s")
+
+    def close(self) -> None:
+        self._closed.set()
+        self._unload()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _follow(self, watcher: Watcher) -> None:
+        while watcher.wait_for_edit(self._closed):
+            output.note(f"Reloading {self.handler.name}")
+            self._try_to_load()
+
+    def _try_to_load(self) -> None:
+        with self._loading:
+            self._unload()
+            try:
+                self._load()
+                self.error = None
+            except (Failure, ValueError, OSError) as error:
+                self.error = str(error)
+                output.note(f"error: {error}\nWaiting for the next edit.")
+            self.version += 1
+
+    def _load(self) -> None:
+        handler = Handler(self.handler.folder)  # A new one, since it keeps the manifest that it first read.
+        self._endpoint = LocalEndpoint(handler, demo=self.demo)
+        self.handler, self.examples = handler, _examples(handler)
+        try:
+            self.interface = describe(handler)
+        except Failure as error:
+            self.interface = None
+            output.note(f"warning: {error} The playground will have no form.")
+
+    def _unload(self) -> None:
+        endpoint, self._endpoint = self._endpoint, None
+        if endpoint:
+            endpoint.close()
+
+
+def _examples(handler: Handler) -> dict[str, Any]:
+    examples: dict[str, Any] = {}
+    for path in handler.examples:
+        try:
+            lines = read_requests(path)
+        except (Failure, ValueError) as error:
+            output.note(f"warning: left out an example. {error}")
+            continue
+        examples |= {path.stem + (f" {line.number}" if len(lines) > 1 else ""): line.body for line in lines}
+    return examples

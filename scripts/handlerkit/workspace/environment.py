@@ -1,0 +1,101 @@
+"""The environment in which a handler's code runs on this machine: its variables, packages and demo stand-in."""
+
+import hashlib
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from .. import output
+from ..common import env, machine, runtime
+from ..errors import Failure
+from .handlers import Handler, find_root
+
+BUILD_DEMO = """
+import json, pathlib, sys, demo
+folder = pathlib.Path(sys.argv[1])
+(folder / "variables.json").write_text(json.dumps(demo.build(folder)))
+"""
+
+
+def handler_environ(
+    handler: Handler, *, demo: bool = False, variables: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """From lowest to highest: the manifest's variables, this process's, the demo's, and `variables`."""
+    environ = {**handler.manifest.deploy.variables, **os.environ}
+    if demo:
+        environ |= demo_variables(handler)
+    # The endpoint has only the bundle, so an import that works through the workspace must fail here too.
+    root = find_root(handler.folder) or handler.folder
+    entries = [Path(each).resolve() for each in environ.pop("PYTHONPATH", "").split(os.pathsep) if each]
+    if kept := [str(each) for each in entries if each not in (root, root / "scripts", handler.folder)]:
+        environ["PYTHONPATH"] = os.pathsep.join(kept)
+    return environ | dict(variables or {})
+
+
+def announce_demo(handler: Handler) -> None:
+    output.note(f"Demo: {handler.manifest.demo.note or 'the manifest has no note on the stand-in.'}")
+
+
+def require_packages(handler: Handler, variables: Mapping[str, str] | None = None) -> None:
+    """Stop with the command that installs what the handler needs, unless HANDLER_RUNTIME says where to load it."""
+    if env.read("HANDLER_RUNTIME", {**os.environ, **(variables or {})}) in ("host", "private"):
+        return
+    packages = handler.manifest.runtime.packages
+    if unmet := runtime.unmet(packages):
+        raise Failure(
+            f"{handler.name} needs packages that are missing here or have another version: {', '.join(unmet)}. "
+            f"Install them with:\n  {install_command(packages)}"
+        )
+
+
+def install_command(arguments: list[str]) -> str:
+    has_pip = any(metadata.distributions(name="pip"))  # An environment made by uv has none.
+    installer = ["pip", "install"] if has_pip else ["uv", "pip", "install"]
+    return shlex.join([sys.executable, "-m", *installer, *arguments])
+
+
+def demo_variables(handler: Handler) -> dict[str, str]:
+    """The variables that select the stand-in. A `demo.py` is run once, and its weights are cached."""
+    variables = dict(handler.manifest.demo.variables)
+    if not handler.plain and (handler.folder / "demo.py").is_file():
+        variables |= _built_demo(handler)
+    return variables
+
+
+def run_python(code: str, *arguments: object, search: list[Path], what: str) -> None:
+    """Run code that imports a handler's modules, which this process must not. Its output goes to the log."""
+    environ = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, search))}
+    command = [sys.executable, "-P", "-c", f"import sys; sys.dont_write_bytecode = True\n{code}", *map(str, arguments)]
+    if subprocess.run(command, env=environ, stdin=subprocess.DEVNULL, stdout=2, check=False).returncode:
+        raise Failure(f"{what} failed; the cause is above.")
+
+
+def _built_demo(handler: Handler) -> dict[str, Any]:
+    inputs = [handler.folder / "demo.py", handler.folder / "endpoint.toml"]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:16]
+    folder = machine.cache_folder("demo") / f"{handler.name}-{digest}"
+    if not folder.is_dir():
+        require_packages(handler)
+        output.note(f"Building the stand-in for {handler.name} in {folder}")
+        draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".draft-"))
+        try:
+            run_python(BUILD_DEMO, draft, search=[handler.folder, handler.common.parent], what="demo.py")
+            for record in draft.rglob("*.json"):  # Paths into the draft must follow it to its final name.
+                if draft.name.encode() in (data := record.read_bytes()):
+                    record.write_bytes(data.replace(draft.name.encode(), folder.name.encode()))
+            draft.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # Otherwise another process finished first.
+                raise
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    variables: dict[str, Any] = json.loads((folder / "variables.json").read_text())
+    return variables

@@ -1,0 +1,84 @@
+"""Finding handlers: by name in a workspace's `handlers/`, or as a folder anywhere."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ..common import manifest
+from ..common.fields import nearest
+from ..errors import UsageError
+
+PACKAGED_COMMON = Path(manifest.__file__).resolve().parent
+
+
+@dataclass(frozen=True)
+class Handler:
+    """A handler's folder. It may be a plain one, with a hand-written `handler.py` and no manifest."""
+
+    folder: Path
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def plain(self) -> bool:
+        return not (self.folder / manifest.FILENAME).is_file()
+
+    @cached_property
+    def manifest(self) -> manifest.Manifest:
+        return manifest.load_manifest(self.folder)
+
+    @property
+    def common(self) -> Path:
+        """The `common/` that gets vendored: the folder's own, else its workspace's, else the tool's."""
+        roots = [self.folder, find_root(self.folder)]
+        return next((root / "common" for root in roots if root and (root / "common").is_dir()), PACKAGED_COMMON)
+
+    @property
+    def examples(self) -> list[Path]:
+        found = (self.folder / "examples").glob("*.json*")
+        return sorted(path for path in found if path.suffix in (".json", ".jsonl") and not path.name.startswith("."))
+
+
+def find_root(start: Path | None = None) -> Path | None:
+    """The nearest folder at or above `start` that has a `handlers/` folder."""
+    start = (start or Path.cwd()).resolve()
+    return next((folder for folder in (start, *start.parents) if (folder / "handlers").is_dir()), None)
+
+
+def all_handlers(start: Path | None = None) -> list[Handler]:
+    """The workspace's handlers; outside a workspace, the current folder if it is one."""
+    if root := find_root(start):
+        folders = sorted((root / "handlers").iterdir())
+        return [Handler(each) for each in folders if not each.name.startswith((".", "_")) and _holds_handler(each)]
+    here = (start or Path.cwd()).resolve()
+    if (here / "handler.py").is_file():
+        return [Handler(here)]
+    raise UsageError(
+        f"There is no handlers/ folder in or above {here}. Name a handler's folder, or make a workspace with "
+        "`handlerkit init DIR`."
+    )
+
+
+def find_handler(name: str, start: Path | None = None) -> Handler:
+    """A handler by its name in the workspace, or by the path of its folder or its `handler.py`."""
+    known = {handler.name: handler for handler in all_handlers(start)} if find_root(start) else {}
+    if name in known:
+        return known[name]
+    path = ((start or Path.cwd()) / Path(name).expanduser()).resolve()
+    if path.is_dir() or (path.name == "handler.py" and path.is_file()):
+        return Handler(path if path.is_dir() else path.parent)
+    hint = f"Did you mean {nearest(name, known)!r}? `handlerkit list` shows them all." if known else "Give its folder."
+    raise UsageError(f"There is no handler or folder named {name!r}. {hint}")
+
+
+def select_handlers(names: Sequence[str], start: Path | None = None) -> list[Handler]:
+    """The named handlers, or all of them when none is named."""
+    return list(dict.fromkeys(find_handler(name, start) for name in names)) if names else all_handlers(start)
+
+
+def _holds_handler(folder: Path) -> bool:
+    # Any source counts, so that `check` reports a missing handler.py instead of passing the folder over.
+    return folder.is_dir() and (any(folder.glob("*.py")) or (folder / manifest.FILENAME).is_file())

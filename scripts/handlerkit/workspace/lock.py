@@ -1,0 +1,114 @@
+"""`runtime.lock`: a hashed requirements file for the private runtime, with a header that shows when it is stale."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from ..common import runtime
+from ..container import CONTAINER
+from ..container.resolver import NoSolution, Pin, ResolverFailed, parse_pins, resolve
+from ..errors import Failure
+from .handlers import Handler
+
+TORCH = ("torch", "torchaudio", "torchvision")
+# What to leave to the host, best first. Its torch saves gigabytes, and its compiled packages all fit its numpy.
+HOST_CHOICES: tuple[tuple[str, ...], ...] = ((*TORCH, "numpy"), TORCH, ())
+
+
+def requirements(handler: Handler) -> list[Requirement]:
+    """The manifest's packages, as far as they apply in the container."""
+    found = []
+    for text in handler.manifest.runtime.packages:
+        where = f"{handler.name}'s runtime.packages has {text!r}"
+        try:
+            requirement = Requirement(text)
+        except InvalidRequirement:
+            raise Failure(f"{where}, which is not a requirement. Write it like 'transformers==5.18.0'.") from None
+        if requirement.url:
+            raise Failure(f"{where}, but a lock holds no addresses. Name a released version.")
+        requirement.name = canonicalize_name(requirement.name)
+        found.append(requirement)
+    return list(filter(CONTAINER.applies, found))
+
+
+def make_lock(handler: Handler, *, upgrade: bool = False) -> str:
+    """The lock's text. The versions in the present lock are kept where they still fit, unless `upgrade`."""
+    wanted = requirements(handler)
+    previous = _previous_pins(handler)
+    resolved, host = _resolve(handler, wanted, "" if upgrade else previous)
+    pins = _without_host(resolved, [each.name for each in wanted], host)
+    broken = {module for name, modules in CONTAINER.built_against.items() if name in pins for module in modules}
+    body = _render(pins)
+    header = {
+        "format": str(runtime.FORMAT),
+        "python": CONTAINER.python,
+        "host": " ".join(sorted(set(host) & set(resolved))),
+        "hide": " ".join(sorted(broken - {"sklearn" if name == "scikit-learn" else name for name in pins})),
+        "inputs": _inputs_digest(wanted),
+        "checksum": _digest(body),
+    }
+    lines = [f"# {key}: {value}".rstrip() for key, value in header.items()]
+    return "\n".join(["# Written by `handlerkit lock` from runtime.packages in endpoint.toml.", *lines, body])
+
+
+def staleness(handler: Handler) -> str | None:
+    """Why the lock must be written again, found without the network. None if it is current."""
+    header, body = runtime.read_lock(handler.folder)
+    if header.get("inputs") != _inputs_digest(requirements(handler)):
+        return "runtime.packages or the container has changed since it was written"
+    if header.get("checksum") != _digest(body):
+        return "it was edited, merged or cut short after it was written"
+    return None
+
+
+def _previous_pins(handler: Handler) -> str:
+    try:
+        return _render(parse_pins(runtime.read_lock(handler.folder)[1]))
+    except runtime.NewerLock:
+        raise
+    except ValueError:  # Missing or damaged, and about to be replaced.
+        return ""
+
+
+def _resolve(handler: Handler, wanted: list[Requirement], preferred: str) -> tuple[dict[str, Pin], tuple[str, ...]]:
+    for host in HOST_CHOICES:
+        limits = [f"{name}=={CONTAINER.packages[name]}" for name in host]
+        try:
+            pins = resolve(map(str, wanted), constraints=limits, preferred=preferred, options=["--generate-hashes"])
+        except ResolverFailed as error:
+            if host and isinstance(error, NoSolution):
+                continue
+            fix = "Correct runtime.packages" if isinstance(error, NoSolution) else "See that uv can reach its index"
+            raise Failure(f"{handler.name}'s packages were not resolved. {fix}. uv says: {error}") from None
+        break
+    if unhashed := [name for name, pin in pins.items() if not pin.hashes]:
+        raise Failure(f"The index gives no hashes for {', '.join(unhashed)}. Lock against one that does.")
+    return pins, host
+
+
+def _without_host(pins: dict[str, Pin], roots: Iterable[str], host: tuple[str, ...]) -> dict[str, Pin]:
+    """Drop the host's packages and whatever only they need, such as CUDA's libraries."""
+    kept: set[str] = set()
+    reached = set(roots)
+    while added := reached - kept - set(host):
+        kept |= added
+        reached = {name for name, pin in pins.items() if added.intersection(pin.needed_by)}
+    return {name: pin for name, pin in pins.items() if name in kept}
+
+
+def _render(pins: dict[str, Pin]) -> str:
+    return "".join(
+        " \\\n    --hash=".join([f"{name}=={pin.version}", *pin.hashes]) + "\n" for name, pin in sorted(pins.items())
+    )
+
+
+def _inputs_digest(wanted: list[Requirement]) -> str:
+    host = {name: CONTAINER.packages[name] for name in HOST_CHOICES[0]}
+    return _digest(json.dumps([sorted(set(map(str, wanted))), CONTAINER.python, CONTAINER.platform, host]))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,48 @@
+"""Request bodies from a JSON or JSON Lines file."""
+
+import json
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..common.files import decode_text
+from ..errors import Failure, UsageError
+
+BLANK = re.compile(r"[\s\ufeff\x1a]*")  # Joined files carry a BOM each, and DOS tools end one with Ctrl-Z.
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int  # Where the body starts in its file, from 1.
+    body: Any
+
+
+def read_requests(source: str | Path) -> list[Line]:
+    """Every JSON value in a file, or in standard input for `-`. All are parsed before any is sent."""
+    name = "standard input" if source == "-" else str(source)
+    try:
+        data = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read {name}: {error.strerror}. Give a JSON or JSON Lines file.") from None
+    return parse_requests(decode_text(data, name), name)
+
+
+def parse_requests(text: str, name: str) -> list[Line]:
+    decoder, lines, end, start, number = json.JSONDecoder(), [], 0, 0, 1
+    while (blank := BLANK.match(text, end)) and blank.end() < len(text):
+        number, start = number + text.count("\n", start, blank.end()), blank.end()
+        try:
+            body, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise Failure(
+                f"{name}, line {error.lineno}, column {error.colno}: {error.msg}. "
+                'Write one JSON body, or one on each line, such as {"inputs": "Hello"}.'
+            ) from None
+        except RecursionError:
+            raise Failure(f"{name}, line {number}: the JSON is nested too deeply. Flatten it.") from None
+        lines.append(Line(number, body))
+    if not lines:
+        raise Failure(f'{name} holds no request. Write a JSON body, such as {{"inputs": "Hello"}}.')
+    return lines

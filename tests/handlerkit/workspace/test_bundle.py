@@ -1,0 +1,66 @@
+import pytest
+
+from handlerkit.errors import Failure
+from handlerkit.workspace import find_handler
+from handlerkit.workspace.bundle import build_bundle
+from support import cli, write_files
+
+WORKSPACE = {
+    "common/__init__.py": "",
+    "common/direct.py": "from .indirect import x\nfrom . import sibling",
+    "common/indirect.py": "x = 1\r\nfrom .direct import *",
+    "common/sibling.py": "",
+    "common/lazy.py": "",
+    "common/aliased.py": "",
+    "common/for_demo.py": "",
+    "common/unused.py": "",
+    "handlers/one/endpoint.toml": "",
+    "handlers/one/handler.py": "\ufefffrom common.direct import y\n# import common.unused",
+    "handlers/one/parts/model.py": "import common.aliased as a\ndef f():\n    from common import lazy",
+    "handlers/one/demo.py": "import common.for_demo",
+    **{
+        f"handlers/one/{name}": "secret"
+        for name in (".env", "prod.env", ".git/config", "__pycache__/a.pyc", "parts/.key", "venv/pyvenv.cfg")
+    },
+}
+
+
+@pytest.fixture
+def root(tmp_path):
+    return write_files(tmp_path / "workspace", WORKSPACE)
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_bundle_is_the_folder_and_the_common_modules_it_imports(root):
+    modules = ("__init__", "aliased", "direct", "indirect", "lazy", "sibling")
+    expected = [*(f"common/{name}.py" for name in modules), "endpoint.toml", "handler.py", "parts/model.py"]
+    assert list(build_bundle(find_handler("one", root)).files) == expected
+
+
+def test_two_builds_give_the_same_bytes_as_the_sources(root, tmp_path):
+    for out in ("a", "b", "a"):
+        assert cli("build", "one", "--out", tmp_path / out, cwd=root).returncode == 0
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    assert contents(tmp_path / "a")["common/indirect.py"] == WORKSPACE["common/indirect.py"].encode()
+
+
+def test_build_overwrites_nothing(root, tmp_path):
+    out = write_files(tmp_path / "out", {"handler.py": "mine"})
+    done = cli("build", "one", "--out", out, cwd=root)
+    assert done.returncode == 1 and "already holds handler.py" in done.stderr
+    assert contents(out) == {"handler.py": b"mine"}
+
+
+@pytest.mark.parametrize("target", [".env", "../../common/unused.py", "../../common"])
+def test_a_link_cannot_carry_out_a_file_that_is_not_shipped(root, target):
+    (root / "handlers/one/notes.txt").symlink_to(target)
+    with pytest.raises(Failure, match=r"notes\.txt is a link"):
+        build_bundle(find_handler("one", root))
+
+
+def test_a_folder_with_its_own_common_keeps_it(root):
+    write_files(root, {"handlers/one/common/mine.py": ""})
+    assert [name for name in build_bundle(find_handler("one", root)).files if "common" in name] == ["common/mine.py"]

@@ -1,0 +1,118 @@
+import json
+
+import pytest
+
+from handlerkit.cli import main
+from handlerkit.workspace.baseline import Baseline
+from handlerkit.workspace.packaged import WHEEL_NAME
+from support import write_files
+
+FROZEN_FORMAT_1 = r'{"format": 1, "version": "0.0.1", "files": {"a.py": ["1\n", "2\n", "3\n", "4\n", "5\n"]}}'
+OLD = "1\n2\n3\n4\n5\n"
+YOURS = OLD.replace("1", "mine")
+NEW = OLD.replace("5", "theirs")
+BOTH = YOURS.replace("5", "theirs")
+
+
+@pytest.fixture
+def refresh(tmp_path, monkeypatch):
+    """Refreshes a workspace from version 0.0.1, whose common/ was a.py alone, with a tool that has `files`."""
+    files = {".handlerkit/common.json": FROZEN_FORMAT_1, ".handlerkit/handlerkit-0.0.1-py3-none-any.whl": "old"}
+    write_files(tmp_path, files | {"common/a.py": OLD, "handlers/.gitkeep": ""})
+    monkeypatch.chdir(tmp_path)
+
+    def run(files, *options, version="0.1.0"):
+        monkeypatch.setattr(Baseline, "packaged", lambda: Baseline(version, files))
+        return main(["refresh", *options])
+
+    return run
+
+
+def common(root):
+    return {path.name: path.read_bytes().decode() for path in (root / "common").iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("yours", "new", "expected"),
+    [
+        (OLD, NEW, NEW),
+        (YOURS, OLD, YOURS),
+        (YOURS, NEW, BOTH),
+        (NEW, NEW, NEW),
+        (OLD, None, None),
+        (YOURS, None, YOURS),
+        (None, NEW, None),
+        (OLD.replace("\n", "\r\n"), NEW, NEW.replace("\n", "\r\n")),
+        (YOURS.replace("\n", "\r\n"), NEW, BOTH.replace("\n", "\r\n")),
+        ("\ufeff" + OLD, NEW, NEW),
+    ],
+)
+def test_updates_arrive_and_edits_stay(refresh, tmp_path, yours, new, expected):
+    (tmp_path / "common/a.py").unlink()
+    write_files(tmp_path / "common", {"own.py": "own"} | ({"a.py": yours.encode()} if yours else {}))
+    tool = {"added.py": "added"} | ({"a.py": new} if new else {})
+
+    for _ in range(2):
+        assert refresh(tool) == 0
+        assert common(tmp_path) == {"own.py": "own", "added.py": "added"} | ({"a.py": expected} if expected else {})
+
+
+def test_an_edit_outlives_several_versions(refresh, tmp_path):
+    (tmp_path / "common/a.py").write_text(YOURS)
+
+    refresh({"a.py": NEW})
+    refresh({"a.py": NEW.replace("theirs", "later")}, version="0.2.0")
+
+    assert common(tmp_path) == {"a.py": BOTH.replace("theirs", "later")}
+
+
+def test_a_conflict_keeps_both_sides_and_is_reported_until_it_is_settled(refresh, tmp_path, capsys):
+    (path := tmp_path / "common/a.py").write_text(OLD.replace("5", "mine"))
+
+    for _ in range(2):
+        assert refresh({"a.py": NEW}) == 1
+        assert "common/a.py" in capsys.readouterr().err
+        assert path.read_text() == "1\n2\n3\n4\n<<<<<<< yours\nmine\n=======\ntheirs\n>>>>>>> handlerkit\n"
+
+    path.write_text(settled := OLD.replace("5", "ours"))
+    assert (refresh({"a.py": NEW}), path.read_text()) == (0, settled)
+
+
+def test_a_new_module_does_not_replace_yours_of_the_same_name(refresh, tmp_path):
+    (tmp_path / "common/b.py").write_text("mine\n")
+
+    assert refresh({"a.py": OLD, "b.py": "theirs\n"}) == 1
+    assert "mine" in common(tmp_path)["b.py"]
+
+
+def test_the_carried_wheel_is_replaced(refresh, tmp_path):
+    refresh({"a.py": OLD})
+
+    assert [path.name for path in tmp_path.glob(".handlerkit/*.whl")] == [WHEEL_NAME]
+
+
+def test_a_dry_run_changes_nothing(refresh, tmp_path, capsys):
+    assert refresh({"a.py": NEW}, "--dry-run") == 0
+
+    assert capsys.readouterr().out == "common/a.py  updated\n"
+    assert common(tmp_path) == {"a.py": OLD}
+    assert (tmp_path / ".handlerkit/common.json").read_text() == FROZEN_FORMAT_1
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (None, "is missing"),
+        ("{", "is damaged"),
+        (json.dumps({"format": 2}), "Upgrade handlerkit"),
+        (FROZEN_FORMAT_1.replace("0.0.1", "9.0"), "is from handlerkit 9.0"),
+        (FROZEN_FORMAT_1.replace("a.py", "../a.py"), "outside common/"),
+    ],
+)
+def test_a_baseline_that_cannot_be_used_changes_nothing(refresh, tmp_path, capsys, record, message):
+    path = tmp_path / ".handlerkit/common.json"
+    path.write_text(record) if record else path.unlink()
+
+    assert refresh({"a.py": NEW}) == 1
+    assert message in capsys.readouterr().err
+    assert common(tmp_path) == {"a.py": OLD}
