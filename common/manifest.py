@@ -14,6 +14,7 @@ FILENAME = "endpoint.toml"
 FORMAT = 1
 
 Quantization = Literal["auto", "4bit", "8bit", "none"]
+Access = Literal["private", "authenticated", "public"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,10 +99,21 @@ class Deploy:
     """`[deploy]`: the endpoint."""
 
     name: str | None = field(None, "The endpoint's name. Unset: the handler's, with hyphens.")
+    access: Access = field(
+        "private", "Who may call it: you and your organisation, anyone with a Hugging Face account, or anyone."
+    )
     variables: dict[str, str] = field(
         {}, "Its environment variables, as strings. `run`, `serve` and `check` apply them too."
     )
     secrets: list[str] = field([], "Names of secret variables. `deploy` reads their values from its own environment.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bundle:
+    """`[bundle]`: which of the folder's files are shipped. Patterns are written as in .gitignore."""
+
+    include: list[str] = field([], "Files to ship though git ignores them, or though they hold a key or a password.")
+    exclude: list[str] = field([], "Files to leave out. It wins over `include`.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +133,7 @@ class Manifest:
     runtime: Runtime = dataclasses.field(default_factory=Runtime)
     hardware: Hardware = dataclasses.field(default_factory=Hardware)
     deploy: Deploy = dataclasses.field(default_factory=Deploy)
+    bundle: Bundle = dataclasses.field(default_factory=Bundle)
     demo: Demo = dataclasses.field(default_factory=Demo)
 
 

@@ -3,12 +3,14 @@
 import dataclasses
 import math
 import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from . import env
+from .errors import Refusal
 from .fields import REQUIRED, Spec, field, nearest, show, specs
 
 MAX_ERROR_CHARS = 499
@@ -28,6 +30,11 @@ class Request:
     def bare_field(cls, value: Any, others: Mapping[str, Any]) -> str | None:
         """The field that `inputs` stands for when it is not an object. `others` are the fields sent beside it."""
         return next((spec.name for spec in specs(cls) if spec.bare), None)
+
+    def require_time(self, work: str, fix: str = "Send less.") -> None:
+        """Call this between the steps of any long `work`, such as "Decoding the images"."""
+        if time.monotonic() > self.deadline:
+            raise Refusal(f"{work} took longer than REQUEST_TIME_LIMIT.", fix, kind="time-limit")
 
 
 @dataclass(kw_only=True)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from . import env, machine
+from .errors import Fault
 from .fields import BOOLEANS
 from .files import read_text
 
@@ -22,9 +23,9 @@ SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece*.model", "vocab.*")
 
 
-class SourceError(ValueError):
-    def __init__(self, source: "Source", problem: str) -> None:
-        super().__init__(f"{source.role} ({source}) {problem}")
+class SourceError(Fault):
+    def __init__(self, source: "Source", problem: str, fix: str = "", *, kind: str | None = None) -> None:
+        super().__init__(f"{source.role} ({source}) {problem}", fix, kind=kind)
         self.source = source
 
 
@@ -129,8 +130,8 @@ class Source:
             raise self.error(f"is neither a folder on this machine nor a Hub id. Set {self.fix} to one of those.")
         return Path(self.location, self.subfolder)
 
-    def error(self, problem: str) -> SourceError:
-        return SourceError(self, problem)
+    def error(self, problem: str, fix: str = "", *, kind: str | None = None) -> SourceError:
+        return SourceError(self, problem, fix, kind=kind)
 
     def _snapshot(self, names: Iterable[str], revision: str | None) -> Path:
         import httpx2

@@ -45,8 +45,16 @@ class Plan:
         return " + ".join([str(self.base), *baked, *adapters]) + f"; tokenizer from {self.tokenizer}"
 
 
-def plan_stack(model: manifest.Model, repo: Path, environ: Mapping[str, str] = os.environ) -> Plan:
-    """Reads file lists and configs, and downloads no weights. `repo` is the handler's own repo."""
+def plan_stack(
+    model: manifest.Model, repo: Path, environ: Mapping[str, str] = os.environ, *, settings: env.Settings | None = None
+) -> Plan:
+    """Reads file lists and configs, and downloads no weights. `repo` is the handler's own repo.
+
+    A variable that `settings` declares is taken from there, and any other from `environ`.
+    """
+    if settings:
+        declared_values = {name.upper(): value for name, value in vars(settings).items()}
+        environ = {**environ, **{name: "" if value is None else str(value) for name, value in declared_values.items()}}
     planner = _Planner(model, repo, environ)
     base, adapters = planner.base_and_undeclared_adapters()
     declared = [adapter for entry in model.adapters if (adapter := planner.declared(entry, base))]

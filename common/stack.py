@@ -15,7 +15,7 @@ import transformers
 from safetensors import SafetensorError
 from tokenizers import Tokenizer
 
-from . import keys, manifest, vocab
+from . import env, keys, manifest, vocab
 from .fields import show
 from .files import read_text
 from .source import Source
@@ -52,9 +52,11 @@ class Stack:
         return self.switch.using(names) if self.switch else nullcontext()
 
 
-def load_stack(model: manifest.Model, repo: Path, environ: Mapping[str, str] = os.environ) -> Stack:
+def load_stack(
+    model: manifest.Model, repo: Path, environ: Mapping[str, str] = os.environ, *, settings: env.Settings | None = None
+) -> Stack:
     """`repo` is the handler's own repo. Override the manifest with `dataclasses.replace`."""
-    return load_plan(model, plan_stack(model, repo, environ))
+    return load_plan(model, plan_stack(model, repo, environ, settings=settings))
 
 
 def load_plan(model: manifest.Model, plan: Plan) -> Stack:

@@ -35,7 +35,7 @@ class VoiceChat:
     def __init__(self, manifest: Manifest, repo: Path, settings: Settings) -> None:
         # NeMo asks for float32 autocast in every frame, which on a CPU does nothing and says so.
         warnings.filterwarnings("ignore", "In CPU autocast")
-        checkpoint = checkpoint_source(manifest, repo)
+        checkpoint = checkpoint_source(manifest, repo, settings.base_model)
         config = VoiceConfig.parse(checkpoint.read_json("config.json"))
         llm = llm_source(settings.llm_repo or config.llm, repo)
         device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

@@ -33,7 +33,7 @@ class QuestionWriter:
     def __init__(self, manifest: Manifest, repo: Path, settings: Settings) -> None:
         if manifest.model is None:
             raise ValueError("endpoint.toml has no [model] table. Add one that lists the adapters.")
-        stack = load_stack(manifest.model, repo)
+        stack = load_stack(manifest.model, repo, settings=settings)
         self.model, self.tokenizer = stack.model, stack.tokenizer
         if not stack.attached:
             pack_linear_layers(self.model)

@@ -38,7 +38,7 @@ class Task:
 class Teapot:
     def __init__(self, manifest: Manifest, repo: Path, settings: Settings) -> None:
         assert manifest.model
-        stack = load_stack(manifest.model, repo)
+        stack = load_stack(manifest.model, repo, settings=settings)
         vocab.require_none(_tokenizer_problems(stack))
         self.settings, self.tokenizer = settings, stack.tokenizer
         self.prompter = Prompter(stack.tokenizer, settings.max_input_tokens)

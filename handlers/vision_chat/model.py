@@ -20,7 +20,7 @@ class VisionChat:
         assert manifest.model, "endpoint.toml has no [model] table."
         model = dataclasses.replace(manifest.model, quantization=settings.quantization or manifest.model.quantization)
         self.settings = settings
-        self.chat = Chat(model, plan_stack(model, repo))
+        self.chat = Chat(model, plan_stack(model, repo, settings=settings))
         images = getattr(self.chat.processor, "image_processor", None)
         if images and not settings.image_splitting and hasattr(images, "do_image_splitting"):
             images.do_image_splitting = False

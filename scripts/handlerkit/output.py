@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from .redact import redact
+
 
 def result(text: str) -> None:
     print(text, flush=True)
@@ -21,4 +23,4 @@ def table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(redact(text), file=sys.stderr, flush=True)

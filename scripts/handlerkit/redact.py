@@ -7,10 +7,17 @@ HUB_TOKEN = re.compile(r"\b(?:hf_(?:oauth_)?|api_org_)[A-Za-z0-9]{30,}")
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff]")
 ESCAPES = r"(?:\\+(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[nrt])|%[0-9a-fA-F]{2}){1,4}"
 
+_known: set[str] = set()
+
+
+def remember(*secrets: str | None) -> None:
+    """Hide these in all that this process prints from now on."""
+    _known.update(filter(None, secrets))
+
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
     """Hide secrets and Hub tokens, and spell out the characters that a terminal would hide or obey."""
-    for secret in sorted(secrets, key=len, reverse=True):
+    for secret in sorted({*secrets, *_known}, key=len, reverse=True):
         text = re.sub(_however_quoted(secret), "***", text)
     return CONTROL.sub(lambda match: ascii(match[0])[1:-1], HUB_TOKEN.sub("hf_***", text))
 

@@ -3,16 +3,15 @@
 import os
 from pathlib import Path
 
-from common import env
 from common.manifest import Manifest
 from common.source import Source
 
 
-def checkpoint_source(manifest: Manifest, repo: Path) -> Source:
+def checkpoint_source(manifest: Manifest, repo: Path, base_model: str | None) -> Source:
     """BASE_MODEL, else weights in the handler's own repo, else the manifest's default."""
     default = manifest.model and manifest.model.base
     own = (repo / "model.safetensors").is_file() or not default
-    location = env.read("BASE_MODEL") or ("." if own else str(default))
+    location = base_model or ("." if own else str(default))
     return Source.parse(location, repo, os.environ, role="The checkpoint", fix="BASE_MODEL")
 
 

@@ -158,9 +158,8 @@ def test_weights_come_from_base_model_then_the_own_repo_then_the_manifest(tiny, 
 
     own = Path(tiny["BASE_MODEL"])
     assert start({}, repo=own).model.fingerprint == voice.model.fingerprint
-    assert str(checkpoint_source(voice.manifest, tmp_path)) == "nvidia/NVIDIA-NemotronLabs-VoiceChat-11B"
-    monkeypatch.setenv("BASE_MODEL", "acme/voice@v2")
-    assert str(checkpoint_source(voice.manifest, own)) == "acme/voice@v2"
+    assert str(checkpoint_source(voice.manifest, tmp_path, None)) == "nvidia/NVIDIA-NemotronLabs-VoiceChat-11B"
+    assert str(checkpoint_source(voice.manifest, own, "acme/voice@v2")) == "acme/voice@v2"
 
 
 def test_from_the_hub_the_llms_own_weights_are_not_downloaded(variables, voice, monkeypatch):

@@ -23,7 +23,7 @@ class EndpointHandler(Endpoint[Settings, Request, "Job"]):
     def load(self, settings: Settings) -> None:
         from model import Writer  # Here, since torch and transformers may be only in the private runtime.
 
-        self.model = Writer(self.manifest, self.path)
+        self.model = Writer(self.manifest, self.path, settings)
 
     def prepare(self, request: Request) -> "Job":
         return self.model.prepare(request)

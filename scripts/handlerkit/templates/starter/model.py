@@ -7,14 +7,14 @@ from common.generate import Job, fit_context, generate
 from common.manifest import Manifest, Model
 from common.stack import load_stack
 from common.vocab import encode_text
-from interface import Request
+from interface import Request, Settings
 
 SLOT = "\ue000"  # Holds a text's place in the chat template. No template has this private-use character.
 
 
 class Writer:
-    def __init__(self, manifest: Manifest, repo: Path) -> None:
-        stack = load_stack(manifest.model or Model(), repo)
+    def __init__(self, manifest: Manifest, repo: Path, settings: Settings) -> None:
+        stack = load_stack(manifest.model or Model(), repo, settings=settings)
         self.model, self.tokenizer = stack.model, stack.tokenizer
         config = self.model.config.get_text_config()
         self.context = getattr(config, "max_position_embeddings", None) or self.tokenizer.model_max_length
