@@ -3,60 +3,98 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from .errors import Fault
 
-def row_problems(vocab: Mapping[str, int], rows: int, config_size: int | None = None) -> list[str]:
+
+def row_faults(vocab: Mapping[str, int], rows: int, config_size: int | None = None) -> list[Fault]:
     """Every token id needs an embedding row. Spare rows are fine: stock T5 has 32,128 for 32,100 tokens."""
-    problems = []
-    if beyond := sorted((index, token) for token, index in vocab.items() if index >= rows):
-        problems.append(
-            f"The tokenizer has ids up to {beyond[-1][0]:,}, but the model has {rows:,} embedding rows, so "
-            f"{len(beyond):,} token(s) have none, the first being {beyond[0][1]!r}. Use the tokenizer that the weights "
-            "were trained with, or save the weights with their resized embeddings."
+    faults = []
+    beyond = sorted((index, token) for token, index in vocab.items() if index >= rows)
+    if beyond:
+        highest_id, first_token = beyond[-1][0], beyond[0][1]
+        problem = (
+            f"The tokenizer has ids up to {highest_id:,}, but the model has {rows:,} embedding rows, so "
+            f"{len(beyond):,} token(s) have none, the first being {first_token!r}."
         )
+        fix = "Use the tokenizer that the weights were trained with, or save the weights with their resized embeddings."
+        faults.append(Fault(problem, fix, kind="missing-rows"))
     if config_size is not None and config_size != rows:
-        problems.append(
-            f"config.json has vocab_size {config_size:,}, but the weights have {rows:,} embedding rows. "
-            f"Set vocab_size to {rows}, or use the config that was saved with these weights."
-        )
-    return problems
+        problem = f"config.json has vocab_size {config_size:,}, but the weights have {rows:,} embedding rows."
+        fix = f"Set vocab_size to {rows}, or use the config that was saved with these weights."
+        faults.append(Fault(problem, fix, kind="vocab-size"))
+    return faults
 
 
-def special_token_problems(
+def special_token_faults(
     vocab: Mapping[str, int], tokens: Mapping[str, str | None], config: Mapping[str, Any] | None = None
-) -> list[str]:
+) -> list[Fault]:
     """`tokens` maps each role that is needed, such as "eos", to its token. The ids must be those in `config`."""
-    problems = []
+    config = config or {}
+    faults = []
     for role, token in tokens.items():
-        expected = (config or {}).get(f"{role}_token_id")
+        expected = config.get(f"{role}_token_id")
         if token is None:
-            problems.append(f"The tokenizer has no {role} token. Set {role}_token in tokenizer_config.json.")
+            problem = f"The tokenizer has no {role} token."
+            fix = f"Set {role}_token in tokenizer_config.json."
         elif token not in vocab:
-            problems.append(
-                f"The {role} token {token!r} is not in the vocabulary. Correct {role}_token in tokenizer_config.json."
+            problem = f"The {role} token {token!r} is not in the vocabulary."
+            fix = f"Correct {role}_token in tokenizer_config.json."
+        elif expected is not None and vocab[token] not in id_list(expected):
+            problem = (
+                f"The {role} token {token!r} has id {vocab[token]}, but config.json has {role}_token_id {expected}."
             )
-        elif expected is not None and vocab[token] not in (expected if isinstance(expected, list) else [expected]):
-            problems.append(
-                f"The {role} token {token!r} has id {vocab[token]}, but config.json has {role}_token_id {expected}. "
-                "Use the tokenizer that the weights were trained with."
-            )
-    return problems
+            fix = "Use the tokenizer that the weights were trained with."
+        else:
+            continue
+        faults.append(Fault(problem, fix, kind="special-token"))
+    return faults
 
 
-def sentencepiece_problems(pieces: Sequence[str], vocab: Mapping[str, int]) -> list[str]:
+def sentencepiece_faults(pieces: Sequence[str], vocab: Mapping[str, int]) -> list[Fault]:
     """`pieces` are those of spiece.model in order, `vocab` that of tokenizer.json, which may add more after them."""
     differing = [(index, piece) for index, piece in enumerate(pieces) if vocab.get(piece) != index]
     if not differing:
         return []
     index, piece = differing[0]
-    return [
+    problem = (
         f"spiece.model and tokenizer.json disagree on {len(differing):,} token(s): {piece!r} is {index} in the first "
-        f"and {vocab.get(piece, 'absent')} in the second. Delete the stale file, or save the tokenizer again."
-    ]
+        f"and {vocab.get(piece, 'absent')} in the second."
+    )
+    return [Fault(problem, "Delete the stale file, or save the tokenizer again.", kind="stale-tokenizer")]
 
 
-def require_none(problems: Sequence[str]) -> None:
-    if problems:
-        raise ValueError("\n".join(problems))
+def row_problems(vocab: Mapping[str, int], rows: int, config_size: int | None = None) -> list[str]:
+    return [str(fault) for fault in row_faults(vocab, rows, config_size)]
+
+
+def special_token_problems(
+    vocab: Mapping[str, int], tokens: Mapping[str, str | None], config: Mapping[str, Any] | None = None
+) -> list[str]:
+    return [str(fault) for fault in special_token_faults(vocab, tokens, config)]
+
+
+def sentencepiece_problems(pieces: Sequence[str], vocab: Mapping[str, int]) -> list[str]:
+    return [str(fault) for fault in sentencepiece_faults(pieces, vocab)]
+
+
+def require_none(problems: Sequence[Fault | str]) -> None:
+    """Raise one Fault that tells of them all."""
+    if not problems:
+        return
+    *earlier, last = problems
+    if not isinstance(last, Fault):
+        last = Fault(last)
+    lines = [*map(str, earlier), last.problem]
+    raise Fault("\n".join(lines), last.fix, kind=last.kind)
+
+
+def id_list(ids: int | Sequence[int] | None) -> list[int]:
+    """A config gives a token's id as one number, several or none."""
+    if ids is None:
+        return []
+    if isinstance(ids, int):
+        return [ids]
+    return list(ids)
 
 
 def encode_text(tokenizer: Any, text: str, control_ids: Collection[int] | None = None) -> list[int]:

@@ -2,6 +2,7 @@ import pytest
 import transformers
 
 from common import vocab
+from common.errors import Fault
 
 TOKENS = {"<pad>": 0, "</s>": 1, "a": 2, "b": 3}
 
@@ -29,6 +30,16 @@ def test_special_tokens_must_exist_with_the_configs_ids():
 def test_the_two_tokenizer_files_must_agree():
     assert vocab.sentencepiece_problems(["<pad>", "</s>", "a"], TOKENS) == []
     assert "'b' is 2 in the first and 3" in vocab.sentencepiece_problems(["<pad>", "</s>", "b"], TOKENS)[0]
+
+
+def test_faults_carry_their_kind_and_fix_and_are_raised_together():
+    faults = vocab.row_faults(TOKENS, 3, 4) + vocab.special_token_faults(TOKENS, {"pad": None})
+    faults += vocab.sentencepiece_faults(["b"], TOKENS)
+    assert [fault.kind for fault in faults] == ["missing-rows", "vocab-size", "special-token", "stale-tokenizer"]
+    assert all(fault.fix and fault.fix not in fault.problem for fault in faults)
+    with pytest.raises(Fault) as raised:
+        vocab.require_none(faults)
+    assert str(raised.value).splitlines() == [str(fault) for fault in faults]
 
 
 @pytest.mark.parametrize("name", ["google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"])
