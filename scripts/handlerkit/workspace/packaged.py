@@ -14,7 +14,7 @@ from .. import __version__
 from .bundle import NEVER_SHIPPED
 from .handlers import PACKAGED_COMMON
 
-PACKAGE = Path(__file__).resolve().parent
+PACKAGE = Path(__file__).resolve().parents[1]
 TEMPLATES = PACKAGE / "templates"
 HANDLERS = PACKAGED_COMMON.parent / "handlers"
 WHEEL_NAME = f"handlerkit-{__version__}-py3-none-any.whl"
