@@ -2,7 +2,8 @@
 
 import io
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -11,8 +12,12 @@ import numpy as np
 import soxr
 from numpy.typing import NDArray
 
+from . import sound_length
+from .errors import Refusal
 from .fields import show
-from .media import MAX_BYTES, media_bytes
+from .media import MAX_BYTES, media_bytes, no_deadline
+
+__all__ = ["Samples", "decode_audio"]
 
 Samples = NDArray[np.float32]
 
@@ -27,6 +32,8 @@ BLOCK = 32_768
 CODEC_PADDING = 4096  # Lossy encoders add up to this many samples, which must not put a sound over the limit.
 MAX_RATE = 6_144_000  # The resampler's memory grows with the rate that a header claims.
 MAX_PEAK = 4.0  # Full scale is 1, and lossy codecs overshoot it a little.
+_BIG_ENDIAN_WAV = b"RIFX"
+_TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN", b"ID3")
 
 
 def decode_audio(
@@ -39,91 +46,172 @@ def decode_audio(
     truncate: bool = False,
     too_long: str = "Send a shorter sound.",
     warnings: list[str] | None = None,
+    check_time: Callable[[], None] = no_deadline,
 ) -> Samples:
-    """Mono float32 at `rate`. A sound over `max_seconds` is cut if `truncate`, else refused with the `too_long` fix."""
-    data = media_bytes(value, label, max_bytes)
-    notes = [] if warnings is None else warnings
-    refusal = ValueError(f"{label} lasts more than the limit of {max_seconds:g} s. {too_long}")
+    """Mono float32 at `rate`. A sound over `max_seconds` is cut if `truncate`, else refused with the `too_long` fix.
+
+    `check_time` is called for each packet, and stops the work by raising a `Refusal`.
+    """
+    if warnings is None:
+        warnings = []
+    file = _SoundFile(media_bytes(value, label, max_bytes), label, warnings, check_time)
+    over_limit = Refusal(f"{label} lasts more than the limit of {max_seconds:g} s.", too_long, kind="too-long")
     try:
-        if not truncate and _declares_more(data, max_seconds + 1):
-            raise refusal
-        with _open(data) as container:
-            codec = container.streams.audio[0].codec_context.codec
-            padding = 0 if codec.lossless or codec.name.startswith("pcm") else CODEC_PADDING
-            samples, cut = _resample(_blocks(container, label, notes), rate, max_seconds, padding)
+        if not truncate and file.declares_more(max_seconds + 1):
+            raise over_limit
+        samples, goes_on = file.read(rate, max_seconds)
     except (av.FFmpegError, OSError, EOFError):
-        raise ValueError(
-            f"{label} is {show(value)}, which is not a sound file that can be decoded. Send {FORMATS}; "
-            "playlists, links and paths are never opened."
-        ) from None
-    if cut and not truncate:
-        raise refusal
-    if cut:
-        notes.append(f"Cut {label} to its first {max_seconds:g} s.")
+        raise _undecodable(file.data, label, show(value)) from None
+    if goes_on and not truncate:
+        raise over_limit
+    if goes_on:
+        warnings.append(f"Cut {label} to its first {max_seconds:g} s.")
     if not samples.size:
-        raise ValueError(f"{label} holds no sound that can be decoded. Send a whole {FORMATS} file.")
-    if not np.isfinite(peak := np.abs(samples).max()):
-        raise ValueError(f"{label} holds samples that are NaN or infinite. Send finite ones, between -1 and 1.")
+        raise Refusal(f"{label} holds no sound that can be decoded.", f"Send a whole {FORMATS} file.")
+    peak = np.abs(samples).max()
+    if not np.isfinite(peak):
+        raise Refusal(f"{label} holds samples that are NaN or infinite.", "Send finite ones, between -1 and 1.")
     if peak > MAX_PEAK:
-        notes.append(f"Scaled {label} down, since it peaks at {peak:g} and full scale is 1.")
+        warnings.append(f"Scaled {label} down, since it peaks at {peak:g} and full scale is 1.")
         samples /= peak
     return samples
 
 
-def _open(data: bytes) -> Any:
-    container = av.open(io.BytesIO(data), "r", options=FFMPEG_OPTIONS, metadata_errors="ignore")
-    if not container.streams.audio or container.streams.audio[0].codec_context is None:
-        container.close()
+def _undecodable(data: bytes, label: str, shown: str) -> Refusal:
+    if sound_length.lacks_bytes(data):
+        problem = f"{label} is cut short, at {len(data):,} bytes, and cannot be decoded without the rest."
+        return Refusal(problem, "Send the whole file.", kind="cut-short")
+    if data.startswith(_BIG_ENDIAN_WAV):
+        problem = f"{label} is a WAV in big-endian byte order (RIFX), of a kind that cannot be decoded."
+        return Refusal(problem, "Send a little-endian WAV, or FLAC.", kind="byte-order")
+    return Refusal(
+        f"{label} is {shown}, which is not a sound file that can be decoded.",
+        f"Send {FORMATS}; playlists, links and paths are never opened.",
+    )
+
+
+@dataclass
+class _SoundFile:
+    data: bytes
+    label: str
+    warnings: list[str]
+    check_time: Callable[[], None]
+
+    def declares_more(self, seconds: float) -> bool:
+        """Add up the packets without decoding them. A header's duration may be absent, or only an estimate."""
+        with self._open() as container:
+            track = _default_track(container)
+            ticks_left = float(seconds / track.time_base)
+            for packet in container.demux(track):
+                self.check_time()
+                ticks_left -= packet.duration or 0
+                if ticks_left < 0:
+                    return True
+        return False
+
+    def read(self, rate: int, seconds: float) -> tuple[Samples, bool]:
+        """The first `seconds` at `rate`, and whether the sound goes on after them."""
+        with self._open() as container:
+            track = _default_track(container)
+            count = len(container.streams.audio)
+            if count > 1:
+                self._warn(f"Read only the default one of the {count} audio tracks of {self.label}.")
+            codec = track.codec_context.codec
+            padding = CODEC_PADDING
+            if codec.lossless or codec.name.startswith("pcm"):
+                padding = 0
+            return _resample(self._blocks(track), rate, seconds, padding)
+
+    def _open(self) -> Any:
+        return av.open(io.BytesIO(self.data), "r", options=FFMPEG_OPTIONS, metadata_errors="ignore")
+
+    def _blocks(self, track: Any) -> Iterator[tuple[int, Samples]]:
+        """Each block's rate and mono samples. Files that were joined end to end may change format midway."""
+        for (rate, _, _), run in itertools.groupby(self._frames(track), _frame_format):
+            if not 0 < rate <= MAX_RATE:
+                raise Refusal(
+                    f"{self.label} claims {rate:,} samples a second.", f"Send a rate of at most {MAX_RATE:,}."
+                )
+            to_float = av.AudioResampler(format="flt", frame_size=BLOCK)
+            for frame in itertools.chain(run, [None]):  # None flushes the last block.
+                for block in to_float.resample(frame):
+                    yield rate, _mono(block)
+
+    def _frames(self, track: Any) -> Iterator[Any]:
+        decoder = self._decoder(track)
+        tally = sound_length.Tally()
+        for packet in track.container.demux(track):
+            self.check_time()
+            tally.add(packet)
+            try:
+                yield from decoder.decode(packet)
+            except av.FFmpegError:
+                if not _is_filler(packet):
+                    self._warn(f"Skipped parts of {self.label} that are damaged.")
+        if sound_length.is_cut_short(self.data, track, tally):
+            self._warn(f"Read what there is of {self.label}, which is cut short.")
+
+    def _decoder(self, track: Any) -> Any:
+        """FFmpeg reads the header of a big-endian WAV, but then takes its samples for little-endian."""
+        found = track.codec_context
+        if not self.data.startswith(_BIG_ENDIAN_WAV):
+            return found
+        if not found.name.startswith("pcm_"):
+            raise OSError("compressed, in an unknown byte order")
+        if not found.name.endswith("le"):
+            return found
+        decoder: Any = av.CodecContext.create(found.name.removesuffix("le") + "be", "r")
+        decoder.sample_rate = found.sample_rate
+        decoder.layout = found.layout
+        return decoder
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+
+
+def _default_track(container: Any) -> Any:
+    """The one that a player would play: the first that is marked as the default, else the first."""
+    tracks = container.streams.audio
+    marked = [track for track in tracks if track.disposition & av.stream.Disposition.default]
+    candidates = marked or tracks
+    if not candidates or candidates[0].codec_context is None:
         raise OSError("no audio stream")
-    return container
+    return candidates[0]
 
 
-def _declares_more(data: bytes, seconds: float) -> bool:
-    """Add up the packets without decoding them. A header's duration may be absent, or only an estimate."""
-    with _open(data) as container:
-        stream = container.streams.audio[0]
-        ticks = float(seconds / stream.time_base)
-        totals = itertools.accumulate(packet.duration or 0 for packet in container.demux(stream))
-        return any(total > ticks for total in totals)
+def _is_filler(packet: Any) -> bool:
+    """FFmpeg hands on the byte that pads a WAV to an even size, and an MP3's tags, as if they were sound."""
+    return packet.size == 1 or bytes(packet).startswith(_TAGS)
 
 
-def _frames(container: Any, label: str, notes: list[str]) -> Iterator[Any]:
-    damaged = f"Skipped parts of {label} that are damaged."
-    for packet in container.demux(container.streams.audio[0]):
-        try:
-            yield from packet.decode()
-        except av.FFmpegError:
-            if damaged not in notes:
-                notes.append(damaged)
+def _frame_format(frame: Any) -> tuple[int, str, str]:
+    return frame.sample_rate, frame.format.name, frame.layout.name
 
 
-def _blocks(container: Any, label: str, notes: list[str]) -> Iterator[tuple[int, Samples]]:
-    """Each block's rate and mono samples. Files that were joined end to end may change format midway."""
-    frames = _frames(container, label, notes)
-    for (rate, *_), run in itertools.groupby(frames, lambda f: (f.sample_rate, f.format.name, f.layout.name)):
-        if not 0 < rate <= MAX_RATE:
-            raise ValueError(f"{label} claims {rate:,} samples a second. Send a rate of at most {MAX_RATE:,}.")
-        to_float = av.AudioResampler(format="flt", frame_size=BLOCK)
-        for frame in itertools.chain(run, [None]):
-            for block in to_float.resample(frame):
-                channels: Any = block.to_ndarray().reshape(block.samples, -1)
-                with np.errstate(all="ignore"):  # Samples that are not finite are refused later.
-                    mono = channels @ np.full(channels.shape[1], 1 / channels.shape[1], np.float32)
-                yield rate, mono
+def _mono(block: Any) -> Samples:
+    channels = block.to_ndarray().reshape(block.samples, -1)
+    count = channels.shape[1]
+    with np.errstate(all="ignore"):  # Samples that are not finite are refused later.
+        return channels @ np.full(count, 1 / count, np.float32)
 
 
 def _resample(blocks: Iterable[tuple[int, Samples]], rate: int, seconds: float, padding: int) -> tuple[Samples, bool]:
     """The first `seconds` at `rate`, and whether the sound goes on for more than `padding` samples after them."""
-    parts, elapsed, cut = [np.empty(0, np.float32)], Fraction(0), False
+    nothing = np.empty(0, np.float32)
+    parts = [nothing]
+    elapsed = Fraction(0)
+    goes_on = False
     for source_rate, run in itertools.groupby(blocks, lambda each: each[0]):
         stream = soxr.ResampleStream(source_rate, rate, 1)
         for _, block in run:
             room = round((seconds - elapsed) * source_rate)
             parts.append(stream.resample_chunk(block[: max(room, 0)]))
             elapsed += Fraction(len(block), source_rate)
-            if cut := len(block) > room + padding:
+            goes_on = len(block) > room + padding
+            if goes_on:
                 break
-        parts.append(stream.resample_chunk(parts[0], last=True))
-        if cut:
+        parts.append(stream.resample_chunk(nothing, last=True))
+        if goes_on:
             break
-    return np.concatenate(parts)[: round(seconds * rate)], cut
+    return np.concatenate(parts)[: round(seconds * rate)], goes_on

@@ -1,17 +1,22 @@
-"""From an image in a request to upright 8-bit RGB, in memory."""
+"""From an image in a request to upright 8-bit sRGB, in memory."""
 
 import contextlib
+import hashlib
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
+from . import image_colour, jpeg_end
+from .errors import Refusal
 from .fields import show
-from .media import MAX_BYTES, MAX_PIXELS, media_bytes
+from .media import MAX_BYTES, MAX_PIXELS, media_bytes, no_deadline
+
+__all__ = ["decode_image"]
 
 pillow_heif.register_heif_opener()
 
@@ -28,6 +33,8 @@ UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_PACKED_READ = 8192  # Bytes of a PNG or GIF to decode at once. They can hold a thousand times as many.
+_TIFF_SAMPLES = {1: "unsigned", 2: "signed", 3: "floating-point"}
 
 
 def decode_image(
@@ -38,27 +45,34 @@ def decode_image(
     max_bytes: int = MAX_BYTES,
     shrink_to: int = MAX_PIXELS,
     warnings: list[str] | None = None,
+    check_time: Callable[[], None] = no_deadline,
 ) -> Image.Image:
-    """A new RGB image. One over `shrink_to` pixels is scaled down to about that many."""
-    source = value if isinstance(value, Image.Image) else io.BytesIO(media_bytes(value, label, max_bytes))
-    limit = f"{max_pixels / 1e6:g} megapixels (MAX_MEGAPIXELS) and {MAX_SIDE:,} pixels a side. Send a smaller image."
+    """A new RGB image. One over `shrink_to` pixels is scaled down to about that many.
+
+    `check_time` is called between the steps of the work, and stops it by raising a `Refusal`.
+    """
+    if warnings is None:
+        warnings = []
+    reader = _Reader(label, max_pixels, warnings, check_time)
     try:
         with _pillow_limit(max_pixels):
-            image = source if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS)
-            if image.width * image.height <= max_pixels and max(image.size) <= MAX_SIDE:
-                if warnings is not None and image.format != "MPO" and getattr(image, "is_animated", False):
-                    warnings.append(f"Read only one of the frames or pages of {label}.")  # MPO: a photo's preview.
-                return _upright_rgb(image, shrink_to)
+            if isinstance(value, Image.Image):
+                image = reader.load(value)
+            else:
+                image = reader.load_file(media_bytes(value, label, max_bytes))
+            return _upright(reader.to_rgb(image, shrink_to), image)
+    except Refusal:
+        raise
     except Image.DecompressionBombError:
-        raise ValueError(f"{label} has over twice as many pixels as allowed; the limit is {limit}") from None
+        raise reader.too_large("has over twice as many pixels as allowed") from None
     except MemoryError:
-        raise ValueError(f"{label} does not fit in memory once decoded. Send a smaller image.") from None
+        raise Refusal(f"{label} does not fit in memory once decoded.", "Send a smaller image.") from None
     except Exception:  # Pillow's decoders raise many kinds.
-        raise ValueError(
-            f"{label} is {show(value)}, which is not an image that can be decoded. Send a whole JPEG, PNG, WebP, GIF, "
-            "BMP, TIFF, AVIF or HEIC file; links and paths are never opened."
+        check_time()  # The HEIF reader turns that refusal into an error of its own.
+        raise Refusal(
+            f"{label} is {show(value)}, which is not an image that can be decoded.",
+            "Send a whole JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC file; links and paths are never opened.",
         ) from None
-    raise ValueError(f"{label} is {image.width:,} x {image.height:,} pixels; the limit is {limit}")
 
 
 @contextlib.contextmanager
@@ -71,49 +85,150 @@ def _pillow_limit(pixels: int) -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS = before
 
 
-def _upright_rgb(image: Image.Image, shrink_to: int) -> Image.Image:
-    image.load()  # First, since the TIFF reader rotates by itself and then drops the tag.
-    scale = math.sqrt(image.width * image.height / shrink_to)
-    factor, white = max(1, int(scale)), _white_level(image)
-    result = Image.new("RGB", (math.ceil(image.width / factor), math.ceil(image.height / factor)))
-    # In strips, since each conversion is a copy, and one of the largest image is a gigabyte.
-    rows = factor * math.ceil(STRIP_PIXELS / image.width / factor)
-    for top in range(0, image.height, rows):
-        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
-        result.paste(_to_rgb(strip, white).reduce(factor), (0, top // factor))
-    if scale > 1:
-        result = result.resize((math.ceil(image.width / scale), math.ceil(image.height / scale)))
+class _TimedFile(io.BytesIO):
+    """Pillow reads as it decodes, so a read is where a long decode can be stopped."""
+
+    def __init__(self, data: bytes, check_time: Callable[[], None]) -> None:
+        super().__init__(data)
+        self.check_time = check_time
+
+    def read(self, size: int | None = -1) -> bytes:
+        self.check_time()
+        return super().read(size)
+
+
+@dataclass
+class _Reader:
+    label: str
+    max_pixels: int
+    warnings: list[str]
+    check_time: Callable[[], None]
+
+    def load_file(self, data: bytes) -> Image.Image:
+        image = self._open(data)
+        if image.format not in ("JPEG", "MPO"):
+            return self.load(image)
+        header_size, channels = image.fp.tell(), len(image.getbands())
+        with contextlib.suppress(OSError):
+            return self.load(image)
+        image.close()
+        whole = jpeg_end.completed(data, header_size, channels, self._digest)
+        if whole is None:
+            problem = f"{self.label} is a JPEG that is cut short or damaged, at {len(data):,} bytes."
+            raise Refusal(problem, "Send a whole JPEG file.", kind="cut-short")
+        return self.load(self._open(whole))
+
+    def load(self, image: Image.Image) -> Image.Image:
+        if image.width * image.height > self.max_pixels or max(image.size) > MAX_SIDE:
+            raise self.too_large(f"is {image.width:,} x {image.height:,} pixels")
+        if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO: a photo with its preview.
+            self.warnings.append(f"Read only one of the frames or pages of {self.label}.")
+        self.check_time()
+        image.load()
+        return image
+
+    def too_large(self, found: str) -> Refusal:
+        limit = f"{self.max_pixels / 1e6:g} megapixels (MAX_MEGAPIXELS) and {MAX_SIDE:,} pixels a side"
+        return Refusal(f"{self.label} {found}; the limit is {limit}.", "Send a smaller image.", kind="too-large")
+
+    def to_rgb(self, image: Image.Image, shrink_to: int) -> Image.Image:
+        scale = math.sqrt(image.width * image.height / shrink_to)
+        factor = max(1, int(scale))
+        levels = self._levels(image)
+        transform = self._transform(image)
+        result = Image.new("RGB", (math.ceil(image.width / factor), math.ceil(image.height / factor)))
+        top = 0
+        for strip in self._strips(image, factor):
+            if levels:
+                strip = levels.apply(strip)
+            strip = image_colour.flatten(strip).reduce(factor)
+            if transform:
+                strip = transform.apply(strip.convert(transform.input_mode))
+            result.paste(strip, (0, top))
+            top += strip.height
+        if scale > 1:
+            result = result.resize((math.ceil(image.width / scale), math.ceil(image.height / scale)))
+        return result
+
+    def _open(self, data: bytes) -> Any:
+        try:
+            image = Image.open(_TimedFile(data, self.check_time), formats=FORMATS)
+        except UnidentifiedImageError:
+            if data.startswith(tuple(TiffImagePlugin.PREFIXES)):
+                raise self._unreadable_tiff(data) from None
+            raise
+        if image.format in ("PNG", "GIF"):
+            image.decodermaxblock = _PACKED_READ
+        if image.format == "TIFF":
+            _mend_byte_order(image)
+        return image
+
+    def _unreadable_tiff(self, data: bytes) -> Refusal:
+        tags = Image.Exif()
+        tags.load_from_fp(io.BytesIO(data))
+        bits = _first(tags[TiffImagePlugin.BITSPERSAMPLE])
+        kind = _TIFF_SAMPLES[_first(tags.get(TiffImagePlugin.SAMPLEFORMAT, 1))]
+        channels = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
+        order = "big-endian" if data.startswith(b"MM") else "little-endian"
+        return Refusal(
+            f"{self.label} is a {order} TIFF with {channels} channel(s) of {bits}-bit {kind} samples "
+            f"and compression {tags.get(TiffImagePlugin.COMPRESSION, 1)}, which cannot be decoded.",
+            "Save it as a PNG, or as a TIFF with 8 or 16 bits.",
+            kind="sample-format",
+        )
+
+    def _digest(self, data: bytes) -> bytes:
+        pixels = hashlib.sha256()
+        for strip in self._strips(self.load(self._open(data))):
+            pixels.update(strip.tobytes())
+        return pixels.digest()
+
+    def _strips(self, image: Image.Image, factor: int = 1) -> Iterator[Image.Image]:
+        """Each conversion is a copy, and one of the largest image is a gigabyte. Heights divide by `factor`."""
+        rows = factor * math.ceil(STRIP_PIXELS / image.width / factor)
+        for top in range(0, image.height, rows):
+            self.check_time()
+            yield image.crop((0, top, image.width, min(top + rows, image.height)))
+
+    def _levels(self, image: Image.Image) -> image_colour.Levels | None:
+        if not image_colour.Levels.needed(image):
+            return None
+        levels = image_colour.Levels(image, self._strips(image))
+        if levels.stretched:
+            self.warnings.append(
+                f"Spread the values of {self.label}, {levels.black:g} to {levels.white:g}, over the greys, "
+                "since they fit no usual range."
+            )
+        return levels
+
+    def _transform(self, image: Image.Image) -> Any:
+        if not image.info.get("icc_profile") or image.mode == "LAB":  # Lab values mean the same on any device.
+            return None
+        transform = image_colour.srgb_transform(image)
+        if transform is None:
+            self.warnings.append(f"Ignored the colour profile of {self.label}, which is broken or does not fit it.")
+        return transform
+
+
+def _first(tag: Any) -> Any:
+    """A TIFF tag holds one value, or one for each channel."""
+    return tag[0] if isinstance(tag, tuple) else tag
+
+
+def _mend_byte_order(image: Any) -> None:
+    """libtiff unpacks samples in this machine's byte order. Pillow would swap signed and floating-point ones again."""
+    native = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
+    for index, tile in enumerate(image.tile):
+        if tile.codec_name == "libtiff" and tile.args[0] in native:
+            image.tile[index] = tile._replace(args=(native[tile.args[0]], *tile.args[1:]))
+
+
+def _upright(result: Image.Image, original: Image.Image) -> Image.Image:
+    """`original` must be loaded, since the TIFF reader then rotates by itself and drops the tag."""
     try:
-        turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        turn = UPRIGHT.get(original.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Broken EXIF is common, and the picture is still good.
-        turn = None
-    return result if turn is None else result.transpose(turn)
-
-
-def _white_level(image: Image.Image) -> float | None:
-    """The value of white in an image deeper than 8 bits, which Pillow's `convert` would clip at 255."""
-    if image.mode.startswith("I;16"):
-        return 65_535
-    if image.mode in ("I", "F"):  # These have no fixed range, so take the usual one that holds the values.
-        peak: Any = image.getextrema()[1]
-        return next((level for level in (1, 255, 65_535) if peak <= level * 1.01), peak)
-    return None
-
-
-def _to_rgb(image: Image.Image, white: float | None) -> Image.Image:
-    if white:
-        values = np.asarray(image)
-        grey = np.nan_to_num(values * (255 / white)).clip(0, 255).round().astype(np.uint8)
-        if "transparency" in image.info:
-            grey[values == image.info["transparency"]] = 255
-        image = Image.fromarray(grey)
-    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        with contextlib.suppress(ImageCms.PyCMSError):  # Without a usable profile, the plain formula will do.
-            srgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-    if not image.has_transparency_data:
-        return image.convert("RGB")
-    layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-    flat = Image.new("RGB", image.size, "white")
-    flat.paste(layer, mask=layer)
-    return flat
+        return result
+    if turn is None:
+        return result
+    return result.transpose(turn)

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 from .env import Settings
+from .errors import Refusal
 from .fields import field, show
+
+__all__ = ["Decoded", "ImageSettings", "MediaSettings", "media_bytes"]
 
 T = TypeVar("T")
 
@@ -47,32 +50,41 @@ def media_bytes(value: Any, label: str, max_bytes: int = MAX_BYTES) -> bytes:
     elif isinstance(value, str):
         data = _from_base64(value, label, max_bytes)
     else:
-        raise ValueError(f"{label} is {show(value)}, but must be a file's content, as base64 text or raw bytes.")
+        raise Refusal(f"{label} is {show(value)}, but must be a file's content.", "Send base64 text or raw bytes.")
     if not data:
-        raise ValueError(f"{label} is empty. Send the file's content as base64.")
+        raise Refusal(f"{label} is empty.", "Send the file's content as base64.")
     return data
 
 
 def _from_base64(text: str, label: str, max_bytes: int) -> bytes:
-    start = prefix.end() if (prefix := DATA_URL.match(text)) else 0
+    prefix = DATA_URL.match(text)
+    assert prefix, "Every part of the pattern is optional."
+    start = prefix.end()
     if (len(text) - start) * 3 // 4 > max_bytes:  # Only then is it worth counting what carries no data.
         digits = len(text) - start - sum(text.count(each, start) for each in WHITESPACE + "=")
         _require_size(digits * 3 // 4, label, max_bytes)
     try:
         encoded = text[start:].encode("ascii").translate(URL_SAFE, WHITESPACE.encode()).rstrip(b"=")
-        return binascii.a2b_base64(encoded + b"=" * (-len(encoded) % 4), strict_mode=True)
+        padding = b"=" * (-len(encoded) % 4)
+        return binascii.a2b_base64(encoded + padding, strict_mode=True)
     except ValueError:
-        raise ValueError(
-            f"{label} is {show(text)}, which is not base64. Send the file's content as base64 or as a base64 data "
-            "URL; links and paths are never opened."
+        raise Refusal(
+            f"{label} is {show(text)}, which is not base64.",
+            "Send the file's content as base64 or as a base64 data URL; links and paths are never opened.",
         ) from None
 
 
 def _require_size(size: int, label: str, max_bytes: int) -> None:
     if size > max_bytes:
-        raise ValueError(
-            f"{label} has {size:,} bytes; the limit is {max_bytes / 1e6:g} MB (MAX_MEDIA_MB). Send a smaller file."
+        raise Refusal(
+            f"{label} has {size:,} bytes; the limit is {max_bytes / 1e6:g} MB (MAX_MEDIA_MB).",
+            "Send a smaller file.",
+            kind="too-large",
         )
+
+
+def no_deadline() -> None:
+    """The decoders' default `check_time`."""
 
 
 class Decoded(Generic[T]):
@@ -89,7 +101,10 @@ class Decoded(Generic[T]):
         self._decode = decode
         self._value: T | None = None
         if sum(self._kept.values()) + size <= self.budget_bytes:
-            self._value, self._kept[self] = value, size
+            self._value = value
+            self._kept[self] = size
 
     def get(self) -> T:
-        return self._decode() if self._value is None else self._value
+        if self._value is None:
+            return self._decode()
+        return self._value

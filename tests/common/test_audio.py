@@ -2,13 +2,15 @@ import io
 import struct
 import wave
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.audio import decode_audio
-from support.media import b64, image_file, sign, sound_file, tone
+from common.errors import Refusal
+from support.media import b64, image_file, sign, sound_file, time_runs_out, tone
 
 ENCODINGS = {
     "wav 8-bit": (8_000, "wav", "pcm_u8"),
@@ -139,6 +141,157 @@ def test_the_duration_limit_is_exact_but_for_an_encoders_padding(name):
 def test_one_sample_too_many_is_refused():
     with pytest.raises(ValueError, match="limit of 1 s"):
         decode(pcm(16_001, 16_000), max_seconds=1)
+
+
+def with_warnings(data):
+    warnings = []
+    return decode(data, warnings=warnings), warnings
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska"])
+@pytest.mark.parametrize(("defaults", "heard"), [([1], 1), ([2], 2), ([1, 2], 1), ([], 0)])
+def test_the_default_track_is_read(container, defaults, heard):
+    pitches = [440, 660, 880]
+    with av.open(buffer := io.BytesIO(), "w", format=container) as output:
+        tracks = [output.add_stream("aac", rate=16_000, layout="mono") for _ in pitches]
+        for index in defaults:
+            tracks[index].disposition = av.stream.Disposition.default
+        for track, hertz in zip(tracks, pitches, strict=True):
+            frame = av.AudioFrame.from_ndarray(tone(hertz=hertz)[None], format="flt", layout="mono")
+            frame.sample_rate, frame.pts = 16_000, 0
+            output.mux(track.encode(frame) + track.encode(None))
+    samples, warnings = with_warnings(buffer.getvalue())
+    assert np.abs(np.fft.rfft(samples[:16_000])).argmax() == pitches[heard]
+    assert len(warnings) == 1
+
+
+def wav(samples, tag, bits, *, order="<", channels=1, rate=16_000, block=None, extra=b""):
+    block = block or channels * bits // 8
+    header = struct.pack(f"{order}HHIIHH", tag, channels, rate, rate * block, block, bits) + extra
+    body = b"WAVEfmt " + struct.pack(f"{order}I", len(header)) + header
+    body += b"data" + struct.pack(f"{order}I", len(samples)) + samples
+    return {"<": b"RIFF", ">": b"RIFX"}[order] + struct.pack(f"{order}I", len(body)) + body
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("kind", ["u8", "s16be", "s24be", "s32be", "f32be", "f64be"])
+def test_a_big_endian_wav(kind, channels):
+    bare = sound_file(np.tile(tone()[:, None], channels), 16_000, kind, f"pcm_{kind}")
+    tag, bits = 3 if kind[0] == "f" else 1, int(kind[1:3])
+    samples, warnings = with_warnings(wav(bare, tag, bits, order=">", channels=channels))
+    assert_is_the_tone(samples)
+    assert warnings == []
+
+
+@pytest.mark.parametrize(("tag", "bits", "extra"), [(0xFFFE, 24, b"\0\x16" + bytes(22)), (0x11, 4, b"")])
+def test_a_big_endian_wav_that_ffmpeg_cannot_read_is_named(tag, bits, extra):
+    with pytest.raises(Refusal) as caught:
+        decode(wav(bytes(3072), tag, bits, order=">", block=256, extra=extra))
+    assert caught.value.kind == "byte-order"
+
+
+def test_the_byte_that_pads_a_gsm_wav_is_no_damage():
+    data = wav(bytes(65 * 25 + 1), 0x31, 0, rate=8_000, block=65, extra=struct.pack("<HH", 2, 320))
+    samples, warnings = with_warnings(data)
+    assert (len(samples), warnings) == (16_000, [])
+
+
+def index_first(tmp_path):
+    """An M4A that can play while it downloads. FFmpeg needs a real file to move the index."""
+    source = av.open(io.BytesIO(WHOLE["m4a"]))
+    with source, av.open(tmp_path / "a.m4a", "w", options={"movflags": "faststart"}) as output:
+        track = output.add_stream_from_template(source.streams.audio[0])
+        for packet in source.demux():
+            if packet.size:
+                packet.stream = track
+                output.mux(packet)
+    return (tmp_path / "a.m4a").read_bytes()
+
+
+NO_XING = {"write_xing": "0"}
+FRAGMENTS = {"movflags": "empty_moov", "frag_duration": "500000"}
+WHOLE = {name: sound_file(tone(4, rate), rate, *encoding) for name, (rate, *encoding) in ENCODINGS.items()}
+WHOLE["aiff"] = sound_file(tone(4), 16_000, "aiff", "pcm_s16be")
+WHOLE["mp3 with no Xing header"] = sound_file(tone(4, 44_100), 44_100, "mp3", "libmp3lame", options=NO_XING)
+WHOLE["fragmented mp4"] = sound_file(tone(4), 16_000, "mp4", "aac", options=FRAGMENTS)
+
+
+@pytest.mark.parametrize("share", [0.55, 0.7, 0.9])
+@pytest.mark.parametrize("name", [name for name in WHOLE if name != "m4a lossless"])
+def test_a_cut_file_gives_what_is_there_with_a_warning(name, share, tmp_path):
+    data = index_first(tmp_path) if name == "m4a" else WHOLE[name]
+    samples, warnings = with_warnings(data[: int(len(data) * share)])
+    assert 12_000 < len(samples) < 63_000
+    assert "Read what there is of audio, which is cut short." in warnings
+
+
+@pytest.mark.parametrize("name", ["mp3", "flac", "wav 16-bit"])
+def test_a_file_that_is_cut_between_packets_gives_a_warning(name):
+    with av.open(io.BytesIO(WHOLE[name])) as container:
+        starts = [packet.pos for packet in container.demux() if packet.size]
+    assert len(with_warnings(WHOLE[name][: starts[-4]])[1]) == 1
+
+
+def test_an_m4a_that_has_lost_its_index_is_refused_as_cut():
+    with pytest.raises(Refusal) as caught:
+        decode(WHOLE["m4a"][:9_000])
+    assert caught.value.kind == "cut-short"
+
+
+def piped_wav(size):
+    data = wav(bytes(32_002), 1, 16)
+    return data[:4] + struct.pack("<I", size) + data[8:40] + struct.pack("<I", size) + data[44:]
+
+
+def piped(container, codec):
+    class Pipe(io.BytesIO):
+        def seekable(self):
+            return False
+
+    with av.open(pipe := Pipe(), "w", format=container) as output:
+        track = output.add_stream(codec, rate=48_000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(tone(rate=48_000)[None], format="flt", layout="mono")
+        frame.sample_rate, frame.pts = 48_000, 0
+        output.mux(track.encode(frame) + track.encode(None))
+    return pipe.getvalue()
+
+
+def variable_mp3():
+    """Its quiet start makes FFmpeg estimate, from the bit rate, far more than there is."""
+    sound = np.concatenate([np.zeros(88_200), np.random.default_rng(0).uniform(-0.5, 0.5, 88_200)])
+    return sound_file(sound, 44_100, "mp3", "libmp3lame", options=NO_XING, abr="1", b="128000")
+
+
+APE_FOOTER = b"APETAGEX" + struct.pack("<4I8x", 2000, 32, 0, 0)
+INTACT = WHOLE | {
+    **{f"wav of size {size:x}": piped_wav(size) for size in (0, 0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF)},
+    **{f"piped {name}": piped(*ENCODINGS[name][1:]) for name in ("wav 24-bit", "flac", "mp3", "ogg opus", "webm")},
+    "a browser's webm": sound_file(tone(rate=48_000), 48_000, "webm", "libopus", options={"live": "1"}),
+    "flac of unknown length": WHOLE["flac"][:22] + bytes(4) + WHOLE["flac"][26:],
+    "variable mp3": variable_mp3(),
+    "joined mp3": WHOLE["mp3"] * 2,
+    "mp3 with an ID3v1 tag": WHOLE["mp3"] + b"TAG" + bytes(125),
+    "mp3 with an APE tag": WHOLE["mp3"] + APE_FOOTER,
+    "ogg with a tag": WHOLE["ogg opus"] + b"TAG" + bytes(125),
+    "m4a with a tag": WHOLE["m4a"] + b"TAGSomeTitle" + bytes(116),
+}
+
+
+@pytest.mark.parametrize("name", INTACT)
+def test_an_intact_or_streamed_file_gives_no_warning(name):
+    samples, warnings = with_warnings(INTACT[name])
+    assert len(samples) >= 15_900 and warnings == []
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+def test_the_deadline_stops_a_sound_midway(truncate):
+    unlimited = time_runs_out(after=10**6)
+    decode(WHOLE["mp3"], truncate=truncate, check_time=unlimited)
+    assert unlimited.calls > 150
+    for steps in (0, 100, unlimited.calls - 10):
+        with pytest.raises(Refusal) as caught:
+            decode(WHOLE["mp3"], truncate=truncate, check_time=time_runs_out(after=steps))
+        assert caught.value.kind == "time-limit"
 
 
 def test_damage_is_reported():

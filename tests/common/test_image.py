@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from common import image as image_module
+from common.errors import Refusal
 from common.image import decode_image
-from support.media import b64, image_file, orientation, sign, sound_file, tone
+from support.media import b64, grey_tiff, image_file, linear_profile, orientation, sign, sound_file, time_runs_out, tone
 
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"]
 PICTURE = Image.new("RGB", (96, 64), "white")
@@ -92,8 +93,163 @@ def test_other_colour_models_are_converted(mode, format):
     assert_same(decode_image(image_file(converted, format)))
 
 
-def test_a_broken_colour_profile_is_ignored():
-    assert_same(decode_image(image_file(PICTURE.convert("CMYK"), "JPEG", icc_profile=b"not a profile")))
+GREYS = np.array([[54, 127, 255, 18]])
+
+
+def greys_of(data):
+    warnings = []
+    return np.asarray(decode_image(data, warnings=warnings))[0, :, 0].tolist(), len(warnings)
+
+
+@pytest.mark.parametrize("deflate", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "white", "options"),
+    [
+        ("<u2", 4095, {"bits": 12}),
+        ("<u4", 2**32 - 1, {}),
+        ("<u4", 65_535, {}),
+        *((f"{order}i2", 2**15 - 1, {}) for order in "<>"),
+        *((f"{order}i4", 2**31 - 1, {}) for order in "<>"),
+        *((f"{order}f4", 1, {}) for order in "<>"),
+        ("<f4", 255, {}),
+        ("<u2", 65_535, {"white_is_zero": True}),
+        ("<f4", 1, {"white_is_zero": True}),
+    ],
+)
+def test_grey_tiff_of_every_depth(dtype, white, options, deflate):
+    greys = 255 - GREYS if options.get("white_is_zero") else GREYS
+    data = grey_tiff((greys / 255 * white).astype(dtype), deflate=deflate, **options)
+    assert greys_of(data) == (GREYS[0].tolist(), 0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "greys", "warnings"),
+    [
+        ("<u4", [0, 2**30, 2**31], [0, 64, 128], 0),
+        ("<u4", [0, 20_000, 100_000], [0, 51, 255], 1),
+        ("i1", [-128, 0, 127], [0, 128, 255], 1),
+        ("<i2", [-1000, 0, 4000], [0, 51, 255], 1),
+        ("<i4", [-(2**31), 0, 2**31 - 1], [0, 128, 255], 1),
+        ("<i4", [-5, -5], [0, 0], 1),
+        ("<f4", [-1, -0.6, 1], [0, 51, 255], 1),
+        ("<f4", [-0.001, 0.2, 1.001], [0, 51, 255], 0),
+        ("<f4", [np.nan, 0.2, np.inf, -np.inf], [0, 51, 255, 0], 0),
+        ("<f4", [np.nan], [0], 0),
+    ],
+)
+def test_values_with_no_fixed_range(dtype, values, greys, warnings):
+    assert greys_of(grey_tiff(np.array([values], dtype))) == (greys, warnings)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "cause"),
+    [
+        ("<u2", 10, "10-bit unsigned"),
+        ("<u2", 14, "14-bit unsigned"),
+        ("<f2", None, "16-bit floating-point"),
+        ("<f8", None, "64-bit floating-point"),
+        (">u4", None, "big-endian.*32-bit unsigned"),
+    ],
+)
+def test_samples_that_pillow_cannot_read_are_named(dtype, bits, cause):
+    with pytest.raises(Refusal, match=cause) as caught:
+        decode_image(grey_tiff(GREYS.astype(dtype), bits=bits))
+    assert caught.value.kind == "sample-format"
+
+
+@pytest.mark.parametrize(
+    ("mode", "format"),
+    [
+        *(("RGB", format) for format in ("JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF")),
+        *((mode, format) for mode in ("RGBA", "P", "L", "LA", "I;16") for format in ("PNG", "TIFF")),
+        ("L", "JPEG"),
+    ],
+)
+def test_a_colour_profile_is_applied(mode, format):
+    """Linear 128, 55 and 4 are 188, 128 and 34 in sRGB."""
+    space, colour, expected = "RGB ", (128, 55, 0), (0, 128, 188)
+    if mode in ("L", "LA", "I;16"):
+        space, colour, expected = "GRAY", (4, 4, 4), (34, 34, 34)
+    image = Image.new("RGB", (32, 32), colour)
+    if mode == "I;16":
+        image = Image.new(mode, image.size, 4 * 257)
+    image = image.quantize() if mode == "P" else image.convert(mode)
+    if "A" in mode:
+        image.paste(0, (0, 0, 1, 1))
+    warnings = []
+    options = {"lossless": True, "quality": 100} if format in ("WEBP", "AVIF", "HEIF") else {}
+    found = decode_image(image_file(image, format, icc_profile=linear_profile(space), **options), warnings=warnings)
+    assert found.getpixel((16, 16)) == pytest.approx(expected, abs=2 if format in ("PNG", "TIFF") else 14)
+    assert "A" not in mode or found.getpixel((0, 0)) == (255, 255, 255)
+    assert warnings == [] and "icc_profile" not in found.info
+
+
+@pytest.mark.parametrize(
+    ("mode", "profile"),
+    [
+        *((mode, b"not a profile") for mode in ("RGB", "L", "CMYK")),
+        ("RGB", linear_profile("RGB ")[:200]),
+        ("RGB", linear_profile("GRAY")),
+        ("CMYK", linear_profile("RGB ")),
+    ],
+    ids=lambda each: each[:4],
+)
+def test_a_broken_colour_profile_is_ignored(mode, profile):
+    image, warnings = PICTURE.convert(mode), []
+    assert_same(decode_image(image_file(image, "JPEG", icc_profile=profile), warnings=warnings), image)
+    assert len(warnings) == 1
+
+
+def test_a_grey_profile_does_not_take_a_palettes_colours():
+    assert_same(decode_image(image_file(PICTURE.quantize(), icc_profile=linear_profile("GRAY"))))
+
+
+NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8))
+JPEG_KINDS = [{}, {"optimize": True}, {"progressive": True}, {"restart_marker_blocks": 1}]
+
+
+@pytest.mark.parametrize("options", JPEG_KINDS, ids=str)
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("lost", [1, 2])
+def test_a_jpeg_that_lacks_only_its_end_marker_is_whole(mode, options, lost):
+    for image in (NOISE, PICTURE, Image.new("RGB", (200, 100), "red")):
+        data = image_file(image.convert(mode), "JPEG", exif=orientation(6), **options)
+        assert decode_image(data[:-lost]) == decode_image(data)
+    assert ImageFile.LOAD_TRUNCATED_IMAGES is False
+
+
+@pytest.mark.parametrize("options", JPEG_KINDS, ids=str)
+def test_a_jpeg_that_is_cut_anywhere_else_is_refused(options):
+    thumbnail = image_file(NOISE.resize((8, 8)), "JPEG")
+    data = image_file(NOISE, "JPEG", comment=thumbnail, **options)
+    for end in range(data.index(b"\xff\xda", data.index(thumbnail) + len(thumbnail)), len(data) - 2):
+        with pytest.raises(Refusal, match="Send a whole JPEG"):
+            decode_image(data[:end])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_deadline_stops_every_step(format):
+    data, unlimited = image_file(PICTURE, format), time_runs_out(after=10**6)
+    decode_image(data, check_time=unlimited)
+    for steps in range(unlimited.calls):
+        with pytest.raises(Refusal) as caught:
+            decode_image(data, check_time=time_runs_out(after=steps))
+        assert caught.value.kind == "time-limit"
+
+
+def test_the_deadline_is_checked_while_a_small_file_expands(monkeypatch):
+    steps, load = time_runs_out(after=10**6), ImageFile.ImageFile.load
+    data, during = image_file(Image.new("L", (8000, 8000))), []
+
+    def counted(image):
+        before = steps.calls
+        pixels = load(image)
+        during.append(steps.calls - before)
+        return pixels
+
+    monkeypatch.setattr(ImageFile.ImageFile, "load", counted)
+    decode_image(data, shrink_to=10**6, check_time=steps)
+    assert sum(during) >= 7 and steps.calls - sum(during) >= 16
 
 
 @pytest.mark.parametrize(("format", "warned"), [("GIF", 1), ("PNG", 1), ("TIFF", 1), ("WEBP", 1), ("MPO", 0)])

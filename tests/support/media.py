@@ -2,7 +2,9 @@
 
 import base64
 import io
+import struct
 import sys
+import zlib
 
 import av
 import numpy as np
@@ -10,6 +12,7 @@ import pillow_heif
 import pytest
 from PIL import ExifTags, Image, ImageDraw, ImageFont
 
+from common.errors import Refusal
 from support import import_file
 
 pillow_heif.register_heif_opener()
@@ -41,6 +44,56 @@ def sound_file(samples, rate=16_000, container="wav", codec="pcm_s16le", *, repe
 def image_file(image, format="PNG", **options):
     image.save(buffer := io.BytesIO(), format, **options)
     return buffer.getvalue()
+
+
+def grey_tiff(values, *, bits=None, deflate=False, white_is_zero=False):
+    """In the array's own type and byte order, most of which Pillow cannot write. `bits` packs the samples."""
+    order = ">" if values.dtype.byteorder == ">" else "<"
+    pixels = values.tobytes()
+    if bits:
+        pixels = np.packbits(values[..., None] >> np.arange(bits)[::-1] & 1).tobytes()
+    if deflate:
+        pixels = zlib.compress(pixels)
+    height, width = values.shape
+    tags = {256: width, 257: height, 258: bits or 8 * values.itemsize, 259: 8 if deflate else 1}
+    tags |= {262: int(not white_is_zero), 273: 8, 277: 1, 278: height, 279: len(pixels)}
+    tags[339] = "uif".index(values.dtype.kind) + 1
+    header = {"<": b"II", ">": b"MM"}[order] + struct.pack(f"{order}HI", 42, 8 + len(pixels))
+    entries = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    return header + pixels + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
+def linear_profile(space):
+    """An ICC profile with a gamma of 1, for "GRAY" or "RGB ". The latter has sRGB's red and blue swapped."""
+
+    def xyz(*values):
+        return b"XYZ \0\0\0\0" + struct.pack(">3i", *(round(each * 65_536) for each in values))
+
+    line, white = b"curv" + bytes(8), xyz(0.9642, 1, 0.8249)
+    tags = {b"wtpt": white, b"kTRC": line}
+    if space == "RGB ":
+        tags = {b"wtpt": white, b"rTRC": line, b"gTRC": line, b"bTRC": line, b"gXYZ": xyz(0.3851, 0.7169, 0.0971)}
+        tags |= {b"bXYZ": xyz(0.4360, 0.2225, 0.0139), b"rXYZ": xyz(0.1431, 0.0606, 0.7139)}
+    start, table, body = 132 + 12 * len(tags), b"", b""
+    for name, content in tags.items():
+        table += name + struct.pack(">II", start + len(body), len(content))
+        body += content
+    header = struct.pack(
+        ">I4xI4s4s4s12x4s28x", start + len(body), 0x02100000, b"mntr", space.encode(), b"XYZ ", b"acsp"
+    )
+    return (header + white[8:]).ljust(128, b"\0") + struct.pack(">I", len(tags)) + table + body
+
+
+def time_runs_out(after):
+    """A `check_time` that refuses once it has been called `after` times, and counts its `calls`."""
+
+    def check_time():
+        check_time.calls += 1
+        if check_time.calls > after:
+            raise Refusal("Too late.", kind="time-limit")
+
+    check_time.calls = 0
+    return check_time
 
 
 def orientation(value):
