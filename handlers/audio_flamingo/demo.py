@@ -88,8 +88,10 @@ def write_think(
     """Under the old names, which a loader that is not strict drops without a word."""
 
     def old(key: str) -> str:
-        moved = (before + key.removeprefix(now) for now, before in LAYOUTS[layout].items() if key.startswith(now))
-        return next(moved, key)
+        for now, before in LAYOUTS[layout].items():
+            if key.startswith(now):
+                return before + key.removeprefix(now)
+        return key
 
     targets = sorted({old(key).partition(".lora_")[0] for key in lora})
     peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=targets).save_pretrained(str(folder))

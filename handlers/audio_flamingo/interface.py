@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from common.env import ModelSettings
+from common.errors import Fault
 from common.fields import field
 from common.media import MediaSettings
 from common.request import GenerationRequest
@@ -28,7 +29,7 @@ class Settings(MediaSettings, ModelSettings):
 
     def __post_init__(self) -> None:
         if not (self.af3_nv_load_think or self.af3_nv_load_single):
-            raise ValueError("AF3_NV_LOAD_THINK and AF3_NV_LOAD_SINGLE are both off, so no mode is left. Turn one on.")
+            raise Fault("AF3_NV_LOAD_THINK and AF3_NV_LOAD_SINGLE are both off, so no mode is left.", "Turn one on.")
 
 
 @dataclass(kw_only=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from common.audio import decode_audio
 from common.chat import Chat, Messages, Turn
+from common.errors import Fault, Refusal
 from common.manifest import Manifest
 from flamingo_checkpoint import THINK, plan_checkpoint
 from interface import Request, Settings
@@ -24,14 +25,15 @@ class Task:
 
 class AudioFlamingo:
     def __init__(self, manifest: Manifest, repo: Path, settings: Settings) -> None:
-        assert manifest.model, "endpoint.toml has no [model] table."
+        if manifest.model is None:
+            raise Fault("endpoint.toml has no [model] table.", "Add one that names the base.")
         self.settings = settings
         self.chat = Chat(*plan_checkpoint(manifest.model, repo, settings))
         self.offered = {THINK: settings.af3_nv_load_think, SINGLE: settings.af3_nv_load_single}
         if self.offered[THINK] and THINK not in self.chat.stack.attached:
-            raise ValueError(
-                f"Think mode needs an adapter named {THINK!r} with merge = false in endpoint.toml. "
-                "Add it, or set AF3_NV_LOAD_THINK=false."
+            raise Fault(
+                f"Think mode needs an adapter named {THINK!r} with merge = false in endpoint.toml.",
+                "Add it, or set AF3_NV_LOAD_THINK=false.",
             )
         self.rate = self.chat.processor.feature_extractor.sampling_rate
         # Beyond its own limit, the processor would cut the sound and only log that.
@@ -43,12 +45,19 @@ class AudioFlamingo:
 
     def answer(self, task: Task) -> dict[str, Any]:
         stack = self.chat.stack
-        with stack.using(*(name for name in stack.attached if name != THINK or task.mode == THINK)):
+        adapters = list(stack.attached)
+        if task.mode != THINK and THINK in adapters:
+            adapters.remove(THINK)
+        with stack.using(*adapters):
             return self.chat.answer(task.turn) | {"mode": task.mode}
 
     def _mode(self, request: Request) -> str:
-        think = self.settings.af3_nv_default_mode == THINK if request.think_mode is None else request.think_mode
-        wanted, other = (THINK, SINGLE) if think else (SINGLE, THINK)
+        think = request.think_mode
+        if think is None:
+            think = self.settings.af3_nv_default_mode == THINK
+        wanted, other = SINGLE, THINK
+        if think:
+            wanted, other = THINK, SINGLE
         if self.offered[wanted]:
             return wanted
         if request.think_mode is not None:
@@ -65,11 +74,12 @@ class AudioFlamingo:
             truncate=request.truncate,
             too_long="Send a shorter sound, or truncate: true to keep its start.",
             warnings=warnings,
+            check_time=lambda: request.require_time("Decoding audio_base64", "Send less sound."),
         )
         seconds = len(samples) / self.rate
         if len(samples) < MIN_SAMPLES:
-            raise ValueError(
-                f"audio_base64 lasts {seconds * 1000:.1f} ms, too short for the model to hear. Send more than 20 ms."
+            raise Refusal(
+                f"audio_base64 lasts {seconds * 1000:.1f} ms, too short for the model to hear.", "Send more than 20 ms."
             )
         if mode == SINGLE and seconds > SINGLE_TRAINED_SECONDS + 1:
             warnings.append(

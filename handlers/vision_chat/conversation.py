@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from common.errors import Fault, Refusal
 from common.fields import Spec, show
-from interface import Request
+from interface import Request, Settings
 
 DEFAULT_QUESTION = "Describe the image."
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -27,61 +28,119 @@ class Message:
     parts: list[str | Picture]
 
 
-def read_conversation(request: Request, max_images: int, max_text_chars: int) -> list[Message]:
-    messages = [_message(each, f"messages[{at}]") for at, each in enumerate(request.messages or [])]
-    keys = {key for each in request.messages or [] for key, value in each.items() if value}
-    if unread := sorted(keys - {"role", "content"}):
-        request.warnings.append(f"Ignored {show(unread)} in messages; only 'role' and 'content' are read.")
-    pictures = [] if request.image is None else [Picture(request.image, "image")]
-    pictures += [Picture(each, f"images[{at}]") for at, each in enumerate(request.images or [])]
-    if not messages and not pictures:
-        raise ValueError('image is missing. Send {"inputs": {"image": BASE64, "text": ...}}, or images, or messages.')
+def read_conversation(request: Request, settings: Settings) -> list[Message]:
+    sent = request.messages or []
+    _require_few_parts(sent, settings.max_message_parts)
+    _require_few_images(len(request.images or []), settings.max_images)
+    messages = [_message(each, f"messages[{at}]") for at, each in enumerate(sent)]
+    _warn_of_unread_keys(sent, request.warnings)
 
-    question = [request.text] if request.text and request.text.strip() else []
-    if (pictures or question) and not (messages and messages[-1].role == "user"):
+    pictures = [Picture(each, f"images[{at}]") for at, each in enumerate(request.images or [])]
+    if request.image is not None:
+        pictures.insert(0, Picture(request.image, "image"))
+    if not messages and not pictures:
+        raise Refusal("image is missing.", 'Send {"inputs": {"image": BASE64, "text": ...}}, or images, or messages.')
+    question = []
+    if request.text and request.text.strip():
+        question = [request.text]
+    elif not messages:
+        question = [DEFAULT_QUESTION]
+    _join_last_user_message(messages, pictures, question)
+
+    parts: list[str | Picture] = []
+    for message in messages:
+        if not message.parts:  # Templates look at a message's first part, so an empty turn needs one.
+            message.parts.append("")
+        parts += message.parts
+    _require_few_images(sum(isinstance(part, Picture) for part in parts), settings.max_images)
+    if sent:  # Otherwise the parser has counted the text.
+        _require_short_text(sum(len(part) for part in parts if isinstance(part, str)), settings.max_text_chars)
+    return messages
+
+
+def _join_last_user_message(messages: list[Message], pictures: list[Picture], question: list[str]) -> None:
+    ends_with_user = bool(messages) and messages[-1].role == "user"
+    if (pictures or question) and not ends_with_user:
         messages.append(Message("user", []))
     last = messages[-1]
     if last.role != "user":
-        raise ValueError(f"messages ends with the role {last.role!r}, so there is nothing to answer. End with 'user'.")
+        raise Refusal(f"messages ends with the role {last.role!r}, so there is nothing to answer.", "End with 'user'.")
     last.parts = [*pictures, *last.parts, *question]
     if not last.parts:
-        raise ValueError("The last of messages is empty. Give it text or an image.")
-    if not request.messages and not question:
-        last.parts.append(DEFAULT_QUESTION)
+        raise Refusal("The last of messages is empty.", "Give it text or an image.")
 
-    parts = [part for message in messages for part in message.parts]
-    if (count := sum(isinstance(part, Picture) for part in parts)) > max_images:
-        raise ValueError(f"There are {count:,} images; the limit is {max_images:,} (MAX_IMAGES). Send fewer.")
-    if request.messages and (size := sum(len(part) for part in parts if isinstance(part, str))) > max_text_chars:
-        raise ValueError(
-            f"messages has {size:,} characters of text; the limit is {max_text_chars:,} (MAX_TEXT_CHARS). Send less."
+
+def _require_few_parts(messages: list[Any], most: int) -> None:
+    """Empty ones count for nothing against the text limit, yet each costs time in the template."""
+    count = len(messages)
+    for message in messages[:most]:
+        if isinstance(message, dict) and isinstance(message.get("content"), list):
+            count += len(message["content"])
+    if count > most:
+        raise Refusal(
+            f"messages has {count:,} messages and parts; the limit is {most:,} (MAX_MESSAGE_PARTS).",
+            "Send fewer.",
+            kind="too-many-parts",
         )
-    return messages
+
+
+def _require_few_images(count: int, most: int) -> None:
+    if count > most:
+        raise Refusal(f"There are {count:,} images; the limit is {most:,} (MAX_IMAGES).", "Send fewer.")
+
+
+def _require_short_text(size: int, most: int) -> None:
+    if size > most:
+        raise Refusal(
+            f"messages has {size:,} characters of text; the limit is {most:,} (MAX_TEXT_CHARS).", "Send less."
+        )
+
+
+def _warn_of_unread_keys(messages: list[dict[str, Any]], warnings: list[str]) -> None:
+    keys: set[str] = set()
+    for message in messages:
+        keys.update(key for key, value in message.items() if value)
+    unread = sorted(keys - {"role", "content"})
+    if unread:
+        warnings.append(f"Ignored {show(unread)} in messages; only 'role' and 'content' are read.")
 
 
 def _message(message: Any, label: str) -> Message:
     if not isinstance(message, dict):
-        raise ValueError(f"{label} is {show(message)}, but must be an object with a role and content.")
+        raise Refusal(f"{label} is {show(message)}.", "Send an object with a role and content.")
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role not in ROLES:
-        raise ValueError(f"{label}.role is {show(role)}, but must be 'system', 'user' or 'assistant'.")
-    if not isinstance(content, str | list):
-        raise ValueError(f"{label}.content is {show(content)}, but must be text or a list of parts.")
-    parts = enumerate(content if isinstance(content, list) else [content])
-    return Message(ROLES[role], [part for at, each in parts if (part := _part(each, f"{label}.content[{at}]"))])
+        raise Refusal(f"{label}.role is {show(role)}.", "Send 'system', 'user' or 'assistant'.")
+    if content is None and role == "assistant":  # As OpenAI's clients send a turn that only called a tool.
+        content = []
+    if isinstance(content, str):
+        content = [content]
+    if not isinstance(content, list):
+        raise Refusal(f"{label}.content is {show(content)}.", "Send text or a list of parts.")
+    parts = [_part(each, f"{label}.content[{at}]") for at, each in enumerate(content)]
+    return Message(ROLES[role], [part for part in parts if part != ""])
 
 
 def _part(part: Any, label: str) -> str | Picture:
     if isinstance(part, str):
         part = {"type": "text", "text": part}
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind in TEXT_TYPES:
+    if not isinstance(part, dict) or part.get("type") not in TEXT_TYPES + IMAGE_TYPES:
+        raise Refusal(f"{label} is {show(part)}.", "It must be a part of type 'text' or 'image_url'.")
+    if part["type"] in IMAGE_TYPES:
+        return _picture(part, label)
+    try:
         return Spec(type=str).parse(part.get("text"), f"{label}.text")
-    if kind in IMAGE_TYPES:
-        value = next((part[key] for key in IMAGE_KEYS if part.get(key) is not None), None)
-        if isinstance(value, dict):
-            value = value.get("url")
+    except Fault as error:
+        raise Refusal(error.problem, error.fix) from None
+
+
+def _picture(part: dict[str, Any], label: str) -> Picture:
+    value = None
+    for key in IMAGE_KEYS:
         if value is None:
-            raise ValueError(f'{label} holds no image. Give it "image_url": {{"url": DATA_URL}}.')
-        return Picture(value, label)
-    raise ValueError(f"{label} is {show(part)}, but must be a part of type 'text' or 'image_url'.")
+            value = part.get(key)
+    if isinstance(value, dict):
+        value = value.get("url")
+    if value is None:
+        raise Refusal(f"{label} holds no image.", 'Give it "image_url": {"url": DATA_URL}.')
+    return Picture(value, label)

@@ -19,6 +19,7 @@ class Settings(ImageSettings, ModelSettings):
         "A checkpoint that is already quantised loads as it is.",
     )
     max_images: int = field(16, "Most images in one item.", ge=1)
+    max_message_parts: int = field(10_000, "Most messages and parts of messages, together, in one item.", ge=2)
     shrink_megapixels: float = field(4.2, "A larger image is scaled down to this for the model.", ge=0.001, le=1e6)
     image_splitting: bool = field(True, "Let SmolVLM and Idefics read an image in tiles: more detail, more time.")
 
@@ -43,6 +44,9 @@ class Request(GenerationRequest):
     @classmethod
     def bare_field(cls, value: Any, others: Mapping[str, Any]) -> str:
         """Beside images at the top level, text in `inputs` is the question, or is there only to get past the server."""
-        if isinstance(value, str) and any(others.get(name) is not None for name in ("image", "images", "messages")):
-            return "text" if value.strip() else "inputs"
-        return "image"
+        has_images = any(others.get(name) is not None for name in ("image", "images", "messages"))
+        if not has_images or not isinstance(value, str):
+            return "image"
+        if value.strip():
+            return "text"
+        return "inputs"

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from common.chat import Chat, Messages, Turn
+from common.errors import Fault
 from common.image import decode_image
 from common.manifest import Manifest
 from common.sources import plan_stack
@@ -17,7 +18,8 @@ MAX_ASPECT = 100  # Qwen's processors refuse an image that is over 200 times as 
 
 class VisionChat:
     def __init__(self, manifest: Manifest, repo: Path, settings: Settings) -> None:
-        assert manifest.model, "endpoint.toml has no [model] table."
+        if manifest.model is None:
+            raise Fault("endpoint.toml has no [model] table.", "Add one that names the base.")
         model = dataclasses.replace(manifest.model, quantization=settings.quantization or manifest.model.quantization)
         self.settings = settings
         self.chat = Chat(model, plan_stack(model, repo, settings=settings))
@@ -27,16 +29,17 @@ class VisionChat:
         self._require_sight()
 
     def prepare(self, request: Request) -> Turn:
-        messages = read_conversation(request, self.settings.max_images, self.settings.max_text_chars)
-        return self.chat.prepare(request, lambda warnings: self._decode(messages, warnings), request.min_p)
+        messages = read_conversation(request, self.settings)
+        return self.chat.prepare(request, lambda warnings: self._decode(request, messages, warnings), request.min_p)
 
-    def _decode(self, messages: list[Message], warnings: list[str]) -> Messages:
-        return [
-            {"role": message.role, "content": [self._part(part, warnings) for part in message.parts]}
-            for message in messages
-        ]
+    def _decode(self, request: Request, messages: list[Message], warnings: list[str]) -> Messages:
+        decoded = []
+        for message in messages:
+            content = [self._part(request, part, warnings) for part in message.parts]
+            decoded.append({"role": message.role, "content": content})
+        return decoded
 
-    def _part(self, part: str | Picture, warnings: list[str]) -> dict[str, Any]:
+    def _part(self, request: Request, part: str | Picture, warnings: list[str]) -> dict[str, Any]:
         if isinstance(part, str):
             return {"type": "text", "text": part}
         image = decode_image(
@@ -46,6 +49,7 @@ class VisionChat:
             max_bytes=self.settings.max_media_bytes,
             shrink_to=round(self.settings.shrink_megapixels * 1e6),
             warnings=warnings,
+            check_time=lambda: request.require_time(f"Decoding {part.label}", "Send fewer or smaller images."),
         )
         if max(image.size) > MAX_ASPECT * min(image.size):
             warnings.append(f"Stretched the short side of {part.label}, which is too narrow for the model.")
@@ -59,11 +63,13 @@ class VisionChat:
         parts = [{"type": "image"}, {"type": "text", "text": DEFAULT_QUESTION}]
         render = self.chat.processor.apply_chat_template
         try:
-            seeing, blind = (render([{"role": "user", "content": content}]) for content in (parts, parts[1:]))
+            seeing = render([{"role": "user", "content": parts}])
+            blind = render([{"role": "user", "content": parts[1:]}])
         except TypeError:  # It joins strings, and was given a list.
             seeing = blind = ""
         if seeing == blind or str(parts) in seeing:
             raise self.chat.stack.plan.base.error(
-                "has a chat template that does not place images. Save the processor with the model, as well as the "
-                "tokenizer, or set BASE_MODEL to a vision chat model."
+                "has a chat template that does not place images.",
+                "Save the processor with the model, as well as the tokenizer, "
+                "or set BASE_MODEL to a vision chat model.",
             )

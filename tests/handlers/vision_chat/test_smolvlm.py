@@ -51,6 +51,13 @@ def test_role_words_and_control_tokens_get_a_whole_answer(endpoint, text):
     assert "STOP" in reply["generated_text"].upper() and "the sign." not in reply["generated_text"]
 
 
+@pytest.mark.parametrize("content", ["", [], None])
+def test_an_empty_assistant_message_gets_an_answer(endpoint, content):
+    turns = [("user", "Hello."), ("assistant", content), ("user", "What colour is the sky?")]
+    messages = [{"role": role, "content": each} for role, each in turns]
+    assert "blue" in endpoint({"inputs": {"messages": messages}})["generated_text"].lower()
+
+
 @pytest.fixture(scope="module")
 def processors():
     taught, untouched = (transformers.AutoProcessor.from_pretrained(SMOLVLM) for _ in range(2))

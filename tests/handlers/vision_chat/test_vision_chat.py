@@ -1,6 +1,7 @@
 """vision_chat's interface and loading, on a tiny Mllama."""
 
 import shutil
+from unittest import mock
 
 import peft
 import pytest
@@ -8,6 +9,7 @@ import torch
 import transformers
 from PIL import Image
 
+from common.errors import Refusal
 from common.media import Decoded
 from support.media import b64, image_file, in_process, sign
 from support.vision_models import reference_answer, save_mllama
@@ -170,6 +172,35 @@ def test_bad_input_is_refused_before_anything_is_answered(endpoint, prompts, inp
     with pytest.raises(ValueError, match=error):
         endpoint({"inputs": inputs})
     assert prompts == []
+
+
+@pytest.mark.parametrize("content", ["", [], None, [{"type": "text", "text": ""}]])
+def test_an_empty_assistant_message_is_an_empty_turn(endpoint, prompts, content):
+    endpoint({"inputs": {"messages": [user(URL), {"role": "assistant", "content": content}, user("Well?")]}})
+    assert "assistant<|end_header_id|><|eot_id|>" in endpoint.model.chat.processor.decode(prompts[0])
+
+
+@pytest.mark.parametrize("messages", [[user()] * 400_000, [user(*[""] * 400_000)], [user(*[""] * 99)] * 101])
+def test_a_flood_of_empty_messages_or_parts_is_refused_unread(endpoint, messages):
+    with mock.patch("conversation._message", side_effect=AssertionError), pytest.raises(ValueError) as caught:
+        endpoint({"inputs": {"messages": [*messages, user("Hello.")]}})
+    assert "MAX_MESSAGE_PARTS" in str(caught.value)
+
+
+def test_the_time_limit_holds_between_the_images_of_one_item(endpoint, monkeypatch):
+    (request,), _ = endpoint._parser.parse({"inputs": {"images": [IMAGE] * 3}})
+    opened, open_image = [], Image.open
+
+    def slow_open(*arguments, **options):
+        opened.append(open_image(*arguments, **options))
+        if len(opened) == 2:
+            request.deadline = 0
+        return opened[-1]
+
+    monkeypatch.setattr(Image, "open", slow_open)
+    with pytest.raises(Refusal, match=r"images\[1\]") as caught:
+        endpoint.prepare(request)
+    assert (caught.value.kind, len(opened)) == ("time-limit", 2)
 
 
 def test_the_time_limit_covers_decoding(mllama):
