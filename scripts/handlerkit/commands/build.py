@@ -1,12 +1,14 @@
 """Write a handler's bundle, as it would be pushed, to a folder."""
 
 import argparse
+import os
 from pathlib import Path
 
 from .. import output
 from ..errors import Failure
 from ..workspace import find_handler
-from ..workspace.bundle import Bundle, build_bundle
+from ..workspace.bundle import Bundle, build_for_publishing
+from ..workspace.handlers import real_path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,16 +18,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     handler = find_handler(args.name)
-    bundle = build_bundle(handler)
-    if "handler.py" not in bundle.files:
-        raise Failure(f"{handler.folder} has no handler.py. Add one that defines EndpointHandler.")
-    if args.out.resolve().is_relative_to(handler.folder):
-        raise Failure(f"{args.out} is inside the handler's folder, so it would be bundled too. Choose another --out.")
-    if clash := _first_clash(bundle, args.out):
+    bundle = build_for_publishing(handler).published()
+    if real_path(args.out).is_relative_to(handler.folder):
+        problem = f"{args.out} is inside the handler's folder, so it would be bundled too."
+        raise Failure(problem, "Choose another --out.")
+    if os.path.lexists(args.out) and not args.out.is_dir():
+        raise Failure(f"{args.out} is not a folder.", "Remove it, or choose another --out.")
+    clash = _first_clash(bundle, args.out)
+    if clash:
         raise Failure(
-            f"{args.out} already holds {clash}, which is not what this bundle has. "
-            "Remove the folder, or choose another --out."
+            f"{args.out} already holds {clash}, which is not what this bundle has.",
+            "Remove the folder, or choose another --out.",
         )
+    bundle.announce_omissions()
     bundle.write(args.out)
     output.note(f"Wrote {len(bundle.files)} files.")
     output.result(str(args.out))

@@ -5,7 +5,7 @@ import argparse
 from .. import output
 from ..common.files import read_text
 from ..errors import Failure
-from ..workspace import reference, select_handlers
+from ..workspace import Handler, reference, select_handlers
 from ..workspace.interface import describe
 
 
@@ -15,22 +15,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    problems = []
+    failed = False
     for handler in select_handlers(args.names):
-        if (interface := describe(handler)) is None:
-            output.note(f"{handler.name}: skipped, since it declares no fields")
-            continue
-        path, page = handler.folder / reference.FILENAME, reference.render(handler, interface)
-        current = read_text(path) if path.is_file() else None
-        if current == page:
-            output.result(f"{handler.name}: up to date")
-        elif current and reference.MARKER not in current:
-            problems.append(f"{path} was written by hand. Move its text into handler.py's docstring, and delete it.")
-        elif args.check:
-            problems.append(f"{path} is out of date. Run `handlerkit docs {handler.name}`.")
-        else:
-            path.write_bytes(page.encode())
-            output.result(f"{handler.name}: wrote {reference.FILENAME}")
-    if problems:
-        raise Failure("\n".join(problems))
-    return 0
+        try:
+            _update_page(handler, write=not args.check)
+        except Failure as error:
+            output.note(f"error: {error}")
+            failed = True
+    return int(failed)
+
+
+def _update_page(handler: Handler, *, write: bool) -> None:
+    interface = describe(handler)
+    if interface is None:
+        output.note(f"{handler.name}: skipped, since it declares no fields")
+        return
+    path = handler.folder / reference.FILENAME
+    page = reference.render(handler, interface)
+    current = read_text(path) if path.is_file() else None
+    if current == page:
+        output.result(f"{handler.name}: up to date")
+        return
+    if current and reference.MARKER not in current:
+        raise Failure(f"{path} was written by hand.", "Move its text into handler.py's docstring, and delete it.")
+    if not write:
+        raise Failure(f"{path} is out of date.", f"Run `handlerkit docs {handler.name}`.")
+    path.write_bytes(page.encode())
+    output.result(f"{handler.name}: wrote {reference.FILENAME}")

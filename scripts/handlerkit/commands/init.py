@@ -16,7 +16,9 @@ def run(args: argparse.Namespace) -> int:
     root = args.folder.expanduser()
     for name in init_workspace(root):
         output.note(f"Kept your {name}.")
-    enter = "" if root.resolve() == Path.cwd() else f"cd {shlex.quote(str(root))} && "
-    output.note(f"The workspace is ready. Add a handler with:\n  {enter}handlerkit new NAME")
+    command = "handlerkit new NAME"
+    if root.resolve() != Path.cwd():
+        command = f"cd {shlex.quote(str(root))} && {command}"
+    output.note(f"The workspace is ready. Add a handler with:\n  {command}")
     output.result(str(root))
     return 0

@@ -29,12 +29,16 @@ def run(args: argparse.Namespace) -> int:
 def _lock(handler: Handler, upgrade: bool) -> str:
     if handler.plain:
         return "nothing to lock, since it has no endpoint.toml"
-    path, text = handler.folder / runtime.LOCK, make_lock(handler, upgrade=upgrade)
-    changed = not path.is_file() or path.read_bytes() != text.encode()
-    if changed:
+    path = handler.folder / runtime.LOCK
+    text = make_lock(handler, upgrade=upgrade)
+    verb = "kept"
+    if not path.is_file() or path.read_bytes() != text.encode():
         draft = path.with_name(f".{path.name}.new")
         draft.write_bytes(text.encode())
         draft.replace(path)
+        verb = "wrote"
     pins = parse_pins(text)
-    torch = f"its own torch {pins['torch'].version}" if "torch" in pins else "no torch of its own"
-    return f"{'wrote' if changed else 'kept'} {runtime.LOCK}, with {len(pins)} packages and {torch}"
+    torch = "no torch of its own"
+    if "torch" in pins:
+        torch = f"its own torch {pins['torch'].version}"
+    return f"{verb} {runtime.LOCK}, with {len(pins)} packages and {torch}"

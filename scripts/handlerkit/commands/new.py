@@ -23,7 +23,10 @@ def run(args: argparse.Namespace) -> int:
     if recorded and recorded.files != Baseline.packaged().files:
         output.note("warning: common/ is from another build of handlerkit than this handler. Run `handlerkit refresh`.")
     packages = handler.manifest.runtime.packages
-    steps = [install_command(packages)] if runtime.unmet(packages) else []
-    steps.append(f"handlerkit serve {handler.name} {'--demo ' if args.original else ''}--reload")
+    steps = []
+    if runtime.unmet(packages):
+        steps.append(install_command(packages))
+    flags = "--demo --reload" if args.original else "--reload"
+    steps.append(f"handlerkit serve {handler.name} {flags}")
     output.note("\n  ".join(["Try it with:", *steps]))
     return 0

@@ -25,13 +25,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=posixpath.normpath,
         help="take over this code file or folder of the repo, replacing the Hub's version; may be repeated",
     )
-    parser.add_argument("--no-check", action="store_true", help="skip the checks, except for hard-coded tokens")
+    parser.add_argument("--no-check", action="store_true", help="skip the checks, except the search for secrets")
 
 
 def run(args: argparse.Namespace) -> int:
     handlers = select_handlers(args.names)
     if args.repo is not None and len(handlers) > 1:
-        raise UsageError(f"--repo takes one handler, but {len(handlers)} are selected. Name one, or use --namespace.")
+        raise UsageError(
+            f"--repo takes one handler, but {len(handlers)} are selected.", "Name one, or use --namespace."
+        )
     if not handlers:
         output.note("There are no handlers yet. Add one with `handlerkit new NAME`.")
         return 0

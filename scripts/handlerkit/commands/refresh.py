@@ -6,6 +6,7 @@ from .. import output
 from ..errors import Failure
 from ..workspace import PACKAGED_COMMON
 from ..workspace.baseline import Baseline
+from ..workspace.handlers import real_path
 from ..workspace.refresh import CONFLICT, apply_refresh, plan_refresh
 from ..workspace.scaffold import require_root
 
@@ -15,17 +16,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    root, new = require_root(), Baseline.packaged()
-    if (root / "common").resolve() == PACKAGED_COMMON:
+    root = require_root()
+    if real_path(root / "common") == PACKAGED_COMMON:
         output.note("This is handlerkit's own checkout, so its common/ is already the tool's.")
         return 0
+    new = Baseline.packaged()
     changes = plan_refresh(root, new)
     if not args.dry_run:
         apply_refresh(root, changes, new)
     output.table([(f"common/{change.name}", change.verb) for change in changes])
-    if conflicts := [f"common/{change.name}" for change in changes if change.verb == CONFLICT]:
-        fix = "Nothing was changed." if args.dry_run else "Both versions are there: choose between the <<<<<<< marks."
-        raise Failure(f"You and handlerkit changed the same lines of {', '.join(conflicts)}. {fix}")
+    conflicts = [f"common/{change.name}" for change in changes if change.verb == CONFLICT]
+    if conflicts:
+        fix = "Both versions are there: choose between the <<<<<<< marks."
+        if args.dry_run:
+            fix = "Nothing was changed."
+        raise Failure(f"You and handlerkit changed the same lines of {', '.join(conflicts)}.", fix, kind=CONFLICT)
     if args.dry_run:
         output.note("Nothing was changed.")
     else:

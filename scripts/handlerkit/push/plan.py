@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from ..hub.snapshot import RemoteFile, Snapshot
-from .protected import CARD, HIDDEN, fold, is_plain_path, protection
+from ..workspace.protected import CARD, HIDDEN, fold, is_plain_path, protection
 from .receipt import FILENAME, Receipt
 
 LFS, IGNORED = "lfs", "ignored"  # What the Hub may do with a file, in place of committing it as it is.
@@ -47,7 +47,8 @@ class Plan:
     @property
     def outcome(self) -> dict[str, RemoteFile]:
         """Every file that the repo will hold afterwards."""
-        kept = {path: file for path, file in self.snapshot.files.items() if path not in self.deletes}
+        deleted = set(self.deletes)
+        kept = {path: file for path, file in self.snapshot.files.items() if path not in deleted}
         return kept | {path: self.snapshot.entry(data) for path, data in self.writes.items()}
 
 
@@ -58,31 +59,50 @@ def make_plan(
     receipt: Receipt | None,
     adopt: Collection[str] = (),
     diverted: Mapping[str, str] | None = None,
+    undecided: Mapping[str, str] | None = None,
 ) -> Plan:
-    """`diverted` maps paths to LFS or IGNORED. `adopt` holds the exact paths that may be taken over."""
-    plan = Plan(snapshot)
-    if FILENAME in snapshot.files and (conflict := _receipt_conflict(handler, snapshot, receipt, adopt)):
+    """`adopt` holds the exact paths that may be taken over, and `diverted` maps paths to LFS or IGNORED.
+
+    `undecided` maps the files that left the bundle only because git ignores them to what the user can do about it.
+    """
+    conflict = _receipt_conflict(handler, snapshot, receipt, adopt)
+    if conflict:
         return Plan(snapshot, conflicts=[conflict])
+    plan = Plan(snapshot)
     owned = _owned(plan, receipt)
+
     pushed = {}
     for path, content in sorted(bundle.items()):
-        # A folder that was downloaded from the repo holds an old receipt.
-        if fold(path) != FILENAME and (oid := _place(plan, path, content, owned, path in adopt)):
+        if fold(path) == FILENAME:  # A folder that was downloaded from the repo holds an old receipt.
+            continue
+        oid = _place(plan, path, content, owned, path in adopt)
+        if oid:
             pushed[path] = oid
-    for path in sorted(owned.keys() & snapshot.files.keys() - bundle.keys()):
-        if snapshot.files[path].oid == owned[path] or path in adopt:
+
+    still_there = owned.keys() & snapshot.files.keys()
+    for path in sorted(still_there - bundle.keys()):
+        if undecided and path in undecided:
+            plan.conflicts.append(Conflict(path, f"was pushed before, but git ignores it. {undecided[path]}"))
+        elif snapshot.files[path].oid == owned[path] or path in adopt:
             plan.deletes.append(path)
         else:
             plan.conflicts.append(Conflict(path, "was edited on the Hub, and this push would delete it.", True))
-    if (new := Receipt(handler, pushed)) != receipt and (pushed or FILENAME in snapshot.files):
-        plan.writes[FILENAME] = new.to_bytes()
-    plan.conflicts += _collisions(plan) + _diversions(plan, diverted or {})
-    return Plan(snapshot, conflicts=plan.conflicts, notes=plan.notes) if plan.conflicts else plan
+
+    new_receipt = Receipt(handler, pushed)
+    if new_receipt != receipt and (pushed or FILENAME in snapshot.files):
+        plan.writes[FILENAME] = new_receipt.to_bytes()
+    plan.conflicts += _collisions(plan)
+    plan.conflicts += _diversions(plan, diverted or {})
+    if plan.conflicts:
+        return Plan(snapshot, conflicts=plan.conflicts, notes=plan.notes)
+    return plan
 
 
 def _receipt_conflict(
     handler: str, snapshot: Snapshot, receipt: Receipt | None, adopt: Collection[str]
 ) -> Conflict | None:
+    if FILENAME not in snapshot.files:
+        return None
     if snapshot.files[FILENAME].lfs_sha256:
         return Conflict(FILENAME, "is stored in LFS, which a push never touches. Delete it on the Hub.")
     if FILENAME in adopt:
@@ -97,8 +117,10 @@ def _receipt_conflict(
 
 def _owned(plan: Plan, receipt: Receipt | None) -> dict[str, str]:
     """The receipt's claims, less any that no push could have made."""
+    if receipt is None:
+        return {}
     owned = {}
-    for path, oid in receipt.files.items() if receipt else ():
+    for path, oid in receipt.files.items():
         remote = plan.snapshot.files.get(path)
         if not is_plain_path(path) or protection(path) or fold(path) == FILENAME or (remote and remote.lfs_sha256):
             plan.notes.append(f"The receipt lists {path!r}, which a push cannot own. It is left alone.")
@@ -132,7 +154,8 @@ def _place(plan: Plan, path: str, content: bytes | LargeFile, owned: Mapping[str
 
 
 def _leave_out(plan: Plan, path: str, content: bytes | LargeFile) -> None:
-    remote, kind = plan.snapshot.files.get(path), protection(path)
+    remote = plan.snapshot.files.get(path)
+    kind = protection(path)
     if remote and _same(plan.snapshot, content, remote):
         return
     state = "The Hub's copy differs" if remote else "The repo does not have it"
@@ -168,15 +191,15 @@ def _collisions(plan: Plan) -> list[Conflict]:
 
 
 def _diversions(plan: Plan, diverted: Mapping[str, str]) -> list[Conflict]:
-    def problem(path: str) -> str:
-        if diverted[path] == IGNORED:
-            return "matches the repo's .gitignore, so the Hub would drop it. Remove that rule, or the file."
-        return (
-            "would be stored in LFS, which a push never writes: it is binary, or .gitattributes says so. "
-            f"Move it out of the folder, or {_upload(plan, path)}."
-        )
-
-    return [Conflict(path, problem(path)) for path in plan.writes if path in diverted]
+    conflicts = []
+    for path in plan.writes:
+        if diverted.get(path) == IGNORED:
+            problem = "matches the repo's .gitignore, so the Hub would drop it. Remove that rule, or the file."
+            conflicts.append(Conflict(path, problem))
+        elif path in diverted:
+            problem = "would be stored in LFS, which a push never writes: it is binary, or .gitattributes says so."
+            conflicts.append(Conflict(path, f"{problem} Move it out of the folder, or {_upload(plan, path)}."))
+    return conflicts
 
 
 def _upload(plan: Plan, path: str) -> str:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..common.errors import require_format
 from ..common.files import decode_text
 from ..errors import Failure
 
@@ -30,11 +31,10 @@ def parse_receipt(data: bytes, repo: str) -> Receipt | None:
         document = json.loads(decode_text(data, FILENAME))
     except (ValueError, RecursionError):
         return None
+    if isinstance(document, dict):
+        require_format(f"{FILENAME} in {repo}", document.get("format"), FORMAT, "Upgrade handlerkit.", error=Failure)
     match document:
-        case {"format": int(found)} if found > FORMAT:
-            raise Failure(
-                f"{FILENAME} in {repo} has format {found}, but this version reads up to {FORMAT}. Upgrade handlerkit."
-            )
         case {"format": 1, "handler": str(handler), "files": dict(files)}:
-            return Receipt(handler, files) if all(isinstance(oid, str) for oid in files.values()) else None
+            if all(isinstance(oid, str) for oid in files.values()):
+                return Receipt(handler, files)
     return None

@@ -5,8 +5,9 @@ import io
 import shlex
 
 from .. import output
-from ..redact import redact
+from ..redact import hide_bare_settings, hide_keys
 from .job import Job
+from .plan import Plan
 from .receipt import FILENAME
 
 MAX_DIFF_BYTES = 2**20
@@ -14,52 +15,80 @@ MAX_DIFF_BYTES = 2**20
 
 def show_plan(job: Job, *, diff: bool) -> None:
     plan = job.plan
-    state = "stopped" if plan.conflicts else "up to date" if plan.up_to_date else _count(len(plan.touched))
-    output.result(f"{job.handler.name} -> {job.repo}: {state}")
+    output.result(f"{job.handler.name} -> {job.repo}: {_state(plan)}")
     for path in sorted(plan.touched):
-        action = "delete" if path in plan.deletes else "update" if path in plan.snapshot.files else "add"
-        output.result(f"  {action:<6}  {redact(path)}")
+        output.result(f"  {_action(plan, path):<6}  {path}")
     for note in plan.notes:
-        output.note(f"  note: {redact(note)}")
-    for path in sorted(plan.touched) if diff else ():
-        if path != FILENAME:
+        output.note(f"  note: {note}")
+    if diff:
+        for path in sorted(set(plan.touched) - {FILENAME}):
             output.result(_diff(job, path))
     show_conflicts(job)
 
 
 def show_conflicts(job: Job) -> None:
+    flags = []
     for conflict in job.plan.conflicts:
-        output.note(f"  conflict: {redact(f'{conflict.path} {conflict.problem}')}")
-        if conflict.adoptable and conflict.path != FILENAME:
-            output.result(_diff(job, conflict.path))
-    if flags := [word for each in job.plan.conflicts if each.adoptable for word in ("--adopt", each.path)]:
+        output.note(f"  conflict: {conflict.path} {conflict.problem}")
+        if conflict.adoptable:
+            flags += ["--adopt", conflict.path]
+            if conflict.path != FILENAME:
+                output.result(_diff(job, conflict.path))
+    if flags:
         output.note(
             f"  Copy what you want to keep into {job.handler.folder}. "
-            f"To replace the Hub's version, push {job.handler.name} with: {redact(shlex.join(flags))}"
+            f"To replace the Hub's version, push {job.handler.name} with: {shlex.join(flags)}"
         )
 
 
-def _count(files: int) -> str:
-    return "1 file" if files == 1 else f"{files} files"
+def _state(plan: Plan) -> str:
+    if plan.conflicts:
+        return "stopped"
+    if plan.up_to_date:
+        return "up to date"
+    if len(plan.touched) == 1:
+        return "1 file"
+    return f"{len(plan.touched)} files"
+
+
+def _action(plan: Plan, path: str) -> str:
+    if path in plan.deletes:
+        return "delete"
+    if path in plan.snapshot.files:
+        return "update"
+    return "add"
 
 
 def _diff(job: Job, path: str) -> str:
-    snapshot, local = job.plan.snapshot, job.contents.get(path, b"")
-    remote = snapshot.files.get(path)
-    names = f"hub/{path}" if remote else "/dev/null", f"local/{path}" if path in job.contents else "/dev/null"
-    heading = f"--- {names[0]}\n+++ {names[1]}"
-    if not isinstance(local, bytes) or max(len(local), remote.size if remote else 0) > MAX_DIFF_BYTES:
-        return redact(f"{heading}\n(too large to show)")
-    old = job.hub.read(snapshot, path) if remote else b""
-    if b"\0" in old + local:
-        return redact(f"{heading}\n(not text)")
-    lines = [
-        line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
-        for line in difflib.unified_diff(_lines(old), _lines(local), *names)
-    ]
-    return redact("".join(lines).removesuffix("\n") or heading)
+    remote = job.plan.snapshot.files.get(path)
+    old_name = f"hub/{path}" if remote else "/dev/null"
+    new_name = f"local/{path}" if path in job.contents else "/dev/null"
+    heading = f"--- {old_name}\n+++ {new_name}"
+    if path in job.bundle.excluded:
+        return f"{heading}\n(excluded, so not shown)"
+
+    new = job.contents.get(path, b"")
+    if not isinstance(new, bytes) or len(new) > MAX_DIFF_BYTES or (remote and remote.size > MAX_DIFF_BYTES):
+        return f"{heading}\n(too large to show)"
+    old = b""
+    if remote:
+        old = job.hub.read(job.plan.snapshot, path)
+    if b"\0" in old + new:
+        return f"{heading}\n(not text)"
+
+    lines = difflib.unified_diff(_lines(old), _lines(new), old_name, new_name)
+    text = "".join(map(_terminated, lines)).removesuffix("\n")
+    if not path.endswith(".py"):
+        text = hide_bare_settings(text)
+    return text or heading
 
 
 def _lines(data: bytes) -> list[str]:
-    # Split at "\n" alone, so that a change of line endings shows.
-    return [line.decode(errors="backslashreplace") for line in io.BytesIO(data)]
+    text = hide_keys(data.decode(errors="backslashreplace"))
+    return list(io.StringIO(text, newline="\n"))  # Split at "\n" alone, so that a change of line endings shows.
+
+
+def _terminated(line: str) -> str:
+    if line.endswith("\n"):
+        return line
+    return f"{line}\n\\ No newline at end of file\n"

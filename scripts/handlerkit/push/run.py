@@ -9,9 +9,9 @@ from ..errors import Failure
 from ..hub import Hub, Unreadable, repo_name
 from ..hub.snapshot import Snapshot
 from ..workspace import Handler
+from ..workspace.protected import is_plain_path, protection
 from .commit import commit
 from .job import Job, ReadOnly, covers
-from .protected import is_plain_path, protection
 from .report import show_conflicts, show_plan
 
 
@@ -30,6 +30,8 @@ def push(handlers: Sequence[Handler], options: Options) -> None:
     hub = Hub()
     names = [repo_name(handler, options.repo, options.namespace) for handler in handlers]
     jobs = [Job(hub, handler, options.adopt) for handler in handlers]
+    for job in jobs:
+        job.bundle.announce_omissions()
     if not options.dry_run:
         hub.require_token()
     for job, name in zip(jobs, names, strict=True):
@@ -67,26 +69,38 @@ def _look(job: Job, name: str, options: Options) -> None:
 def _require_separate_repos(jobs: Sequence[Job]) -> None:
     first: dict[str, Job] = {}
     for job in jobs:
-        if (other := first.setdefault(job.repo.lower(), job)) is not job:
+        other = first.setdefault(job.repo.lower(), job)
+        if other is not job:
             raise Failure(
-                f"{other.handler.name} and {job.handler.name} both go to {job.repo}, but a repo holds one handler. "
-                "Give each its own `repo` in endpoint.toml."
+                f"{other.handler.name} and {job.handler.name} both go to {job.repo}, but a repo holds one handler.",
+                "Give each its own `repo` in endpoint.toml.",
             )
 
 
 def _require_adoptable(jobs: Sequence[Job], adopt: Sequence[str]) -> None:
-    known = {path for job in jobs for path in job.adoptable}
+    known: set[str] = set()
+    for job in jobs:
+        known |= job.adoptable
     for named in adopt:
-        files = [job.plan.snapshot.files[named] for job in jobs if named in job.plan.snapshot.files]
-        is_folder = any(path.startswith(f"{named}/") for path in known)
-        kind = "an LFS file" if any(file.lfs_sha256 for file in files) else None if is_folder else protection(named)
+        kind = _protected_kind(jobs, named, known)
         if kind and is_plain_path(named):
-            raise Failure(f"--adopt {named}: that is {kind}, which a push never writes or deletes. Leave the flag out.")
+            problem = f"--adopt {named}: that is {kind}, which a push never writes or deletes."
+            raise Failure(problem, "Leave the flag out.")
         if not any(covers(named, path) for path in known):
             raise Failure(
-                f"--adopt {named}: the bundle has no such file. Give its path in the repo, "
-                f"such as {nearest(named, sorted(known))}."
+                f"--adopt {named}: the bundle has no such file.",
+                f"Give its path in the repo, such as {nearest(named, sorted(known))}.",
             )
+
+
+def _protected_kind(jobs: Sequence[Job], named: str, known: set[str]) -> str | None:
+    for job in jobs:
+        remote = job.plan.snapshot.files.get(named)
+        if remote and remote.lfs_sha256:
+            return "an LFS file"
+    if any(path.startswith(f"{named}/") for path in known):
+        return None  # A folder may have any name.
+    return protection(named)
 
 
 def _require_repos(jobs: Sequence[Job], options: Options) -> None:
@@ -104,7 +118,7 @@ def _require_repos(jobs: Sequence[Job], options: Options) -> None:
     elif options.dry_run:
         output.note(f"{problem}, so the real push needs --create.")
     else:
-        raise Failure(f"{problem}. Check the name and the token's access, or add --create to make a private repo.")
+        raise Failure(f"{problem}.", "Check the name and the token's access, or add --create to make a private repo.")
 
 
 def _check(jobs: Sequence[Job], options: Options) -> None:
@@ -138,8 +152,10 @@ def _ask_hub(job: Job, options: Options) -> None:
 
 
 def _require_no_conflicts(jobs: Sequence[Job]) -> None:
-    if stopped := [job.handler.name for job in jobs if job.plan.conflicts]:
-        raise Failure(f"Nothing was committed, to any repo. Resolve the conflicts above for {', '.join(stopped)}.")
+    stopped = [job.handler.name for job in jobs if job.plan.conflicts]
+    if stopped:
+        fix = f"Resolve the conflicts above for {', '.join(stopped)}."
+        raise Failure("Nothing was committed, to any repo.", fix, kind="conflict")
 
 
 def _write(jobs: Sequence[Job], options: Options) -> None:
@@ -155,6 +171,7 @@ def _write(jobs: Sequence[Job], options: Options) -> None:
             if job.plan.touched:
                 output.result(f"{job.handler.name}: {commit(job, pull_request=options.pull_request)}")
         except Failure:
-            if rest := [each.handler.name for each in jobs[index + 1 :]]:
+            rest = [each.handler.name for each in jobs[index + 1 :]]
+            if rest:
                 output.note(f"Not pushed, after the failure of {job.handler.name}: {', '.join(rest)}")
             raise

@@ -1,27 +1,55 @@
-"""A bundle: the handler's folder, plus the modules of `common/` that it imports."""
+"""A bundle: the handler's folder, plus what it imports of `common/`."""
 
-import ast
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from fnmatch import fnmatch
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
+from .. import output
+from ..common import manifest
 from ..errors import Failure
-from .handlers import Handler
+from .git import ignored_files
+from .handlers import Handler, find_root, real_path
+from .protected import LFS_ABOVE_BYTES, protection
+from .selection import DEMO, Patterns, how_to_name, walk
+from .selection import NEVER_SHIPPED as NEVER_SHIPPED
+from .vendor import vendored
 
-NEVER_SHIPPED = (".*", "__pycache__", "*.py[co]", "*.env", "*.egg-info", "node_modules", "*~", "Thumbs.db")
 LINK_ABOVE_BYTES = 8 * 2**20
+MOST_NAMES_SHOWN = 10
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """`files` holds an ignored file only if no push could write it: local weights stand in for the repo's."""
+
     handler: Handler
     files: dict[str, Path]  # Each path in the repo, sorted, and the file that holds its bytes.
+    ignored: set[str] = field(default_factory=set)  # By git, and named by neither `include` nor `exclude`.
+    included: set[str] = field(default_factory=set)
+    excluded: set[str] = field(default_factory=set)
+    special: set[str] = field(default_factory=set)  # Pipes, sockets and devices, which have no bytes to ship.
+
+    def published(self) -> Self:
+        """The bundle as it may leave this machine."""
+        return replace(self, files={name: path for name, path in self.files.items() if name not in self.ignored})
+
+    def omissions(self) -> Iterator[tuple[str, str]]:
+        """What was left out that the user did not name, each with what to do about it."""
+        ignored = sorted(self.ignored - self.files.keys())
+        if ignored:
+            edit = how_to_name(self.handler, ignored[0], "include")
+            yield f"Left out what git ignores: {_listed(ignored)}.", f"To ship {ignored[0]}, {edit}."
+        if self.special:
+            yield f"Left out what is not a regular file: {_listed(sorted(self.special))}.", ""
+
+    def announce_omissions(self) -> None:
+        for problem, fix in self.omissions():
+            output.note(f"{self.handler.name}: {problem} {fix}".rstrip())
 
     def write(self, out: Path, *, link_large_files: bool = False) -> None:
         for name, source in self.files.items():
@@ -32,77 +60,145 @@ class Bundle:
                 shutil.copyfile(source, out / name)
 
     @contextmanager
-    def staged(self) -> Iterator[Path]:
+    def staged(self, *, quiet: bool = False) -> Iterator[Path]:
         """The bundle in a temporary folder, from which the workspace cannot be seen."""
+        if not quiet:
+            self.announce_omissions()
         with tempfile.TemporaryDirectory(prefix=f"handlerkit-{self.handler.name}-") as folder:
             self.write(Path(folder), link_large_files=True)
             yield Path(folder)
 
 
 def build_bundle(handler: Handler) -> Bundle:
-    files = dict(_own_files(handler))
+    bundle = Bundle(handler, {})
+    patterns = Patterns(handler)
+    _add_own_files(bundle, patterns)
     if handler.common.parent != handler.folder:
-        sources = [path for name, path in files.items() if name.endswith(".py")]
-        files |= {f"common/{path.name}": path for path in _vendored(sources, handler.common)}
-    return Bundle(handler, dict(sorted(files.items())))
+        _add_common(bundle, patterns)
+    _require_essentials(bundle, patterns)
+    return replace(bundle, files=dict(sorted(bundle.files.items())))
 
 
-def _own_files(handler: Handler) -> Iterator[tuple[str, Path]]:
-    def shipped(path: Path) -> bool:
-        return not any(fnmatch(path.name, pattern) for pattern in NEVER_SHIPPED) and not (path / "pyvenv.cfg").exists()
+def build_for_publishing(handler: Handler) -> Bundle:
+    """Unlike `build_bundle`, it refuses a broken manifest, whose `exclude` is unknown."""
+    bundle = build_bundle(handler)
+    manifest.load_manifest(handler.folder)
+    if "handler.py" not in bundle.files:
+        raise Failure(f"{handler.folder} has no handler.py.", "Add one that defines EndpointHandler.")
+    return bundle
 
-    for parent, folders, names in os.walk(handler.folder):
-        folders[:] = [name for name in folders if shipped(Path(parent, name))]
-        for path in filter(shipped, (Path(parent, name) for name in [*folders, *names])):
-            name = path.relative_to(handler.folder).as_posix()
-            if path.is_symlink() and not _is_cached_download(path):
-                _require_link_inside(path, handler.folder)
-            if path.is_file() and (handler.plain or name != "demo.py"):
-                yield name, path
+
+def _add_own_files(bundle: Bundle, patterns: Patterns) -> None:
+    folder = bundle.handler.folder
+    names = set(walk(folder))
+    if not (bundle.handler.plain or patterns.includes(DEMO)):
+        names.discard(DEMO)
+    _add(bundle, patterns, folder, names, ignored_files(folder, names, "handler.py"))
+    for name in list(bundle.files):
+        _require_link_inside(bundle, name, folder)
+
+
+def _add_common(bundle: Bundle, patterns: Patterns) -> None:
+    root = bundle.handler.common.parent
+    sources = {name: path for name, path in bundle.published().files.items() if name.endswith(".py")}
+    names = vendored(sources, root)
+    ignored = set()
+    if names and root == find_root(bundle.handler.folder):  # The tool's own copy is none of the user's git's business.
+        inside = [name.removeprefix("common/") for name in names]
+        ignored = {f"common/{name}" for name in ignored_files(root / "common", inside, "__init__.py")}
+    _add(bundle, patterns, root, names, ignored)
+    for name in sorted(names & bundle.files.keys()):
+        if not name.endswith(".py"):  # A module may be a link to anywhere, since an import asked for it by name.
+            _require_link_inside(bundle, name, root)
+
+
+def _add(bundle: Bundle, patterns: Patterns, root: Path, names: Iterable[str], ignored: set[str]) -> None:
+    for name in sorted(names):
+        path = root / name
+        if patterns.excludes(name):
+            bundle.excluded.add(name)
+            continue
+        if patterns.includes(name):
+            bundle.included.add(name)
+        elif name in ignored:
+            bundle.ignored.add(name)
+            if _is_local_weights(name, path):
+                bundle.files[name] = path
+            continue
+        _require_readable(bundle.handler, name, path)
+        if path.is_file():
+            bundle.files[name] = path
+        else:
+            bundle.special.add(name)
+
+
+def _is_local_weights(name: str, path: Path) -> bool:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    return bool(protection(name)) or path.stat().st_size > LFS_ABOVE_BYTES
+
+
+def _require_readable(handler: Handler, name: str, path: Path) -> None:
+    if os.path.islink(path) and not os.path.isfile(path):
+        raise Failure(
+            f"{path} is a link to {os.readlink(path)}, which does not lead to a file.",
+            f"Replace it with a copy, remove it, or {how_to_name(handler, name, 'exclude')}.",
+            kind="bad-link",
+        )
+    if name.endswith("/") or not os.access(path, os.R_OK):
+        raise Failure(
+            f"{path} cannot be read.",
+            f"Correct its permissions, or {how_to_name(handler, name, 'exclude')}.",
+            kind="unreadable",
+        )
+
+
+def _require_link_inside(bundle: Bundle, name: str, root: Path) -> None:
+    """Or a link could publish a file that was kept out."""
+    link = bundle.files[name]
+    if not link.is_symlink() or name in bundle.ignored or _is_cached_download(link):
+        return
+    target = real_path(link)
+    root = real_path(root)
+    if target.is_relative_to(root):
+        target_name = target.relative_to(root).as_posix()
+        if target_name in bundle.files and (target_name not in bundle.ignored or protection(name)):
+            return
+    raise Failure(
+        f"{link} is a link to {target}, which is not a file of the bundle.",
+        "Replace it with a copy, or remove it.",
+        kind="bad-link",
+    )
 
 
 def _is_cached_download(link: Path) -> bool:
     """A snapshot in the Hub client's cache is all links, into `blobs/` beside its `snapshots/`."""
-    target = link.resolve()
+    target = real_path(link)
     return target.parent.name == "blobs" and link.is_relative_to(target.parent.parent / "snapshots")
 
 
-def _require_link_inside(link: Path, folder: Path) -> None:
-    target = link.resolve()
-    inside = target.is_file() and target.is_relative_to(folder)
-    if not inside or any(fnmatch(part, each) for part in target.relative_to(folder).parts for each in NEVER_SHIPPED):
+def _require_essentials(bundle: Bundle, patterns: Patterns) -> None:
+    reader = bundle.files.get("common/manifest.py")
+    essentials = ["handler.py"]
+    if reader:  # Without its manifest, the endpoint would start on the defaults.
+        essentials.append(manifest.FILENAME)
+    for name in essentials:
+        if name in bundle.excluded:
+            problem = f"bundle.exclude matches {name}, which the endpoint needs."
+            raise Failure(problem, "Narrow the pattern.", kind="essential")
+        if name in bundle.ignored:
+            fix = f"Remove that rule, or {how_to_name(bundle.handler, name, 'include')}."
+            raise Failure(f"Git ignores {name}, which the endpoint needs.", fix, kind="essential")
+    if patterns.given and reader and b"class Bundle" not in reader.read_bytes():
         raise Failure(
-            f"{link} is a link to {target}, which is not a file of the bundle. Replace it with a copy, or remove it."
+            f"{reader} is older than `[bundle]`, so the endpoint would refuse {manifest.FILENAME}.",
+            "Run `handlerkit refresh`.",
+            kind="old-common",
         )
 
 
-def _vendored(sources: list[Path], common: Path) -> set[Path]:
-    found: set[Path] = set()
-    pending = list(sources)
-    while pending:
-        source = pending.pop()
-        for name in _common_imports(source.read_bytes(), inside=source.parent == common):
-            # A name that is no module is an attribute, or a mistake that `check` reports.
-            for module in {common / "__init__.py", common / f"{name}.py"} - found:
-                if module.is_file():
-                    found.add(module)
-                    pending.append(module)
-    return found
-
-
-@lru_cache(maxsize=256)  # Every bundle of a push traces the same modules.
-def _common_imports(source: bytes, *, inside: bool) -> frozenset[str]:
-    """The modules of `common` that a file imports, in functions too."""
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return frozenset()  # `check` reports it, with its line.
-    dotted = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            dotted += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and (inside or not node.level):
-            prefix = ".".join(filter(None, ["common" if node.level else None, node.module]))
-            dotted += [f"{prefix}.{alias.name}" for alias in node.names]
-    parts = (f"{name}.__init__".split(".") for name in dotted)
-    return frozenset(module for package, module, *_ in parts if package == "common")
+def _listed(names: list[str]) -> str:
+    shown = ", ".join(names[:MOST_NAMES_SHOWN])
+    if len(names) > MOST_NAMES_SHOWN:
+        return f"{shown} and {len(names) - MOST_NAMES_SHOWN} more"
+    return shown

@@ -16,7 +16,7 @@ from typing import Any
 from .. import output
 from ..common import env, machine, runtime
 from ..errors import Failure
-from .handlers import Handler, find_root
+from .handlers import Handler, find_root, real_path
 
 BUILD_DEMO = """
 import json, pathlib, sys, demo
@@ -34,8 +34,9 @@ def handler_environ(
         environ |= demo_variables(handler)
     # The endpoint has only the bundle, so an import that works through the workspace must fail here too.
     root = find_root(handler.folder) or handler.folder
-    entries = [Path(each).resolve() for each in environ.pop("PYTHONPATH", "").split(os.pathsep) if each]
-    if kept := [str(each) for each in entries if each not in (root, root / "scripts", handler.folder)]:
+    entries = [real_path(Path(each)) for each in environ.pop("PYTHONPATH", "").split(os.pathsep) if each]
+    kept = [str(each) for each in entries if each not in (root, root / "scripts", handler.folder)]
+    if kept:
         environ["PYTHONPATH"] = os.pathsep.join(kept)
     return environ | dict(variables or {})
 
@@ -49,10 +50,11 @@ def require_packages(handler: Handler, variables: Mapping[str, str] | None = Non
     if env.read("HANDLER_RUNTIME", {**os.environ, **(variables or {})}) in ("host", "private"):
         return
     packages = handler.manifest.runtime.packages
-    if unmet := runtime.unmet(packages):
+    unmet = runtime.unmet(packages)
+    if unmet:
         raise Failure(
-            f"{handler.name} needs packages that are missing here or have another version: {', '.join(unmet)}. "
-            f"Install them with:\n  {install_command(packages)}"
+            f"{handler.name} needs packages that are missing here or have another version: {', '.join(unmet)}.",
+            f"Install them with:\n  {install_command(packages)}",
         )
 
 
@@ -85,17 +87,22 @@ def _built_demo(handler: Handler) -> dict[str, Any]:
     if not folder.is_dir():
         require_packages(handler)
         output.note(f"Building the stand-in for {handler.name} in {folder}")
-        draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".draft-"))
-        try:
-            run_python(BUILD_DEMO, draft, search=[handler.folder, handler.common.parent], what="demo.py")
-            for record in draft.rglob("*.json"):  # Paths into the draft must follow it to its final name.
-                if draft.name.encode() in (data := record.read_bytes()):
-                    record.write_bytes(data.replace(draft.name.encode(), folder.name.encode()))
-            draft.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # Otherwise another process finished first.
-                raise
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        _build_demo(handler, folder)
     variables: dict[str, Any] = json.loads((folder / "variables.json").read_text())
     return variables
+
+
+def _build_demo(handler: Handler, folder: Path) -> None:
+    draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".draft-"))
+    try:
+        run_python(BUILD_DEMO, draft, search=[handler.folder, handler.common.parent], what="demo.py")
+        for record in draft.rglob("*.json"):  # Paths into the draft must follow it to its final name.
+            data = record.read_bytes()
+            if draft.name.encode() in data:
+                record.write_bytes(data.replace(draft.name.encode(), folder.name.encode()))
+        draft.rename(folder)
+    except OSError:
+        if not folder.is_dir():  # Otherwise another process finished first.
+            raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

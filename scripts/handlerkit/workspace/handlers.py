@@ -1,5 +1,6 @@
 """Finding handlers: by name in a workspace's `handlers/`, or as a folder anywhere."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,8 +34,10 @@ class Handler:
     @property
     def common(self) -> Path:
         """The `common/` that gets vendored: the folder's own, else its workspace's, else the tool's."""
-        roots = [self.folder, find_root(self.folder)]
-        return next((root / "common" for root in roots if root and (root / "common").is_dir()), PACKAGED_COMMON)
+        for root in (self.folder, find_root(self.folder)):
+            if root and (root / "common").is_dir():
+                return root / "common"
+        return PACKAGED_COMMON
 
     @property
     def examples(self) -> list[Path]:
@@ -42,41 +45,58 @@ class Handler:
         return sorted(path for path in found if path.suffix in (".json", ".jsonl") and not path.name.startswith("."))
 
 
+def real_path(path: Path) -> Path:
+    """Like `Path.resolve`, which before Python 3.13 raises RuntimeError for a loop of links."""
+    return Path(os.path.realpath(path))
+
+
 def find_root(start: Path | None = None) -> Path | None:
     """The nearest folder at or above `start` that has a `handlers/` folder."""
-    start = (start or Path.cwd()).resolve()
-    return next((folder for folder in (start, *start.parents) if (folder / "handlers").is_dir()), None)
+    start = real_path(start or Path.cwd())
+    for folder in (start, *start.parents):
+        if (folder / "handlers").is_dir():
+            return folder
+    return None
 
 
 def all_handlers(start: Path | None = None) -> list[Handler]:
     """The workspace's handlers; outside a workspace, the current folder if it is one."""
-    if root := find_root(start):
+    root = find_root(start)
+    if root:
         folders = sorted((root / "handlers").iterdir())
         return [Handler(each) for each in folders if not each.name.startswith((".", "_")) and _holds_handler(each)]
-    here = (start or Path.cwd()).resolve()
+    here = real_path(start or Path.cwd())
     if (here / "handler.py").is_file():
         return [Handler(here)]
     raise UsageError(
-        f"There is no handlers/ folder in or above {here}. Name a handler's folder, or make a workspace with "
-        "`handlerkit init DIR`."
+        f"There is no handlers/ folder in or above {here}.",
+        "Name a handler's folder, or make a workspace with `handlerkit init DIR`.",
     )
 
 
 def find_handler(name: str, start: Path | None = None) -> Handler:
     """A handler by its name in the workspace, or by the path of its folder or its `handler.py`."""
-    known = {handler.name: handler for handler in all_handlers(start)} if find_root(start) else {}
+    known = {}
+    if find_root(start):
+        known = {handler.name: handler for handler in all_handlers(start)}
     if name in known:
         return known[name]
-    path = ((start or Path.cwd()) / Path(name).expanduser()).resolve()
-    if path.is_dir() or (path.name == "handler.py" and path.is_file()):
-        return Handler(path if path.is_dir() else path.parent)
-    hint = f"Did you mean {nearest(name, known)!r}? `handlerkit list` shows them all." if known else "Give its folder."
-    raise UsageError(f"There is no handler or folder named {name!r}. {hint}")
+    path = real_path((start or Path.cwd()) / os.path.expanduser(name))
+    if path.is_dir():
+        return Handler(path)
+    if path.name == "handler.py" and path.is_file():
+        return Handler(path.parent)
+    fix = "Give its folder."
+    if known:
+        fix = f"Did you mean {nearest(name, known)!r}? `handlerkit list` shows them all."
+    raise UsageError(f"There is no handler or folder named {name!r}.", fix)
 
 
 def select_handlers(names: Sequence[str], start: Path | None = None) -> list[Handler]:
     """The named handlers, or all of them when none is named."""
-    return list(dict.fromkeys(find_handler(name, start) for name in names)) if names else all_handlers(start)
+    if not names:
+        return all_handlers(start)
+    return list(dict.fromkeys(find_handler(name, start) for name in names))
 
 
 def _holds_handler(folder: Path) -> bool:

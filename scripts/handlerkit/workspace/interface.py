@@ -19,7 +19,7 @@ def describe(handler: Handler) -> dict[str, Any] | None:
     bundle = build_bundle(handler)
     if "common/endpoint.py" not in bundle.files:
         return None
-    with bundle.staged() as folder:
+    with bundle.staged(quiet=True) as folder:
         run_python(DESCRIBE, folder / ".interface", search=[folder], what=f"Importing {handler.name}/handler.py")
         interface: dict[str, Any] = json.loads((folder / ".interface").read_text())
     return interface

@@ -26,9 +26,9 @@ def requirements(handler: Handler) -> list[Requirement]:
         try:
             requirement = Requirement(text)
         except InvalidRequirement:
-            raise Failure(f"{where}, which is not a requirement. Write it like 'transformers==5.18.0'.") from None
+            raise Failure(f"{where}, which is not a requirement.", "Write it like 'transformers==5.18.0'.") from None
         if requirement.url:
-            raise Failure(f"{where}, but a lock holds no addresses. Name a released version.")
+            raise Failure(f"{where}, but a lock holds no addresses.", "Name a released version.")
         requirement.name = canonicalize_name(requirement.name)
         found.append(requirement)
     return list(filter(CONTAINER.applies, found))
@@ -40,13 +40,12 @@ def make_lock(handler: Handler, *, upgrade: bool = False) -> str:
     previous = _previous_pins(handler)
     resolved, host = _resolve(handler, wanted, "" if upgrade else previous)
     pins = _without_host(resolved, [each.name for each in wanted], host)
-    broken = {module for name, modules in CONTAINER.built_against.items() if name in pins for module in modules}
     body = _render(pins)
     header = {
         "format": str(runtime.FORMAT),
         "python": CONTAINER.python,
         "host": " ".join(sorted(set(host) & set(resolved))),
-        "hide": " ".join(sorted(broken - {"sklearn" if name == "scikit-learn" else name for name in pins})),
+        "hide": " ".join(_modules_to_hide(pins)),
         "inputs": _inputs_digest(wanted),
         "checksum": _digest(body),
     }
@@ -64,6 +63,16 @@ def staleness(handler: Handler) -> str | None:
     return None
 
 
+def _modules_to_hide(pins: dict[str, Pin]) -> list[str]:
+    """The container's modules that were built against a package that the lock replaces, unless it replaces them too."""
+    broken: set[str] = set()
+    for package, modules in CONTAINER.built_against.items():
+        if package in pins:
+            broken.update(modules)
+    replaced = {"sklearn" if name == "scikit-learn" else name for name in pins}
+    return sorted(broken - replaced)
+
+
 def _previous_pins(handler: Handler) -> str:
     try:
         return _render(parse_pins(runtime.read_lock(handler.folder)[1]))
@@ -78,31 +87,36 @@ def _resolve(handler: Handler, wanted: list[Requirement], preferred: str) -> tup
         limits = [f"{name}=={CONTAINER.packages[name]}" for name in host]
         try:
             pins = resolve(map(str, wanted), constraints=limits, preferred=preferred, options=["--generate-hashes"])
+            break
         except ResolverFailed as error:
-            if host and isinstance(error, NoSolution):
-                continue
-            fix = "Correct runtime.packages" if isinstance(error, NoSolution) else "See that uv can reach its index"
-            raise Failure(f"{handler.name}'s packages were not resolved. {fix}. uv says: {error}") from None
-        break
-    if unhashed := [name for name, pin in pins.items() if not pin.hashes]:
-        raise Failure(f"The index gives no hashes for {', '.join(unhashed)}. Lock against one that does.")
+            problem = f"{handler.name}'s packages were not resolved. uv says: {error}"
+            if not isinstance(error, NoSolution):
+                raise Failure(problem, "See that uv can reach its index.") from None
+            if not host:  # The last choice.
+                raise Failure(problem, "Correct runtime.packages.") from None
+    unhashed = [name for name, pin in pins.items() if not pin.hashes]
+    if unhashed:
+        raise Failure(f"The index gives no hashes for {', '.join(unhashed)}.", "Lock against one that does.")
     return pins, host
 
 
 def _without_host(pins: dict[str, Pin], roots: Iterable[str], host: tuple[str, ...]) -> dict[str, Pin]:
     """Drop the host's packages and whatever only they need, such as CUDA's libraries."""
     kept: set[str] = set()
-    reached = set(roots)
-    while added := reached - kept - set(host):
+    added = set(roots) - set(host)
+    while added:
         kept |= added
-        reached = {name for name, pin in pins.items() if added.intersection(pin.needed_by)}
+        needed = {name for name, pin in pins.items() if added.intersection(pin.needed_by)}
+        added = needed - kept - set(host)
     return {name: pin for name, pin in pins.items() if name in kept}
 
 
 def _render(pins: dict[str, Pin]) -> str:
-    return "".join(
-        " \\\n    --hash=".join([f"{name}=={pin.version}", *pin.hashes]) + "\n" for name, pin in sorted(pins.items())
-    )
+    lines = []
+    for name, pin in sorted(pins.items()):
+        parts = [f"{name}=={pin.version}", *(f"--hash={each}" for each in pin.hashes)]
+        lines.append(" \\\n    ".join(parts) + "\n")
+    return "".join(lines)
 
 
 def _inputs_digest(wanted: list[Requirement]) -> str:

@@ -5,6 +5,7 @@ import unicodedata
 from fnmatch import fnmatchcase
 
 CARD, HIDDEN, WEIGHTS, ADAPTER = "a model card", "a hidden file", "a weights file", "an adapter file"
+LFS_ABOVE_BYTES = 10 * 2**20
 
 # fmt: off
 PROTECTED = {
@@ -47,7 +48,10 @@ def protection(path: str) -> str | None:
     name = name.rstrip(". ")  # Windows drops these, so the name would stand for the protected one there.
     if name.endswith(".py"):
         return "named like a model's own code" if _matches(name, MODEL_CODE) else None
-    return next((kind for kind, patterns in PROTECTED.items() if _matches(name, patterns)), None)
+    for kind, patterns in PROTECTED.items():
+        if _matches(name, patterns):
+            return kind
+    return None
 
 
 def is_plain_path(path: str) -> bool:

@@ -26,25 +26,14 @@ Schema = dict[str, Any]
 
 def render(handler: Handler, interface: dict[str, Any]) -> str:
     request = interface["request"]
-    fields = [
-        (
-            _names(name, field),
-            _type(field),
-            "required" if name in request["required"] else _default(field),
-            _help(field),
-        )
-        for name, field in request["properties"].items()
-    ]
     long_defaults = [
         f"The default `{name}`:\n\n```text\n{field['default']}\n```"
         for name, field in (request["properties"] | interface["settings"]).items()
         if _is_long(field.get("default"))
     ]
-    shape = (
-        "Always a list, with an object for each item."
-        if interface["always_list"]
-        else "An object, or a list of them for a batch."
-    )
+    shape = "An object, or a list of them for a batch."
+    if interface["always_list"]:
+        shape = "Always a list, with an object for each item."
     sections = [
         f"# {handler.name}",
         MARKER,
@@ -52,7 +41,7 @@ def render(handler: Handler, interface: dict[str, Any]) -> str:
         "## Request",
         REQUEST_RULES,
         _example(handler),
-        _table(("Field", "Type", "Default", "Meaning"), fields),
+        _table(("Field", "Type", "Default", "Meaning"), _fields(request)),
         *long_defaults,
         "## Reply",
         f'{shape} Bad input gives HTTP 400 with `{{"error": ...}}`.',
@@ -64,15 +53,26 @@ def render(handler: Handler, interface: dict[str, Any]) -> str:
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
+def _fields(request: Schema) -> list[Sequence[str]]:
+    rows: list[Sequence[str]] = []
+    for name, field in request["properties"].items():
+        default = "required" if name in request["required"] else _default(field)
+        rows.append((_names(name, field), _type(field), default, _help(field)))
+    return rows
+
+
 def _variables(handler: Handler, interface: dict[str, Any]) -> list[Sequence[str]]:
     rows: dict[str, Sequence[str]] = {}
-    for adapter in handler.manifest.model.adapters if handler.manifest.model else ():
+    model = handler.manifest.model
+    adapters = model.adapters if model else []
+    for adapter in adapters:
         if adapter.env:
             source = {".": "this repo", "@base": "the base's repo"}.get(adapter.source, f"`{adapter.source}`")
             meaning = f"The `{adapter.name}` adapter: a Hub id, `id@revision`, a folder, or `none`."
             rows[adapter.env] = (f"`{adapter.env}`", "string", source, meaning)
     for name, field in interface["request"]["properties"].items():
-        if variable := field.get("x-env"):
+        variable = field.get("x-env")
+        if variable:
             rows[variable] = (f"`{variable}`", _type(field), _default(field), f"The default of `{name}`.")
     for name, field in reversed(interface["settings"].items()):  # The handler's own come before the common ones.
         aliases = {"x-aliases": [alias.upper() for alias in field.get("x-aliases", ())]}
@@ -80,17 +80,21 @@ def _variables(handler: Handler, interface: dict[str, Any]) -> list[Sequence[str
     return list(rows.values())
 
 
-def _example(handler: Handler) -> str:
-    def elide(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: elide(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [elide(item) for item in value]
-        return value[:40] + "..." if isinstance(value, str) and len(value) > LONG_TEXT else value
+def _elided(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _elided(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_elided(item) for item in value]
+    if isinstance(value, str) and len(value) > LONG_TEXT:
+        return value[:40] + "..."
+    return value
 
+
+def _example(handler: Handler) -> str:
     if not handler.examples:
         return ""
-    body = elide(read_requests(handler.examples[0])[0].body)
+    first = read_requests(handler.examples[0])[0]
+    body = _elided(first.body)
     return f"```json\n{json.dumps(body, ensure_ascii=False, indent=2)}\n```"
 
 
@@ -100,7 +104,10 @@ def _names(name: str, field: Schema) -> str:
 
 def _type(field: Schema) -> str:
     if field.get("x-media") in ("image", "audio"):
-        return f"{'list of ' if field.get('type') == 'array' else ''}{field['x-media']} in base64"
+        media = f"{field['x-media']} in base64"
+        if field.get("type") == "array":
+            return f"list of {media}"
+        return media
     if "anyOf" in field:
         return " or ".join(map(_type, field["anyOf"]))
     if "enum" in field:
@@ -116,7 +123,11 @@ def _default(field: Schema) -> str:
     default = field.get("default")
     if default in (None, "", [], {}):
         return ""
-    return "see Request" if _is_long(default) else f"`{default if isinstance(default, str) else json.dumps(default)}`"
+    if _is_long(default):
+        return "see Request"
+    if isinstance(default, str):
+        return f"`{default}`"
+    return f"`{json.dumps(default)}`"
 
 
 def _is_long(default: Any) -> bool:
@@ -124,14 +135,19 @@ def _is_long(default: Any) -> bool:
 
 
 def _help(field: Schema) -> str:
-    notes = [
-        field.get("description"),
-        field.get("x-bare") and "An `inputs` that is not an object is taken for this.",
-        field.get("x-limit") and f"At most `{field['x-limit']}`.",
-    ]
+    notes = [field.get("description")]
+    if field.get("x-bare"):
+        notes.append("An `inputs` that is not an object is taken for this.")
+    if field.get("x-limit"):
+        notes.append(f"At most `{field['x-limit']}`.")
     return " ".join(filter(None, notes))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    cells = [[cell.replace("|", "\\|").replace("\n", " ") for cell in row] for row in rows]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *cells])
+    rule = ["---"] * len(header)
+    return "\n".join(map(_row, [header, rule, *rows]))
+
+
+def _row(cells: Sequence[str]) -> str:
+    escaped = [cell.replace("|", "\\|").replace("\n", " ") for cell in cells]
+    return f"| {' | '.join(escaped)} |"

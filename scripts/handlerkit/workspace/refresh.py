@@ -9,10 +9,10 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from ..common.files import read_text
 from ..errors import Failure
 from . import baseline
-from .baseline import Baseline
+from .baseline import Baseline, as_bytes, as_text
+from .handlers import real_path
 from .packaged import WHEEL_NAME, own_wheel
 
 CONFLICT = "conflict"
@@ -30,68 +30,105 @@ def plan_refresh(root: Path, new: Baseline) -> list[Change]:
     old = Baseline.read(root)
     if old is None:
         raise Failure(
-            f"{root / baseline.PATH} is missing, so your edits cannot be told from updates. Restore it from version "
-            "control; or move common/ away, run `handlerkit init .` and make your edits again."
+            f"{root / baseline.PATH} is missing, so your edits cannot be told from updates.",
+            "Restore it from version control; or move common/ away, run `handlerkit init .` and make your edits again.",
         )
     if Version(old.version) > Version(new.version):
         raise Failure(
-            f"common/ is from handlerkit {old.version}, and this is {new.version}. "
-            f"Install the workspace's own: pip install {baseline.FOLDER}/*.whl"
+            f"common/ is from handlerkit {old.version}, and this is {new.version}.",
+            f"Install the workspace's own: pip install {baseline.FOLDER}/*.whl",
         )
     changes = []
     for name in sorted({*old.files, *new.files}):
         path = root / "common" / name
-        yours = read_text(path) if path.is_file() else None
+        yours = _read(path)
         if yours and MARKER.search(yours):
-            raise Failure(f"{path} still has a conflict from the last refresh. Settle it between its <<<<<<< marks.")
-        if change := _change(name, old.files.get(name), yours, new.files.get(name)):
+            problem = f"{path} still has a conflict from the last refresh."
+            raise Failure(problem, "Settle it between its <<<<<<< marks.", kind=CONFLICT)
+        change = _change(name, old.files.get(name), yours, new.files.get(name))
+        if change:
             changes.append(change)
     return changes
 
 
 def apply_refresh(root: Path, changes: list[Change], new: Baseline) -> None:
     """The baseline is written after the files, so that an interrupted refresh can be run again."""
+    common = root / "common"
     for change in changes:
-        path = root / "common" / change.name
+        path = common / change.name
         if change.text is None:
-            path.unlink(missing_ok=True)
-        elif not path.is_file() or read_text(path) != change.text:
-            windows = path.is_file() and b"\r\n" in path.read_bytes()
-            _replace(path, (change.text.replace("\n", "\r\n") if windows else change.text).encode())
+            _remove(path, common)
+        elif _read(path) != change.text:
+            _replace(path, _with_endings_of(path, change.text))
     _replace(root / baseline.PATH, new.encode())
-    _replace(wheel := root / baseline.FOLDER / WHEEL_NAME, own_wheel())
+    wheel = root / baseline.FOLDER / WHEEL_NAME
+    _replace(wheel, own_wheel())
     for other in set(wheel.parent.glob("handlerkit-*.whl")) - {wheel}:
         other.unlink()
+
+
+def _read(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    return as_text(str(path), path.read_bytes())
+
+
+def _with_endings_of(path: Path, text: str) -> bytes:
+    if path.suffix == ".py" and path.is_file() and b"\r\n" in path.read_bytes():
+        text = text.replace("\n", "\r\n")
+    return as_bytes(text)
+
+
+def _remove(path: Path, common: Path) -> None:
+    """With the folders that this empties, which Python would still import as packages."""
+    path.unlink(missing_ok=True)
+    folder = path.parent
+    while folder != common and folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
+        folder.rmdir()
+        folder = folder.parent
 
 
 def _change(name: str, old: str | None, yours: str | None, new: str | None) -> Change | None:
     if yours == new:
         return None
     if yours == old:
-        return Change(name, "added" if old is None else "removed" if new is None else "updated", new)
+        return Change(name, _update_verb(old, new), new)
     if yours is None:
         return Change(name, "left deleted", None)
-    if new is None or new == old:
-        return Change(name, "kept" if new == old else "kept, though handlerkit dropped it", yours)
+    if new == old:
+        return Change(name, "kept", yours)
+    if new is None:
+        return Change(name, "kept, though handlerkit dropped it", yours)
+    if "\0" in f"{old}{yours}{new}":  # Not text, so there are no lines to merge.
+        return Change(name, "kept, though handlerkit changed it", yours)
     text, clean = _merge(old or "", yours, new)
     return Change(name, "merged" if clean else CONFLICT, text)
 
 
+def _update_verb(old: str | None, new: str | None) -> str:
+    if old is None:
+        return "added"
+    if new is None:
+        return "removed"
+    return "updated"
+
+
 def _merge(old: str, yours: str, new: str) -> tuple[str, bool]:
     if not shutil.which("git"):
-        raise Failure("Merging your edits needs git, which is not on PATH. Install it. Nothing was changed.")
+        raise Failure("Merging your edits needs git, which is not on PATH.", "Install it. Nothing was changed.")
     versions = {"yours": yours, "baseline": old, "handlerkit": new}  # Their names label the conflict marks.
     with tempfile.TemporaryDirectory() as folder:
         for name, text in versions.items():
-            Path(folder, name).write_bytes(text.encode())
+            Path(folder, name).write_bytes(as_bytes(text))
         merge = subprocess.run(["git", "merge-file", "-p", *versions], cwd=folder, capture_output=True, check=False)
     if not 0 <= merge.returncode < 128:  # Below that, it is the number of conflicts.
-        raise Failure(f"git merge-file failed: {merge.stderr.decode(errors='replace').strip()} Nothing was changed.")
-    return merge.stdout.decode(), merge.returncode == 0
+        cause = merge.stderr.decode(errors="replace").strip()
+        raise Failure(f"git merge-file failed: {cause}", "Nothing was changed.")
+    return merge.stdout.decode(errors="surrogateescape"), merge.returncode == 0
 
 
 def _replace(path: Path, data: bytes) -> None:
-    path = path.resolve()  # A link stays a link.
+    path = real_path(path)  # A link stays a link.
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     draft.write_bytes(data)

@@ -25,24 +25,35 @@ def read_requests(source: str | Path) -> list[Line]:
     try:
         data = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
     except OSError as error:
-        raise UsageError(f"Cannot read {name}: {error.strerror}. Give a JSON or JSON Lines file.") from None
+        raise UsageError(f"Cannot read {name}: {error.strerror}.", "Give a JSON or JSON Lines file.") from None
     return parse_requests(decode_text(data, name), name)
 
 
 def parse_requests(text: str, name: str) -> list[Line]:
-    decoder, lines, end, start, number = json.JSONDecoder(), [], 0, 0, 1
-    while (blank := BLANK.match(text, end)) and blank.end() < len(text):
-        number, start = number + text.count("\n", start, blank.end()), blank.end()
+    decoder = json.JSONDecoder()
+    lines = []
+    start = _skip_blanks(text, 0)
+    number = 1 + text.count("\n", 0, start)
+    while start < len(text):
         try:
             body, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise Failure(
-                f"{name}, line {error.lineno}, column {error.colno}: {error.msg}. "
-                'Write one JSON body, or one on each line, such as {"inputs": "Hello"}.'
+                f"{name}, line {error.lineno}, column {error.colno}: {error.msg}.",
+                'Write one JSON body, or one on each line, such as {"inputs": "Hello"}.',
             ) from None
         except RecursionError:
-            raise Failure(f"{name}, line {number}: the JSON is nested too deeply. Flatten it.") from None
+            raise Failure(f"{name}, line {number}: the JSON is nested too deeply.", "Flatten it.") from None
         lines.append(Line(number, body))
+        following = _skip_blanks(text, end)
+        number += text.count("\n", start, following)
+        start = following
     if not lines:
-        raise Failure(f'{name} holds no request. Write a JSON body, such as {{"inputs": "Hello"}}.')
+        raise Failure(f"{name} holds no request.", 'Write a JSON body, such as {"inputs": "Hello"}.')
     return lines
+
+
+def _skip_blanks(text: str, position: int) -> int:
+    blank = BLANK.match(text, position)
+    assert blank  # It also matches nothing.
+    return blank.end()

@@ -1,15 +1,18 @@
 """New workspaces and new handlers. Neither ever replaces a file."""
 
+import os
 import re
 import tempfile
 from pathlib import Path
+
+import tomlkit
 
 from ..common import manifest
 from ..common.fields import nearest
 from ..common.files import read_text
 from ..errors import Failure, UsageError
 from . import baseline, reference
-from .baseline import Baseline
+from .baseline import Baseline, as_bytes
 from .handlers import Handler, find_root
 from .interface import describe
 from .packaged import HANDLERS, TEMPLATES, WHEEL_NAME, files_under, own_wheel
@@ -32,18 +35,19 @@ def init_workspace(root: Path) -> list[str]:
     """Write what `root` lacks, and return the names of the files that it had in another form."""
     recorded = Baseline.read(root)
     common = recorded or Baseline.packaged()
-    files = {f"common/{name}": text.encode() for name, text in common.files.items()}
-    if not recorded and (clash := next((name for name in files if _differs(root / name, files[name])), None)):
-        raise Failure(f"{root / clash} is not handlerkit's, and handlers need that name. Move common/ away first.")
+    files = {f"common/{name}": as_bytes(text) for name, text in common.files.items()}
+    clashes = [name for name, data in files.items() if _differs(root / name, data)]
+    if clashes and not recorded:
+        problem = f"{root / clashes[0]} is not handlerkit's, and handlers need that name."
+        raise Failure(problem, "Move common/ away first.")
     files[baseline.PATH] = common.encode()
     if not any((root / baseline.FOLDER).glob("handlerkit-*.whl")):
         files[f"{baseline.FOLDER}/{WHEEL_NAME}"] = own_wheel()
     files |= {name: (TEMPLATES / "workspace" / source).read_bytes() for name, source in WORKSPACE_FILES.items()}
     files["handlers/.gitkeep"] = b""
 
-    for folder in sorted({parent for name in files for parent in (root / name).parents}):
-        if folder.exists() and not folder.is_dir():
-            raise Failure(f"{folder} is a file, where the workspace needs a folder. Move it, or choose another DIR.")
+    for name in sorted(files):
+        _require_folders(root / name)
     kept = [name for name, data in files.items() if _differs(root / name, data)]
     _write_missing(root, files)
     return kept
@@ -53,13 +57,14 @@ def new_handler(root: Path, name: str, original: str | None = None) -> Handler:
     """Copy the starter, or the packaged handler `original`, and aim the copy at a repo of its own."""
     if not VALID_NAME.fullmatch(name):
         raise UsageError(
-            f"{name!r} cannot name a handler. Use up to 32 lower-case letters and digits, starting with a letter, "
-            "with single _ or - between words, such as my_model."
+            f"{name!r} cannot name a handler.",
+            "Use up to 32 lower-case letters and digits, starting with a letter, "
+            "with single _ or - between words, such as my_model.",
         )
     source = _packaged_handler(original) if original else TEMPLATES / "starter"
     folder = root / "handlers" / name
-    if folder.exists() or folder.is_symlink():
-        raise Failure(f"{folder} already exists. Choose another name, or remove it.")
+    if os.path.lexists(folder):
+        raise Failure(f"{folder} already exists.", "Choose another name, or remove it.")
     files = dict(files_under(source))
     files[manifest.FILENAME] = _retarget(read_text(source / manifest.FILENAME), name).encode()
     # Drafted under a hidden name, so that a failure leaves no half-made handler.
@@ -67,31 +72,45 @@ def new_handler(root: Path, name: str, original: str | None = None) -> Handler:
         draft = Handler(Path(drafts, name))
         _write_missing(draft.folder, files)
         try:
-            if interface := describe(draft):
+            interface = describe(draft)
+            if interface:
                 (draft.folder / reference.FILENAME).write_bytes(reference.render(draft, interface).encode())
         except Failure as error:
-            raise Failure(f"{error} If common/ is older than this tool, run `handlerkit refresh`.") from None
+            raise Failure(str(error), "If common/ is older than this tool, run `handlerkit refresh`.") from None
         draft.folder.rename(folder)
     return Handler(folder)
 
 
 def require_root() -> Path:
-    if root := find_root():
+    root = find_root()
+    if root:
         return root
-    raise UsageError(f"There is no workspace in or above {Path.cwd()}. Make one with `handlerkit init DIR`.")
+    raise UsageError(f"There is no workspace in or above {Path.cwd()}.", "Make one with `handlerkit init DIR`.")
 
 
 def _packaged_handler(name: str) -> Path:
     known = {path.parent.name: path.parent for path in sorted(HANDLERS.glob(f"*/{manifest.FILENAME}"))}
     if name not in known:
-        raise UsageError(f"--from is {name!r}, but must be one of {', '.join(known)}. Try {nearest(name, known)!r}.")
+        raise UsageError(
+            f"--from is {name!r}, but must be one of {', '.join(known)}.", f"Try {nearest(name, known)!r}."
+        )
     return known[name]
 
 
 def _retarget(text: str, name: str) -> str:
-    """Edited as text, which keeps the comments. The copy must not push to or deploy over the original."""
-    text = re.sub(r"^repo\s*=.*$", f'repo = "{name}"', text, count=1, flags=re.MULTILINE)
-    return re.sub(r"(^\[deploy\].*\n(?:(?!\[).*\n)*?)name\s*=.*\n", r"\1", text, flags=re.MULTILINE)
+    """The copy must not push to or deploy over the original. tomlkit keeps the comments."""
+    document = tomlkit.parse(text)
+    document["repo"] = name
+    document.get("deploy", {}).pop("name", None)
+    return document.as_string()
+
+
+def _require_folders(path: Path) -> None:
+    for folder in path.parents:
+        if os.path.lexists(folder) and not folder.is_dir():
+            raise Failure(
+                f"{folder} is not a folder, and the workspace needs one there.", "Move it, or choose another DIR."
+            )
 
 
 def _differs(path: Path, data: bytes) -> bool:
@@ -101,6 +120,6 @@ def _differs(path: Path, data: bytes) -> bool:
 def _write_missing(root: Path, files: dict[str, bytes]) -> None:
     for name, data in files.items():
         path = root / name
-        if not (path.exists() or path.is_symlink()):
+        if not os.path.lexists(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)

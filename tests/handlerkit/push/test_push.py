@@ -30,7 +30,8 @@ def test_one_commit_adds_the_bundle_and_a_receipt(push, repo, hub, workspace):
 
 @pytest.mark.parametrize("path", ["common/first.py", "handlers/one/new.py", "handlers/one/ignored.txt"])
 def test_the_message_admits_to_uncommitted_changes(push, repo, workspace, path):
-    git_commit(write_files(workspace, {".gitignore": "ignored.txt"}))
+    manifest = 'repo = "acme/one"\nbundle.include = ["ignored.txt"]'
+    git_commit(write_files(workspace, {".gitignore": "ignored.txt", "handlers/one/endpoint.toml": manifest}))
     write_files(workspace, {path: "VALUE = 3\n"})
     push("one")
     assert repo.head.title.endswith("with uncommitted changes")

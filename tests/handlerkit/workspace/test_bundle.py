@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from handlerkit.errors import Failure
@@ -64,3 +67,42 @@ def test_a_link_cannot_carry_out_a_file_that_is_not_shipped(root, target):
 def test_a_folder_with_its_own_common_keeps_it(root):
     write_files(root, {"handlers/one/common/mine.py": ""})
     assert [name for name in build_bundle(find_handler("one", root)).files if "common" in name] == ["common/mine.py"]
+
+
+@pytest.mark.parametrize("init", [{}, {"common/teamlib/__init__.py": ""}])
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from common.teamlib import text",
+        "from common.teamlib.text import WORD; import common.teamlib.text as text",
+        "import importlib; text = importlib.import_module('common.teamlib.text')",
+    ],
+)
+def test_a_sub_package_brings_what_is_imported_and_its_data(tmp_path, init, statement):
+    needed = init | {
+        "common/__init__.py": "",
+        "common/top.py": "",
+        "common/teamlib/text.py": "from .. import top\nfrom .deep.words import WORD",
+        "common/teamlib/deep/words.py": "WORD = open(__file__.replace('words.py', 'a/b.txt')).read()",
+        "common/teamlib/deep/a/b.txt": "hello",
+        "common/teamlib/stop.txt": "",
+    }
+    spare = ["teamlib/unused.py", "teamlib/other/x.py", "teamlib/other/x.txt", "teamlib/.env", "server/app.html"]
+    spare += ["teamlib/ignored.txt", "engines/__init__.py", "notes.txt"]
+    files = {"handlers/one/handler.py": f"{statement}\nprint(text.WORD)", ".gitignore": "ignored.txt"}
+    write_files(tmp_path, needed | files | {f"common/{name}": "" for name in spare})
+
+    bundle = build_bundle(find_handler("one", tmp_path))
+
+    assert set(bundle.files) == {*needed, "handler.py"}
+    assert bundle.ignored == {"common/teamlib/ignored.txt"}
+    with bundle.staged() as folder:
+        assert subprocess.check_output([sys.executable, "-E", "handler.py"], cwd=folder, text=True) == "hello\n"
+
+
+def test_a_link_among_a_packages_data_cannot_carry_out_a_file(root):
+    write_files(root, {"common/lib/a.py": "", "handlers/one/extra.py": "import common.lib.a"})
+    (root / "common/lib/data.txt").symlink_to(root / "handlers/one/.env")
+    with pytest.raises(Failure) as raised:
+        build_bundle(find_handler("one", root))
+    assert raised.value.kind == "bad-link"

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from handlerkit.cli import main
-from handlerkit.workspace.baseline import Baseline
+from handlerkit.workspace.baseline import Baseline, as_text
 from handlerkit.workspace.packaged import WHEEL_NAME
 from support import write_files
 
@@ -116,3 +116,18 @@ def test_a_baseline_that_cannot_be_used_changes_nothing(refresh, tmp_path, capsy
     assert refresh({"a.py": NEW}) == 1
     assert message in capsys.readouterr().err
     assert common(tmp_path) == {"a.py": OLD}
+
+
+def test_sub_packages_and_their_data_are_added_updated_and_removed(refresh, tmp_path):
+    def tool(data):
+        return {"a.py": OLD, "lib/deep/b.py": OLD, "lib/table.dat": as_text("lib/table.dat", data)}
+
+    table = tmp_path / "common/lib/table.dat"
+    for data in (b"\xff\0\r\n1", b"\xff\0\r\n2"):
+        assert (refresh(tool(data)), table.read_bytes()) == (0, data)
+
+    table.write_bytes(b"\0mine")
+    assert (refresh(tool(b"\0theirs")), table.read_bytes()) == (0, b"\0mine")
+
+    assert refresh({"a.py": OLD}) == 0
+    assert list(table.parent.iterdir()) == [table]

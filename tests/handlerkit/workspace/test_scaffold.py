@@ -19,7 +19,8 @@ def contents(folder):
 
 
 def test_init_copies_common_byte_for_byte(root):
-    assert contents(root / "common") == {path.name: path.read_bytes() for path in (ROOT / "common").glob("*.py")}
+    ours = {name: data for name, data in contents(ROOT / "common").items() if "__pycache__" not in name}
+    assert contents(root / "common") == ours
 
 
 def test_init_overwrites_nothing_and_restores_what_is_missing(root, capsys):
@@ -59,8 +60,15 @@ def test_the_starter_installs_what_the_other_handlers_do(root):
     ).read_text()
 
 
-def test_a_copy_does_not_deploy_over_its_original(root, tmp_path, monkeypatch):
-    manifest = 'repo = "a/b"\n[deploy]\nsecrets = ["KEY"]\nname = "live"\n[[model.adapters]]\nname = "lora"\n'
+@pytest.mark.parametrize(
+    "top",
+    [
+        'repo = "a/b"\n[deploy]\nsecrets = ["KEY"]\nname = "live"',
+        ' "repo" = "a/b"\ndeploy = {secrets = ["KEY"], name = "live"}',
+    ],
+)
+def test_a_copy_does_not_deploy_over_its_original(root, tmp_path, monkeypatch, top):
+    manifest = f'{top}\n[[model.adapters]]\nname = "lora"\n'
     write_files(tmp_path / "ours/original", {"endpoint.toml": manifest, "handler.py": ""})
     monkeypatch.setattr("handlerkit.workspace.scaffold.HANDLERS", tmp_path / "ours")
 
@@ -68,6 +76,7 @@ def test_a_copy_does_not_deploy_over_its_original(root, tmp_path, monkeypatch):
 
     copy = Handler(root / "handlers/copy").manifest
     assert (copy.deploy.name, copy.deploy.secrets, copy.model.adapters[0].name) == (None, ["KEY"], "lora")
+    assert copy.repo == "copy"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,115 @@
+"""The import tracer: what a file imports, found without running it. The bundler and `check` both follow it."""
+
+import ast
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+CATCH_ALL = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
+PROBES = ("find_spec", "available", "version_info", "sys.platform", "platform.system", "os.name", "HAS_", "has_")
+
+
+@dataclass(frozen=True)
+class Import:
+    file: str
+    line: int = 0
+    module: str = ""
+    names: tuple[str, ...] = ()  # After `from module import`.
+    level: int = 0  # The number of leading dots.
+    optional: bool = False  # The code goes on if it fails.
+    eager: bool = True  # It runs while handler.py is imported, and so in the server's process.
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def top(self) -> str:
+        return self.module.partition(".")[0]
+
+    @property
+    def path(self) -> str:
+        """Where the module would lie in the bundle, without a suffix."""
+        path = self.module.replace(".", "/")
+        if not self.level:
+            return path
+        package = self.file.split("/")[: -self.level]
+        return posixpath.join(*package, path).rstrip("/")
+
+
+def find_imports(
+    tree: ast.AST, context: Import, children: Callable[[ast.AST], Iterable[ast.AST]] = ast.iter_child_nodes
+) -> Iterator[Import]:
+    """A file's imports in order, in functions too. `context` names the file, and says how it was itself imported."""
+    pending = [(tree, context)]
+    while pending:
+        node, context = pending.pop()
+        yield from _imports_of(node, context)
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            context = replace(context, eager=False)
+        guarded = _guarded(node)
+        for child in reversed(list(children(node))):
+            if child in guarded:
+                pending.append((child, replace(context, optional=True)))
+            else:
+                pending.append((child, context))
+
+
+def modules_loaded(path: str, names: Iterable[str]) -> list[str]:
+    """What `from path import names` may load: each package on the way, the module, and a submodule for each name."""
+    parts = path.split("/")
+    on_the_way = ["/".join(parts[: end + 1]) for end in range(len(parts))]
+    return on_the_way + [posixpath.join(path, name) for name in names]
+
+
+def source_of(path: str, exists: Callable[[str], bool]) -> str | None:
+    """The file that Python would run for a module. A package goes before a module of the same name."""
+    for name in (f"{path}/__init__.py", f"{path}.py"):
+        if exists(name):
+            return name
+    return None
+
+
+def _imports_of(node: ast.AST, context: Import) -> Iterator[Import]:
+    if isinstance(node, ast.Import):
+        for alias in node.names:
+            yield replace(context, line=node.lineno, module=alias.name)
+    elif isinstance(node, ast.ImportFrom):
+        names = tuple(alias.name for alias in node.names)
+        yield replace(context, line=node.lineno, module=node.module or "", names=names, level=node.level)
+    elif isinstance(node, ast.Call):
+        module = _imported_by_call(node)
+        if module:
+            yield replace(context, line=node.lineno, module=module)
+
+
+def _imported_by_call(call: ast.Call) -> str | None:
+    match call:
+        case ast.Call(
+            func=ast.Name(id=function) | ast.Attribute(attr=function), args=[ast.Constant(value=str(module)), *_]
+        ) if function in ("import_module", "__import__") and not module.startswith("."):
+            return module
+    return None
+
+
+def _guarded(node: ast.AST) -> set[ast.AST]:
+    """The statements directly below `node` whose imports may fail, or are tried only if they would work."""
+    if isinstance(node, ast.Try) and any(map(_survives_import_error, node.handlers)):
+        # A fallback import is needed only where the first choice is missing, which `check` cannot always tell.
+        return {*node.body, *node.handlers, *node.orelse}
+    if isinstance(node, ast.With) and any("suppress(" in ast.unparse(item) for item in node.items):
+        return set(node.body)
+    if isinstance(node, ast.If):
+        condition = ast.unparse(node.test)
+        if any(probe in condition for probe in PROBES):
+            return {*node.body, *node.orelse}
+    return set()
+
+
+def _survives_import_error(handler: ast.ExceptHandler) -> bool:
+    if isinstance(handler.body[-1], ast.Raise):
+        return False
+    if handler.type is None:
+        return True
+    caught = {node.id for node in ast.walk(handler.type) if isinstance(node, ast.Name)}
+    return bool(caught & CATCH_ALL)
