@@ -1,7 +1,6 @@
 """A handler in a child process: the private runtime, `handlerkit run` and the tests all use this."""
 
 import contextlib
-import io
 import json
 import operator
 import pickle
@@ -10,16 +9,27 @@ import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from . import worker
+from .errors import Explained, Fault, Refusal
+
+__all__: list[str] = []
+
+Parts = list[bytes]  # A message. Sending it empties the list, which frees a large body while the handler works.
+
+
+class _Failed(Explained, RuntimeError):
+    """The handler failed, or its process did."""
 
 
 class Child:
     """Loads `folder/handler.py` in a new interpreter and calls it, one request at a time.
 
     A refusal is raised as ValueError and any other failure as RuntimeError. A child that dies, or takes longer than
-    `timeout` seconds, fails that one request and is started again.
+    `timeout` seconds, fails that one request and is started again. Its output goes to the file descriptor `log`, or
+    else to this process's stderr.
     """
 
     def __init__(
@@ -30,12 +40,18 @@ class Child:
         *,
         timeout: float | None = None,
         python: str = sys.executable,
+        log: int | None = None,
     ) -> None:
         # -P keeps `common/` itself off the path, where its modules would hide packages of the same name.
-        flags = ["-P", "-u", *(["-B"] if sys.dont_write_bytecode else [])]
+        flags = ["-P", "-u"]
+        if sys.dont_write_bytecode:
+            flags.append("-B")
         self._command = [python, *flags, worker.__file__, str(folder), str(model_path)]
-        self._environ, self._timeout = dict(environ), timeout
-        self._lock = threading.Lock()
+        self._environ, self._log = dict(environ), log
+        self.timeout = timeout
+        self.time_limit: float | None = None  # An `Endpoint`'s REQUEST_TIME_LIMIT, as it read it.
+        self._lock = threading.Lock()  # Held for a whole call.
+        self._sending = threading.Lock()
         self._spawn()
         self._await_start()
 
@@ -44,19 +60,32 @@ class Child:
         return self._process.pid
 
     def __call__(self, body: Any) -> Any:
-        message = _pickle(body)
+        return self.ask(pack(body))
+
+    def ask(self, message: Parts) -> Any:
         with self._lock:
-            if self._process.poll() is not None:
-                self._spawn()
-            self._await_start()
-            try:
-                answer = self._exchange(message, self._timeout)
-            except RuntimeError as error:
-                self._spawn()  # It loads meanwhile; the next request waits for what is left of that.
-                raise RuntimeError(f"{error} It is being restarted.") from None
-        return _unwrap(answer)
+            return self._ask(message)
+
+    def cancel(self) -> None:
+        """Ask the handler to cut short the request under way. Only an `Endpoint` can."""
+        with contextlib.suppress(OSError, ValueError):  # The process is gone, and the request with it.
+            self._send([worker.CANCEL])
 
     def close(self) -> None:
+        self._stop()
+
+    def _ask(self, message: Parts) -> Any:
+        if self._process.poll() is not None:
+            self._spawn()
+        self._await_start()
+        try:
+            answer = self._exchange(message, self.timeout)
+        except _Failed as error:
+            self._spawn()  # It loads meanwhile; the next request waits for what is left of that.
+            raise _Failed(f"{error.problem} It is being restarted.", error.fix, kind=error.kind) from None
+        return _unwrap(answer)
+
+    def _stop(self) -> None:
         self._process.kill()
         self._process.wait()
         for pipe in (self._requests, self._replies):
@@ -65,23 +94,31 @@ class Child:
 
     def _spawn(self) -> None:
         if hasattr(self, "_process"):
-            self.close()
+            self._stop()
+        self._started = False
         self._process = subprocess.Popen(
-            self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=self._environ
+            self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=self._environ
         )
         assert self._process.stdin and self._process.stdout
-        self._requests, self._replies, self._started = self._process.stdin, self._process.stdout, False
+        self._requests, self._replies = self._process.stdin, self._process.stdout
 
     def _await_start(self) -> None:
-        if not self._started:
-            try:
-                _unwrap(self._exchange(None, None))
-            except BaseException:
-                self.close()
-                raise
-            self._started = True
+        if self._started:
+            return
+        try:
+            self.time_limit = _unwrap(self._exchange(None, None))
+        except BaseException:
+            self._stop()
+            raise
+        self._started = True
 
-    def _exchange(self, message: bytes | None, timeout: float | None) -> dict[str, Any]:
+    def _send(self, message: Parts) -> None:
+        whole = b"".join(message)
+        message.clear()
+        with self._sending:
+            worker.send(self._requests, whole)
+
+    def _exchange(self, message: Parts | None, timeout: float | None) -> dict[str, Any]:
         process, overran = self._process, threading.Event()
 
         def stop() -> None:
@@ -93,25 +130,29 @@ class Child:
             if timeout:
                 timer.start()
             if message is not None:
-                worker.send(self._requests, message)
+                self._send(message)
             answer: dict[str, Any] = json.loads(worker.receive(self._replies))
             return answer
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(1)
-            self.close()
+            self._stop()
             if overran.is_set():
-                raise RuntimeError(
-                    f"The handler overran the time limit and was stopped after {timeout:g} s. "
-                    "Send less work, or raise REQUEST_TIME_LIMIT."
-                ) from None
-            hint = " That usually means it ran out of memory." if process.returncode == -9 else " See the log."
-            raise RuntimeError(f"The handler's process died with exit code {process.returncode}.{hint}") from None
+                problem = f"The handler overran the time limit and was stopped after {timeout:g} s."
+                raise _Failed(problem, "Send less work, or raise REQUEST_TIME_LIMIT.", kind="time-limit") from None
+            raise _death(process.returncode) from None
         except BaseException:
-            self.close()  # Its answer would otherwise be taken for the next request's.
+            self._stop()  # Its answer would otherwise be taken for the next request's.
             raise
         finally:
             timer.cancel()
+
+
+def _death(exit_code: int) -> _Failed:
+    problem = f"The handler's process died with exit code {exit_code}."
+    if exit_code == -9:
+        return _Failed(f"{problem} That usually means it ran out of memory.", "Send less, or add memory.", kind="died")
+    return _Failed(problem, "See the log.", kind="died")
 
 
 class _Pickler(pickle.Pickler):
@@ -122,18 +163,26 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _pickle(body: Any) -> bytes:
+def pack(body: Any) -> Parts:
+    parts: Parts = []
+    collector = SimpleNamespace(write=parts.append)  # A BytesIO would make one more copy.
     try:
-        _Pickler(buffer := io.BytesIO(), protocol=5).dump(body)
+        _Pickler(collector, protocol=5).dump(body)
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError, OSError) as error:
-        raise ValueError(
-            f"The body cannot be passed to the handler ({type(error).__name__}). "
-            "Send JSON values of ordinary depth, bytes or whole images."
-        ) from None
-    return buffer.getvalue()
+        problem = f"The body cannot be passed to the handler ({type(error).__name__})."
+        raise Refusal(problem, "Send JSON values of ordinary depth, bytes or whole images.") from None
+    return parts
 
 
 def _unwrap(answer: dict[str, Any]) -> Any:
-    if "error" in answer:
-        raise (ValueError if answer["refused"] else RuntimeError)(answer["error"])
-    return answer["reply"]
+    if "error" not in answer:
+        return answer["reply"]
+    explained = answer.get("explained")
+    if not explained:
+        plain = ValueError if answer["refused"] else RuntimeError
+        raise plain(answer["error"])
+    if answer["refusal"]:
+        raise Refusal(**explained)
+    if answer["refused"]:
+        raise Fault(**explained)
+    raise _Failed(**explained)

@@ -1,21 +1,23 @@
 """The base class of every `EndpointHandler`."""
 
-import inspect
+import contextlib
 import logging
+import math
 import os
 import platform
 import re
 import time
 import traceback
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast, get_args
 
-from . import env, machine, runtime
+from . import env, home, machine, private
 from .child import Child
 from .errors import Refusal
-from .fields import REQUIRED, schema, specs
+from .fields import REQUIRED, Spec, schema, specs
 from .manifest import load_manifest
 from .request import Parser, Request, blame
 
@@ -34,6 +36,7 @@ else:
 
 # Generation stops itself at the time limit and replies with what it has. Code that cannot is stopped this much later.
 GRACE_SECONDS = 5
+_LEAST_PARSING_SECONDS = 0.5  # So that even the shortest time limit gives a reply that is cut, not a refusal.
 
 Reply = dict[str, Any]
 GENERATION_REPLY = {
@@ -54,6 +57,12 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
     always_list: ClassVar[bool] = False  # Reply with a list even to a single item.
     logs_tracebacks: ClassVar[bool] = True  # Read by `worker.py`, which logs them for hand-written handlers.
 
+    _homes: ClassVar[list[Path]] = []  # Where the class and then each of its bases was defined.
+    _settings: env.Settings
+    _child: Child | None = None  # The private runtime, on the server's side of it.
+    _under_way: Sequence[Request] = ()
+    _abandoned = False
+
     def load(self, settings: SettingsT) -> None:
         """Load the model. Import it here, since this may run in the private runtime and `handler.py` does not."""
         raise NotImplementedError
@@ -68,7 +77,11 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
 
     def predict_batch(self, requests: list[ItemT]) -> list[Reply]:
         """Optional, in place of `predict`: answer all the items of a request at once, in order."""
-        return [self.predict(request) for request in requests]
+        replies = []
+        for request in requests:
+            self._require_client()
+            replies.append(self.predict(request))
+        return replies
 
     def __class_getitem__(cls, types: Any) -> GenericAlias:
         return GenericAlias(cls, types)  # `Generic` would insist on all three.
@@ -76,58 +89,57 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
     def __init_subclass__(cls, **options: Any) -> None:
         """The types in the brackets are the ones to parse into, unless the class names others."""
         super().__init_subclass__(**options)
-        named = [each for base in vars(cls).get("__orig_bases__", ()) for each in get_args(base)]
-        for attribute, root in (("settings_type", env.Settings), ("request_type", Request)):
-            fitting = [each for each in named if isinstance(each, type) and issubclass(each, root)]
-            if fitting and attribute not in vars(cls):
-                setattr(cls, attribute, fitting[0])
+        settings_type = _named_type(cls, env.Settings)
+        if settings_type and "settings_type" not in vars(cls):
+            cls.settings_type = settings_type
+        request_type = _named_type(cls, Request)
+        if request_type and "request_type" not in vars(cls):
+            cls.request_type = request_type
+        if not issubclass(cls, private.Forwarder):
+            cls._homes = [*home.defining_folders(cls), *cls._homes]
+
+    def __new__(cls, path: Any = "", *_: Any, **__: Any) -> Self:
+        """Choose the runtime before `__init__`, so that all of a subclass's code runs once, beside the model."""
+        _enable_logging()
+        folder = home.find_folder(cls._homes, path)
+        settings = private.read_settings(cls.settings_type)
+        if not private.is_needed(load_manifest(folder), settings):
+            return super().__new__(cls)
+        self: Self = super().__new__(type(cls.__name__, (private.Forwarder, cls), {}))
+        self.__locate(path)
+        self._child = private.start(self.folder, self.path, settings.handler_cache)
+        settings.request_time_limit = self._child.time_limit or settings.request_time_limit
+        self._child.timeout = stop_after(settings.request_time_limit)
+        self._settings = settings
+        return self
 
     def __init__(self, path: str | os.PathLike[str] = "") -> None:
-        _enable_logging()
-        # Found through a method, since hf-serve does not register the class's module.
-        self.folder = Path(inspect.getfile(type(self).load)).absolute().parent
-        self.path = Path(path).absolute() if path else self.folder
-        self.manifest = load_manifest(self.folder)
+        self.__locate(path)
         self._settings = settings = env.load_settings(self.settings_type)
         self._parser = Parser(self.request_type, settings)
-        self._child = self._private_runtime()
-        if self._child is None:
-            log.info("Versions: %s", _versions(["torch", *self.manifest.runtime.packages]))
-            log.info("Settings: %s", self._effective_settings())
-            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # In a log, every redraw is a line.
-            started = time.monotonic()
-            self.load(cast(SettingsT, settings))
-            machine.release_memory()
-            machine.fit_torch_threads()
-            log.info("Ready in %.1f s. Devices: %s", time.monotonic() - started, machine.describe_devices())
+        log.info("Versions: %s", _versions(["torch", *self.manifest.runtime.packages]))
+        log.info("Settings: %s", self._effective_settings())
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # In a log, every redraw is a line.
+        started = time.monotonic()
+        self.load(cast(SettingsT, settings))
+        machine.release_memory()
+        machine.fit_torch_threads()
+        log.info("Ready in %.1f s. Devices: %s", time.monotonic() - started, machine.describe_devices())
 
     def __call__(self, data: Any) -> Any:
-        if self._child:
-            return self._child(data)
-        predicting = False
+        self._abandoned = False
         try:
-            deadline = time.monotonic() + self._settings.request_time_limit
-            requests, batch = self._parser.parse(data)
-            prepared = []
-            for index, request in enumerate(requests):
-                request.deadline = deadline
-                if time.monotonic() > deadline + GRACE_SECONDS / 2:
-                    raise ValueError(f"Reading {index} items took all of REQUEST_TIME_LIMIT. Split the batch.")
-                with blame(index if batch else None):
-                    prepared.append(self.prepare(cast(RequestT, request)))
-            predicting = True
-            replies = [
-                {**reply, "warnings": [*request.warnings, *reply.get("warnings", [])]}
-                for request, reply in zip(requests, self.predict_batch(prepared), strict=True)
-            ]
+            return self.__answer(data)
+        except Refusal:
+            raise
         except ValueError as error:
-            if predicting:  # Without the message, which may quote the request.
-                log.error("ValueError in predict\nTraceback:\n%s", "".join(traceback.format_tb(error.__traceback__)))
+            log.error("A ValueError refused the request. If that is meant, raise Refusal.\n%s", _trace(error))
             raise
         except Exception:
             log.exception("The request failed")  # The server logs no traceback.
             raise
-        return replies if batch or self.always_list else replies[0]
+        finally:
+            self._under_way = ()
 
     @classmethod
     def describe(cls) -> dict[str, Any]:
@@ -144,27 +156,89 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
             "always_list": cls.always_list,
         }
 
-    def _private_runtime(self) -> Child | None:
-        settings = self._settings
-        unmet = runtime.unmet(self.manifest.runtime.packages)
-        if settings.handler_runtime == "host" or (settings.handler_runtime == "auto" and not unmet):
-            if unmet:
-                log.warning("HANDLER_RUNTIME is host, but the host does not satisfy %s", ", ".join(unmet))
-            return None
-        log.info("Using the private runtime%s", f": the host does not satisfy {', '.join(unmet)}" if unmet else "")
-        packages = runtime.install(self.folder, settings.handler_cache)
-        # In a workspace, `common` lies outside the handler's folder.
-        search = [str(packages), str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")]
-        environ = {**os.environ, "HANDLER_RUNTIME": "host", "PYTHONPATH": os.pathsep.join(filter(None, search))}
-        timeout = settings.request_time_limit + max(GRACE_SECONDS, settings.request_time_limit / 10)
-        return Child(self.folder, self.path, environ, timeout=timeout)
+    def __locate(self, path: Any) -> None:
+        self.folder = home.find_folder(self._homes, path)
+        self.path = Path(path).absolute() if path else self.folder
+        self.manifest = load_manifest(self.folder)
+
+    def __answer(self, data: Any) -> Any:
+        started = time.monotonic()
+        deadline = started + self._settings.request_time_limit
+        requests, batch = self._parser.parse(data, deadline=max(deadline, started + _LEAST_PARSING_SECONDS))
+        for request in requests:
+            request.deadline = deadline
+        self._under_way = requests
+        prepared = []
+        for index, request in enumerate(requests):
+            self._require_client()
+            if time.monotonic() > deadline + GRACE_SECONDS / 2:
+                problem = f"Reading {index} items took all of REQUEST_TIME_LIMIT."
+                raise Refusal(problem, "Split the batch.", kind="time-limit")
+            with blame(index if batch else None):
+                prepared.append(self.prepare(cast(RequestT, request)))
+        replies = []
+        for request, reply in zip(requests, self.predict_batch(prepared), strict=True):
+            replies.append({**reply, "warnings": [*request.warnings, *reply.get("warnings", [])]})
+        if batch or self.always_list:
+            return replies
+        return replies[0]
+
+    def _abandon(self) -> None:
+        """Called by `worker.py`, on another thread, when the client has left. Whatever heeds the deadline stops."""
+        if self._child:
+            self._child.cancel()
+        self._abandoned = True
+        for request in self._under_way:
+            request.deadline = -math.inf
+
+    def _require_client(self) -> None:
+        if self._abandoned:
+            raise Refusal("The client has left.", "Send the request again.", kind="abandoned")
 
     def _effective_settings(self) -> str:
-        values = [(spec.name.upper(), spec, getattr(self._settings, spec.name)) for spec in specs(self.settings_type)]
+        shown = []
+        for spec in specs(self.settings_type):
+            shown.append(_assignment(spec.name.upper(), spec, getattr(self._settings, spec.name)))
         for spec in specs(self.request_type):
             if spec.env:
-                values.append((spec.env, spec, self._parser.defaults.get(spec.name, spec.default)))
-        return ", ".join(f"{name}={'***' if spec.secret else repr(value)}" for name, spec, value in values)
+                shown.append(_assignment(spec.env, spec, self._parser.defaults.get(spec.name, spec.default)))
+        return ", ".join(shown)
+
+
+def stop_after(time_limit: float) -> float:
+    """Seconds after which a request that has not ended by itself counts as stuck."""
+    return time_limit + max(GRACE_SECONDS, time_limit / 10)
+
+
+def _named_type(cls: type, root: type) -> Any:
+    """The subclass of `root` that stands in the brackets of the class's bases."""
+    for base in vars(cls).get("__orig_bases__", ()):
+        for named in get_args(base):
+            if isinstance(named, type) and issubclass(named, root):
+                return named
+    return None
+
+
+def _trace(error: BaseException) -> str:
+    """The traceback, and those that led to it, without the messages: they may quote the request."""
+    chain = [error]
+    while True:
+        earlier = chain[-1].__cause__ or chain[-1].__context__
+        if earlier is None or earlier in chain:
+            break
+        chain.append(earlier)
+    lines = []
+    for each in reversed(chain):
+        lines.append("Traceback (most recent call last):\n")
+        lines += traceback.format_tb(each.__traceback__)
+        lines.append(f"{type(each).__name__}\n")
+    return "".join(lines).rstrip()
+
+
+def _assignment(variable: str, spec: Spec, value: Any) -> str:
+    if spec.secret:
+        return f"{variable}=***"
+    return f"{variable}={value!r}"
 
 
 def _enable_logging() -> None:
@@ -177,6 +251,8 @@ def _enable_logging() -> None:
 
 def _versions(requirements: list[str]) -> str:
     found = [f"Python {platform.python_version()}"]
-    for name in dict.fromkeys(re.split(r"[^\w.-]", text.strip())[0] for text in requirements):
-        found += [f"{name} {each.version}" for each in metadata.distributions(name=name)][:1]
+    names = [re.split(r"[^\w.-]", text.strip())[0] for text in requirements]
+    for name in dict.fromkeys(names):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found.append(f"{name} {metadata.version(name)}")
     return ", ".join(found)

@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from .fields import REQUIRED, field, specs
+from .errors import Fault
+from .fields import REQUIRED, Spec, field, specs
+
+__all__ = ["ModelSettings", "Settings", "hub_token", "read"]
 
 T = TypeVar("T")
 
@@ -55,11 +58,26 @@ def hub_token(environ: Mapping[str, str] = os.environ) -> str | None:
 
 
 def load_settings(cls: type[T], environ: Mapping[str, str] = os.environ) -> T:
-    values: dict[str, Any] = {}
+    values = {}
     for spec in specs(cls):
-        variables = [name.upper() for name in spec.names]
-        if variable := next((name for name in variables if read(name, environ)), None):
-            values[spec.name] = spec.parse(read(variable, environ), f"The variable {variable}")
-        elif spec.default is REQUIRED:
-            raise ValueError(f"The variable {variables[0]} is not set. Set it: {spec.help}")
+        value = read_setting(spec, environ)
+        if value is not spec.default:  # The class makes each instance its own default list.
+            values[spec.name] = value
     return cls(**values)
+
+
+def read_setting(spec: Spec, environ: Mapping[str, str] = os.environ) -> Any:
+    for name in spec.names:
+        text = read(name.upper(), environ)
+        if text:
+            return _parse_variable(spec, name.upper(), text)
+    if spec.default is REQUIRED:
+        raise Fault(f"The variable {spec.name.upper()} is not set.", f"Set it: {spec.help}")
+    return spec.default
+
+
+def _parse_variable(spec: Spec, variable: str, text: str) -> Any:
+    try:
+        return spec.parse(text, f"The variable {variable}")
+    except Fault as error:
+        raise Fault(error.problem, error.fix) from None  # Not a Refusal: no request is at fault.

@@ -6,14 +6,24 @@ import functools
 import json
 import math
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from .errors import Refusal
+
+__all__ = ["field", "show"]
 
 REQUIRED: Any = dataclasses.MISSING
 BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 NEEDED = {str: "text", int: "a whole number", float: "a number, such as 0.7", bool: "true or false"}
+
+Check = Callable[[], None]  # Called between the steps of long work, which it ends by raising.
+
+
+def carry_on() -> None:
+    """The `Check` of work that has no deadline."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +48,10 @@ class Spec:
     def names(self) -> tuple[str, ...]:
         return (self.name, *self.aliases)
 
-    def parse(self, value: Any, label: str) -> Any:
-        """Convert and bound `value`, or raise a ValueError about `label`."""
+    def parse(self, value: Any, label: str, *, check: Check = carry_on) -> Any:
+        """Convert and bound `value`, or raise a Refusal about `label`."""
         try:
-            parsed = _convert(value, self.type, label)
+            parsed = _convert(value, self.type, label, check)
         except _Mismatch:
             raise self._refusal(value, label, _needed(self.type)) from None
         if isinstance(parsed, int | float):
@@ -53,8 +63,9 @@ class Spec:
                 raise self._refusal(value, label, f"at most {self.le}")
         return parsed
 
-    def _refusal(self, value: Any, label: str, needed: str) -> ValueError:
-        return ValueError(f"{label} is {'invalid' if self.secret else show(value)}, but must be {needed}.")
+    def _refusal(self, value: Any, label: str, needed: str) -> Refusal:
+        found = "invalid" if self.secret else show(value)
+        return Refusal(f"{label} is {found}, but must be {needed}.", "Change that value.", kind="bad-value")
 
 
 def field(default: Any = REQUIRED, help: str = "", **options: Any) -> Any:
@@ -72,26 +83,39 @@ def specs(cls: type) -> tuple[Spec, ...]:
 
 @functools.cache
 def _specs(cls: type) -> tuple[Spec, ...]:
-    hints, found = get_type_hints(cls), []
+    hints = get_type_hints(cls)
+    found = []
     for own in dataclasses.fields(cls):
-        declarations = (getattr(base, "__dataclass_fields__", {}).get(own.name) for base in cls.__mro__)
-        spec = next((each.metadata["spec"] for each in declarations if each and each.metadata), Spec())
-        default = own.default if own.default_factory is dataclasses.MISSING else own.default_factory()
-        if own.init:
-            found.append(dataclasses.replace(spec, name=own.name, type=hints[own.name], default=default))
+        if not own.init:
+            continue
+        default = own.default
+        if own.default_factory is not dataclasses.MISSING:
+            default = own.default_factory()
+        declared = _declared(cls, own.name)
+        found.append(dataclasses.replace(declared, name=own.name, type=hints[own.name], default=default))
     return tuple(found)
 
 
-def parse_table(cls: type, table: Mapping[str, Any], prefix: str = "") -> Any:
+def _declared(cls: type, name: str) -> Spec:
+    """What the nearest class that declared the field with `field` said about it."""
+    for base in cls.__mro__:
+        declaration = getattr(base, "__dataclass_fields__", {}).get(name)
+        if declaration and "spec" in declaration.metadata:
+            return declaration.metadata["spec"]
+    return Spec()
+
+
+def parse_table(cls: type, table: Mapping[str, Any], prefix: str = "", *, check: Check = carry_on) -> Any:
     """Build a dataclass from a mapping that may hold no other keys."""
     known = {spec.name: spec for spec in specs(cls)}
     for key in table:
         if key not in known:
-            raise ValueError(f"{prefix}{key} is not a known key. The nearest is {nearest(key, known)!r}.")
+            fix = f"The nearest is {nearest(key, known)!r}."
+            raise Refusal(f"{prefix}{key} is not a known key.", fix, kind="unknown-key")
     for name, spec in known.items():
         if spec.default is REQUIRED and name not in table:
-            raise ValueError(f"{prefix}{name} is missing. Add it: {spec.help}")
-    return cls(**{key: known[key].parse(value, prefix + key) for key, value in table.items()})
+            raise Refusal(f"{prefix}{name} is missing.", f"Add it: {spec.help}", kind="missing")
+    return cls(**{key: known[key].parse(value, prefix + key, check=check) for key, value in table.items()})
 
 
 def schema(spec: Spec) -> dict[str, Any]:
@@ -112,7 +136,8 @@ def schema(spec: Spec) -> dict[str, Any]:
 
 
 def nearest(name: object, known: Iterable[str]) -> str:
-    return next(iter(difflib.get_close_matches(str(name)[:80].lower(), list(known), n=1, cutoff=0)), "")
+    matches = difflib.get_close_matches(str(name)[:80].lower(), list(known), n=1, cutoff=0)
+    return matches[0] if matches else ""
 
 
 def show(value: Any) -> str:
@@ -120,7 +145,9 @@ def show(value: Any) -> str:
     if isinstance(value, bytes | bytearray):
         return f"{len(value):,} raw bytes"
     text = repr(value[:80]) if isinstance(value, str) else reprlib.repr(value)
-    return text if len(text) <= 70 else text[:67] + "..."
+    if len(text) > 70:
+        return text[:67] + "..."
+    return text
 
 
 class _Mismatch(Exception):
@@ -128,88 +155,140 @@ class _Mismatch(Exception):
 
 
 def _members(kind: Any) -> list[Any]:
-    union = get_origin(kind) in (Union, UnionType)
-    return [member for member in get_args(kind) if member is not NoneType] if union else [kind]
+    """The types that a union allows, other than None."""
+    if get_origin(kind) in (Union, UnionType):
+        return [member for member in get_args(kind) if member is not NoneType]
+    return [kind]
 
 
-def _convert(value: Any, kind: Any, label: str) -> Any:
+def _origin(kind: Any) -> Any:
+    """`list` for both `list` and `list[str]`."""
+    return get_origin(kind) or kind
+
+
+def _convert(value: Any, kind: Any, label: str, check: Check) -> Any:
+    """Query strings and variables arrive as text, so text is read as what it spells."""
     for member in _members(kind):
-        origin = get_origin(member) or member
+        origin = _origin(member)
         try:
             if origin is Any:
                 return value
             if origin is Literal:
                 return _choice(value, get_args(member))
-            if origin in NEEDED:
-                return _scalar(value, origin, label)
-            return _container(value, member, label)
+            if origin is str:
+                return _text(value, label)
+            if origin is bool:
+                return BOOLEANS[_choice(value, BOOLEANS)]
+            if origin in (int, float):
+                return _number(value, origin)
+            return _container(value, member, label, check)
         except _Mismatch:
             continue
     raise _Mismatch
 
 
-def _choice(value: Any, choices: tuple[Any, ...]) -> Any:
-    for choice in choices:
-        if isinstance(value, str | int) and str(value).strip().lower() == str(choice).lower():
-            return choice
+def _choice(value: Any, choices: Iterable[Any]) -> Any:
+    if isinstance(value, str | int):
+        spelled = str(value).strip().lower()
+        for choice in choices:
+            if spelled == str(choice).lower():
+                return choice
     raise _Mismatch
 
 
-def _scalar(value: Any, kind: type, label: str) -> Any:
-    """Query strings and variables arrive as text, so text is read as what it spells."""
-    if kind is str and isinstance(value, str):
-        try:
+def _text(value: Any, label: str) -> str:
+    if not isinstance(value, str):
+        raise _Mismatch
+    try:
+        if not value.isascii():
             value.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"{label} has half a surrogate pair at {error.start}. Send valid Unicode.") from None
-        return value
-    if kind is bool and isinstance(value, str | int) and str(value).strip().lower() in BOOLEANS:
-        return BOOLEANS[str(value).strip().lower()]
-    if kind in (int, float) and isinstance(value, str | int | float) and not isinstance(value, bool):
-        try:
-            number = int(value) if str(value).strip().lstrip("+-").isdigit() else float(value)
-            if math.isfinite(number) and (kind is float or number == int(number)):
-                return kind(number)
-        except (ValueError, OverflowError):
-            pass
+    except UnicodeEncodeError as error:
+        problem = f"{label} has half a surrogate pair at {error.start}."
+        raise Refusal(problem, "Send valid Unicode.", kind="bad-value") from None
+    return value
+
+
+def _number(value: Any, kind: type) -> Any:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise _Mismatch
+    try:
+        is_whole = str(value).strip().lstrip("+-").isdigit()
+        number = int(value) if is_whole else float(value)  # A float would round a 64-bit seed.
+        if math.isfinite(number) and (kind is float or number == int(number)):
+            return kind(number)
+    except (ValueError, OverflowError):
+        pass
     raise _Mismatch
 
 
-def _container(value: Any, kind: Any, label: str) -> Any:
-    origin, arguments = get_origin(kind) or kind, get_args(kind)
-    item = Spec(type=arguments[-1] if arguments else Any)
-    if isinstance(value, str) and origin is list and get_origin(item.type) is Literal and "[" not in value:
-        value = value.split(",")
-    elif isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise _Mismatch from None
+def _container(value: Any, kind: Any, label: str, check: Check) -> Any:
+    origin, arguments = _origin(kind), get_args(kind)
+    entry = Spec(type=arguments[-1] if arguments else Any)
+    if isinstance(value, str):
+        value = _spelled_container(value, origin, entry)
     if origin is list and isinstance(value, list | tuple):
-        return [item.parse(each, f"{label}[{index}]") for index, each in enumerate(value)]
+        return _list(value, entry, label, check)
     if origin is dict and isinstance(value, dict):
-        return {key: item.parse(each, f"{label}.{str(key)[:40]}") for key, each in value.items()}
+        return _dict(value, entry, label, check)
     if isinstance(origin, type) and dataclasses.is_dataclass(origin) and isinstance(value, dict):
-        return parse_table(origin, value, f"{label}.")
+        return parse_table(origin, value, f"{label}.", check=check)
     raise _Mismatch
+
+
+def _spelled_container(text: str, origin: Any, entry: Spec) -> Any:
+    if origin is list and get_origin(entry.type) is Literal and "[" not in text:
+        return text.split(",")
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise _Mismatch from None
+
+
+def _list(values: Iterable[Any], entry: Spec, label: str, check: Check) -> list[Any]:
+    if entry.type is Any:
+        return list(values)
+    parsed = []
+    for index, value in enumerate(values):
+        check()
+        if entry.type is str and isinstance(value, str) and value.isascii():
+            parsed.append(value)  # The usual long list, at a tenth of the cost.
+        else:
+            parsed.append(entry.parse(value, f"{label}[{index}]", check=check))
+    return parsed
+
+
+def _dict(values: dict[Any, Any], entry: Spec, label: str, check: Check) -> dict[Any, Any]:
+    if entry.type is Any:
+        return dict(values)
+    parsed = {}
+    for key, value in values.items():
+        check()
+        parsed[key] = entry.parse(value, f"{label}.{str(key)[:40]}", check=check)
+    return parsed
 
 
 def _needed(kind: Any) -> str:
-    def one(member: Any) -> str:
-        if get_origin(member) is Literal:
-            return "one of " + ", ".join(map(repr, get_args(member)))
-        return NEEDED.get(member) or ("a list" if (get_origin(member) or member) is list else "an object")
-
-    return " or ".join(map(one, _members(kind)))
+    options = []
+    for member in _members(kind):
+        if _origin(member) is Literal:
+            options.append("one of " + ", ".join(map(repr, get_args(member))))
+        elif _origin(member) is list:
+            options.append("a list")
+        else:
+            options.append(NEEDED.get(member, "an object"))
+    return " or ".join(options)
 
 
 def _type_schema(kind: Any) -> dict[str, Any]:
-    if len(members := _members(kind)) > 1:
+    members = _members(kind)
+    if len(members) > 1:
         return {"anyOf": [_type_schema(member) for member in members]}
-    origin, arguments = get_origin(members[0]) or members[0], get_args(members[0])
+    origin, arguments = _origin(members[0]), get_args(members[0])
+    if origin is Any:
+        return {}
     if origin is Literal:
         return {"type": JSON_TYPES[type(arguments[0])], "enum": list(arguments)}
     if arguments:
         inner = "items" if origin is list else "additionalProperties"
         return {"type": JSON_TYPES[origin], inner: _type_schema(arguments[-1])}
-    return {} if origin is Any else {"type": JSON_TYPES.get(origin, "object")}
+    return {"type": JSON_TYPES.get(origin, "object")}

@@ -1,18 +1,23 @@
 """Text files as editors save them."""
 
-import codecs
+import json
 from pathlib import Path
+
+from .errors import Fault
+
+__all__ = ["read_text"]
 
 
 def decode_text(data: bytes, name: object) -> str:
     """Decode UTF-8, with or without a BOM, or UTF-16, which PowerShell's `>` writes."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise ValueError(f"{name} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
+        raise Fault(
+            f"{name} is not UTF-8 text (see byte {error.start}).", "Save it as UTF-8.", kind="not-text"
+        ) from None
     if "\0" in text:
-        raise ValueError(f"{name} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+        raise Fault(f"{name} holds NUL bytes, so it is not UTF-8 text.", "Save it as UTF-8.", kind="not-text")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

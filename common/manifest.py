@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from .errors import Fault, require_format
 from .fields import field, parse_table
 from .files import read_text
+
+__all__ = ["Adapter", "Manifest", "Model", "Quantization", "load_manifest"]
 
 FILENAME = "endpoint.toml"
 FORMAT = 1
@@ -34,7 +37,9 @@ class Adapter:
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w-]+", self.name):
-            raise ValueError(f"An adapter's name is {self.name!r}, but may hold only letters, digits, _ and -.")
+            raise Fault(
+                f"An adapter's name is {self.name!r}, but may hold only letters, digits, _ and -.", "Rename it."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,13 +64,15 @@ class Model:
 
     def __post_init__(self) -> None:
         names = [adapter.name for adapter in self.adapters]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"model.adapters has the name {twice[0]!r} twice. Give each adapter its own.")
+        for name in names:
+            if names.count(name) > 1:
+                raise Fault(f"model.adapters has the name {name!r} twice.", "Give each adapter its own.")
         for pattern, replacement in self.renames.items():
             try:
                 re.sub(pattern, replacement, "")
             except re.error as error:
-                raise ValueError(f"model.renames has the rule {pattern!r}, which is invalid: {error}.") from None
+                problem = f"model.renames has the rule {pattern!r}, which is invalid: {error}."
+                raise Fault(problem, "Correct the regular expression or its replacement.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +98,7 @@ class Hardware:
 
     def __post_init__(self) -> None:
         if self.min_replicas > self.max_replicas:
-            raise ValueError(f"hardware.min_replicas is {self.min_replicas}, above max_replicas. Raise max_replicas.")
+            raise Fault(f"hardware.min_replicas is {self.min_replicas}, above max_replicas.", "Raise max_replicas.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,14 +149,13 @@ def load_manifest(folder: Path) -> Manifest:
     path = folder / FILENAME
     if not path.is_file():
         return Manifest()
-    text = read_text(path)
     try:
-        table = tomllib.loads(text)
-        if isinstance(found := table.get("format"), int) and found > FORMAT:
-            raise ValueError(f"format is {found}, but this code reads up to {FORMAT}. Upgrade handlerkit and common/.")
-        manifest: Manifest = parse_table(Manifest, table)
+        table = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{path} is not valid TOML: {error}. Correct that line.") from None
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise Fault(f"{path} is not valid TOML: {error}.", "Correct that line.") from None
+    require_format(path, table.get("format"), FORMAT)
+    try:
+        manifest: Manifest = parse_table(Manifest, table)
+    except Fault as error:
+        raise Fault(f"{path}: {error.problem}", error.fix) from None
     return manifest

@@ -14,8 +14,11 @@ from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
-from . import machine
+from . import inventory, machine
+from .errors import Fault, require_format
 from .files import read_text
+
+__all__: list[str] = []
 
 log = logging.getLogger("handlerkit")
 
@@ -29,8 +32,12 @@ site.addsitedir(os.path.dirname(__file__))
 """
 
 
-class NewerLock(ValueError):
+class NewerLock(Fault):
     """A later handlerkit wrote the lock."""
+
+
+class _InstallFailed(Fault, RuntimeError):
+    kind = "install-failed"
 
 
 def unmet(packages: Iterable[str]) -> list[str]:
@@ -56,56 +63,85 @@ def read_lock(folder: Path) -> tuple[dict[str, str], str]:
     """The lock's `# key: value` header, and its hashed requirements."""
     path = folder / LOCK
     if not path.is_file():
-        raise ValueError(f"{path} is missing. Write it with `handlerkit lock`.")
+        raise Fault(f"{path} is missing.", "Write it with `handlerkit lock`.")
     text = read_text(path)
     header = {key: value.strip() for key, value in re.findall(r"^# (\w+):(.*)", text, re.MULTILINE)}
-    if not (found := header.get("format", "")).isdecimal():
-        raise ValueError(f"{path} has no `# format:` line. Write it again with `handlerkit lock`.")
-    if int(found) > FORMAT:
-        raise NewerLock(f"{path} has format {found}, but this code reads {FORMAT}. Upgrade handlerkit and common/.")
-    return header, "".join(f"{line.rstrip()}\n" for line in text.splitlines() if line.strip() and line[0] != "#")
+    found = header.get("format", "")
+    if not found.isdecimal():
+        raise Fault(f"{path} has no `# format:` line.", "Write it again with `handlerkit lock`.")
+    require_format(path, int(found), FORMAT, error=NewerLock)
+    pins = [line.rstrip() for line in text.splitlines() if line.strip() and not line.startswith("#")]
+    return header, "".join(f"{line}\n" for line in pins)
 
 
 def install(folder: Path, cache: str | None) -> Path:
-    """Install `folder/runtime.lock`, once, and return the folder of packages."""
+    """Install `folder/runtime.lock`, unless an intact install is cached, and return the folder of packages."""
     import fcntl  # Windows has none, and the tool imports this module there too.
 
     header, pins = read_lock(folder)
-    if absent := unmet(header.get("host", "").split()):
-        raise RuntimeError(f"{LOCK} takes {', '.join(absent)} from the host, which has none. Install that there.")
+    absent = unmet(header.get("host", "").split())
+    if absent:
+        raise _InstallFailed(f"{LOCK} takes {', '.join(absent)} from the host, which has none.", "Install that there.")
     startup = SITECUSTOMIZE.format(hidden=header.get("hide", "").split())
     digest = hashlib.sha256(f"{pins}{startup}{sysconfig.get_config_var('SOABI')}".encode()).hexdigest()[:20]
     target = machine.cache_folder("runtime", cache) / digest
     with target.with_suffix(".lock").open("w") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)  # Released however this process ends.
-        if not (target / "sitecustomize.py").is_file():
-            for leftover in [target, *target.parent.glob(f"{digest}-*")]:
-                shutil.rmtree(leftover, ignore_errors=True)
-            with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{digest}-") as draft:
-                (packages := Path(draft, "packages")).mkdir()
-                if pins:
-                    _run_installer(pins, packages)
-                (packages / "sitecustomize.py").write_text(startup)
-                packages.rename(target)
+        if not _is_intact(target):
+            _build(target, pins, startup)
     log.info("The private runtime is in %s", target)
     return target
+
+
+def _is_intact(target: Path) -> bool:
+    if not target.is_dir():
+        return False
+    damaged = inventory.find_damage(target)
+    if damaged:
+        log.warning("Rebuilding the private runtime, since %s is missing or changed", target / damaged)
+    return not damaged
+
+
+def _build(target: Path, pins: str, startup: str) -> None:
+    for leftover in target.parent.glob(f"{target.name}-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{target.name}-") as draft:
+        packages = Path(draft, "packages")
+        packages.mkdir()
+        if pins:
+            _run_installer(pins, packages)
+        (packages / "sitecustomize.py").write_text(startup)
+        inventory.write(packages)
+        if target.exists():  # Only now, since another handler may be running from it.
+            target.rename(Path(draft, "damaged"))
+        packages.rename(target)
 
 
 def _run_installer(pins: str, packages: Path) -> None:
     draft, started = packages.parent, time.monotonic()
     (draft / "pins.txt").write_text(pins)
     log.info("Installing the %d packages of %s", pins.count("=="), LOCK)
-    if not unmet(["uv"]):
-        installer = [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable]
-    elif uv := shutil.which("uv"):
-        installer = [uv, "pip", "install", "--python", sys.executable]
+    command = [*_installer(), "--quiet", "--no-deps", "--require-hashes", "--target", str(packages), "-r", "pins.txt"]
+    environ = {**os.environ, "TMPDIR": str(draft)}  # The draft is the one place known to be writable.
+    if "UV_CACHE_DIR" in environ:
+        environ["UV_LINK_MODE"] = "copy"  # Through a link, damage would reach the cache that a rebuild reads.
     else:
-        installer = [sys.executable, "-m", "pip", "install", "--no-compile", "--no-cache-dir"]
-    command = [*installer, "--quiet", "--no-deps", "--require-hashes", "--target", str(packages), "-r", "pins.txt"]
-    # The draft is the one place known to be writable, and uv can link from a cache on the same disk.
-    environ = {"UV_CACHE_DIR": str(draft / "cache"), **os.environ, "TMPDIR": str(draft)}
+        environ["UV_CACHE_DIR"] = str(draft / "cache")
     done = subprocess.run(command, cwd=draft, env=environ, capture_output=True, errors="replace", check=False)
     if done.returncode:
         reason = done.stderr.strip()[-2000:] or f"The installer ended with exit code {done.returncode}."
-        raise RuntimeError(f"{LOCK} could not be installed into {draft.parent}:\n{reason}")
+        raise _InstallFailed(
+            f"{LOCK} could not be installed into {draft.parent}:\n{reason}\n",
+            "Check the disk's free space and the access to a package index, or run `handlerkit lock` again.",
+        )
+    shutil.rmtree(draft / "cache", ignore_errors=True)  # Later, it would change the linked files' ctime.
     log.info("Installed in %.1f s", time.monotonic() - started)
+
+
+def _installer() -> list[str]:
+    if not unmet(["uv"]):
+        return [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable]
+    uv = shutil.which("uv")
+    if uv:
+        return [uv, "pip", "install", "--python", sys.executable]
+    return [sys.executable, "-m", "pip", "install", "--no-compile", "--no-cache-dir"]

@@ -1,6 +1,7 @@
 """The far side of `child.py`: loads a handler as the platform does, and answers requests from a pipe.
 
-It runs as a script beside any handler, so it imports nothing from `common`.
+It runs as a script beside any handler, so it imports nothing from `common`. The tool's copy also runs bundles that
+hold an older `common/`, so it assumes nothing about the handler beyond its being callable.
 """
 
 import base64
@@ -19,9 +20,15 @@ import sys
 import threading
 import traceback
 import uuid
+from collections.abc import Callable
 from typing import IO, Any
 
+__all__: list[str] = []
+
 MODULE_NAME = "handler.EndpointHandler"
+# Messages other than a pickled body.
+PING = b"ping"  # Answered like a request, without calling the handler.
+CANCEL = b"cancel"  # Not answered: nobody waits for the request under way.
 
 
 def send(pipe: IO[bytes], message: bytes) -> None:
@@ -32,7 +39,8 @@ def send(pipe: IO[bytes], message: bytes) -> None:
 
 def receive(pipe: IO[bytes]) -> bytes:
     size = int.from_bytes(pipe.read(8), "big")
-    if not size or len(message := pipe.read(size)) < size:
+    message = pipe.read(size)
+    if not size or len(message) < size:
         raise EOFError
     return message
 
@@ -60,10 +68,13 @@ def to_json(value: Any) -> Any:
         return {each.name: to_json(getattr(value, each.name)) for each in dataclasses.fields(value)}
     if type(value).__module__ == "numpy":
         return to_json(value.tolist())
-    if isinstance(value, datetime.date | datetime.time | uuid.UUID):
-        return str(value) if isinstance(value, uuid.UUID) else value.isoformat()
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, uuid.UUID):
+        return str(value)
     if is_image(value):
-        value.save(png := io.BytesIO(), format="PNG")
+        png = io.BytesIO()
+        value.save(png, format="PNG")
         return base64.b64encode(png.getvalue()).decode()
     raise TypeError(
         f"The reply holds a value of type {type(value).__name__}, which the server cannot send. "
@@ -80,20 +91,80 @@ def load_handler(folder: str, model_path: str) -> Any:
     return module.EndpointHandler(model_path)
 
 
-def listen(pipe: IO[bytes], inbox: "queue.SimpleQueue[bytes]") -> None:
+def listen(pipe: IO[bytes], inbox: "queue.SimpleQueue[bytes]", cancel: Callable[[], None] = lambda: None) -> None:
     """The pipe closes however the parent ends, and that ends this process even in mid-request."""
     try:
         while True:
-            inbox.put(receive(pipe))
+            message = receive(pipe)
+            if message == CANCEL:
+                cancel()
+            else:
+                inbox.put(message)
+            del message  # Or a large one would be held until the next arrives.
     finally:
         os._exit(0)
 
 
-def failure(error: Exception, with_traceback: bool) -> bytes:
+def failure(error: Exception, with_traceback: bool, *, down: bool = False) -> bytes:
+    """`down` says that no request can be answered."""
     refused = isinstance(error, ValueError)
     if with_traceback and not refused:
         traceback.print_exception(error)
-    return json.dumps({"error": str(error) or type(error).__name__, "refused": refused}).encode()
+    answer: dict[str, Any] = {"error": str(error) or type(error).__name__, "refused": refused, "down": down}
+    ancestors = [each.__name__ for each in type(error).__mro__]
+    if "Explained" in ancestors:
+        answer["explained"] = {part: str(getattr(error, part, "")) for part in ("problem", "fix", "kind")}
+        answer["refusal"] = "Refusal" in ancestors
+    return json.dumps(answer).encode()
+
+
+class _Session:
+    """The handler, once it has loaded, and what an `Endpoint` offers beyond being called."""
+
+    def __init__(self) -> None:
+        self.handler: Any = None
+
+    @property
+    def is_endpoint(self) -> bool:
+        return hasattr(self.handler, "logs_tracebacks")
+
+    def time_limit(self) -> float | None:
+        return getattr(self._offered("_settings"), "request_time_limit", None)
+
+    def cancel(self) -> None:
+        abandon = self._offered("_abandon")
+        if abandon:
+            abandon()
+
+    def answer_next(self, inbox: "queue.SimpleQueue[bytes]") -> bytes:
+        message = inbox.get()
+        try:
+            self._await_private_runtime()
+        except Exception as error:
+            return failure(error, with_traceback=False, down=True)
+        if message == PING:
+            return _reply(None)
+        try:
+            body = pickle.loads(message)
+            del message  # It is as large as the body.
+            return _reply(self.handler(body))
+        except Exception as error:
+            return failure(error, with_traceback=not getattr(self.handler, "logs_tracebacks", False))
+
+    def _await_private_runtime(self) -> None:
+        """These are the names that every release's `Child` has."""
+        child = self._offered("_child")
+        if child:
+            if child._process.poll() is not None:
+                child._spawn()
+            child._await_start()
+
+    def _offered(self, name: str) -> Any:
+        return getattr(self.handler, name, None) if self.is_endpoint else None
+
+
+def _reply(value: Any) -> bytes:
+    return json.dumps({"reply": to_json(value)}).encode()
 
 
 def main(folder: str, model_path: str) -> None:
@@ -103,19 +174,16 @@ def main(folder: str, model_path: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=listen, args=(requests, inbox), daemon=True).start()
+    session = _Session()
+    threading.Thread(target=listen, args=(requests, inbox, session.cancel), daemon=True).start()
     try:
-        handler = load_handler(folder, model_path)
+        session.handler = load_handler(folder, model_path)
     except Exception as error:
-        send(replies, failure(error, with_traceback=True))
+        send(replies, failure(error, with_traceback=True, down=True))
         os._exit(1)
-    send(replies, b'{"reply": null}')
+    send(replies, _reply(session.time_limit()))
     while True:
-        try:
-            answer = json.dumps({"reply": to_json(handler(pickle.loads(inbox.get())))}).encode()
-        except Exception as error:
-            answer = failure(error, with_traceback=not getattr(handler, "logs_tracebacks", False))
-        send(replies, answer)
+        send(replies, session.answer_next(inbox))
 
 
 if __name__ == "__main__":

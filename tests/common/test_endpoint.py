@@ -1,10 +1,11 @@
+import itertools
 import logging
 from dataclasses import dataclass
 
 import pytest
 
 from common import env, request
-from common.endpoint import Endpoint
+from common.endpoint import Endpoint, Refusal
 from common.fields import field
 
 
@@ -67,3 +68,56 @@ def test_logs_give_the_settings_but_no_secret_or_request(caplog, monkeypatch):
         Shout()({"inputs": "late hunter2"})
     assert all(word in caplog.text for word in ("Python 3", "MAX_BATCH_ITEMS=7", "Devices:", "API_KEY=***"))
     assert "hunter2" not in caplog.text
+
+
+def test_the_types_in_the_brackets_are_parsed_into_and_inherited():
+    class Typed(Endpoint[Settings, Request]):
+        pass
+
+    class Heir(Typed):
+        pass
+
+    assert (Heir.settings_type, Heir.request_type) == (Settings, Request)
+    assert (Endpoint.settings_type, Endpoint.request_type) == (env.Settings, request.Request)
+
+
+@pytest.mark.parametrize("place", ["__post_init__", "prepare", "predict"])
+@pytest.mark.parametrize("kind", [Refusal, ValueError])
+def test_only_a_plain_value_error_logs_its_traceback_and_never_the_text(caplog, place, kind):
+    def fail_in(here, text):
+        if here == place:
+            try:
+                int(text)
+            except ValueError as error:
+                raise kind(f"text is {text}") from error
+
+    @dataclass(kw_only=True)
+    class Checked(Request):
+        def __post_init__(self):
+            fail_in("__post_init__", self.text)
+
+    class Failing(Endpoint[Settings, Checked]):
+        def load(self, settings):
+            pass
+
+        def prepare(self, request):
+            fail_in("prepare", request.text)
+            return request
+
+        def predict(self, request):
+            fail_in("predict", request.text)
+
+    body = {"inputs": ["hunter2"]}
+    with pytest.raises(ValueError, match="text is hunter2") as raised:
+        Failing()(body)
+    assert type(raised.value) is kind
+    assert ("Traceback" in caplog.text) == (f"in {place}" in caplog.text) == (kind is ValueError)
+    assert "hunter2" not in caplog.text
+
+
+def test_the_time_limit_holds_while_the_body_is_parsed(monkeypatch):
+    handler = Shout()
+    monkeypatch.setattr("time.monotonic", itertools.count().__next__)  # Each look at the clock takes a second.
+    with pytest.raises(Refusal) as raised:
+        handler({"inputs": {"text": "a", **dict.fromkeys(map(str, range(1000)), 1)}})
+    assert raised.value.kind == "time-limit"

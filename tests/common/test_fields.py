@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common import env
+from common.errors import Fault, Refusal
 from common.fields import Spec, field, schema, specs
 from common.request import GenerationRequest, Parser
 
@@ -19,6 +21,8 @@ class Ask(GenerationRequest):
     think: bool = field(True, "Think first.", env="THINK")
     offset: int = field(5, "Any number.")
     modes: list[Literal["text", "audio"]] = field(["text"], "What to return.")
+    notes: list[str] = field([], "Any texts.")
+    sizes: list[int] = field([], "Any numbers.", media="embedded")
     temperature: float = 0.7
 
 
@@ -81,8 +85,64 @@ def test_unknown_fields_are_named_with_the_nearest_known_one():
     ],
 )
 def test_bad_input_names_the_field_the_value_and_the_need(body, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(Refusal, match=message) as raised:
         parse(body)
+    assert raised.value.problem and raised.value.fix
+
+
+class Counting(str):
+    """Counts how often the parser looks it up as a key, or measures it as a value."""
+
+    looks = 0
+
+    def __hash__(self):
+        self.looks += 1
+        return super().__hash__()
+
+    def __len__(self):
+        self.looks += 1
+        return super().__len__()
+
+
+@pytest.mark.parametrize("place", ["parameters", "top"])
+def test_what_a_batch_shares_is_read_once(place):
+    def looks(items):
+        key, note = Counting("late"), Counting("a note")
+        shared = {**{f"f{n}": 1 for n in range(20)}, key: 1, "notes": [note]}
+        parse({"inputs": ["x"] * items} | ({"parameters": shared} if place == "parameters" else shared))
+        return key.looks, note.looks
+
+    assert looks(50) == looks(1)
+
+
+def test_each_item_has_its_own_warnings_lists_and_text_limit():
+    body = {"inputs": [{"text": "a", "own": 1, "both": 1}, "b"], "parameters": {"both": 1}, "notes": ["nn"], "top": 1}
+    first, second = parse(body)
+    assert [warning.split("'")[1] for warning in first.warnings] == ["both", "own", "top"]
+    assert [warning.split("'")[1] for warning in second.warnings] == ["both", "top"]
+    first.notes.append("more")
+    assert second.notes == ["nn"]
+    with pytest.raises(Refusal, match=r"inputs\[1\].*MAX_TEXT_CHARS"):
+        parse(body | {"inputs": ["a", "bb"]}, max_text_chars=3)
+
+
+def test_a_long_list_of_empty_strings_is_cheap_and_its_copies_are_limited(monkeypatch):
+    parsed, real = [], Spec.parse
+    monkeypatch.setattr(Spec, "parse", lambda *args, **options: parsed.append(1) or real(*args, **options))
+    assert len(parse({"inputs": "x", "notes": [""] * 400_000})[0].notes) == 400_000
+    assert len(parsed) == 2
+    with pytest.raises(Refusal) as raised:
+        parse({"inputs": ["x"] * 256, "notes": [""] * 100}, max_text_chars=100)
+    assert raised.value.kind == "too-large"
+
+
+@pytest.mark.parametrize("fields", [{"notes": [""] * 1000}, {"sizes": [1] * 1000}], ids=["text", "media"])
+def test_the_deadline_holds_inside_one_value(monkeypatch, fields):
+    clock = itertools.count()
+    monkeypatch.setattr("time.monotonic", clock.__next__)
+    with pytest.raises(Refusal) as raised:
+        Parser(Ask, env.ModelSettings(), {}).parse({"inputs": "x", **fields}, deadline=100)
+    assert raised.value.kind == "time-limit" and next(clock) < 110
 
 
 def test_media_does_not_count_as_text():
@@ -139,6 +199,13 @@ def test_a_bad_variable_is_named():
         parse({"inputs": "x"}, {"TEMPERATURE": "0,7"})
     with pytest.raises(ValueError, match="HANDLER_RUNTIME is 'docker', but must be one of"):
         env.load_settings(env.Settings, {"HANDLER_RUNTIME": "docker"})
+
+
+def test_a_bad_variable_is_a_fault_and_no_refusal():
+    for read in (lambda: parse({}, {"TOP_P": "2"}), lambda: env.load_settings(env.Settings, {"MAX_TEXT_CHARS": "0"})):
+        with pytest.raises(Fault) as raised:
+            read()
+        assert type(raised.value) is Fault
 
 
 def test_the_read_token_is_the_second_choice():

@@ -80,7 +80,7 @@ def test_a_folder_without_one_gets_the_defaults(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("format = 2\nnew_key = 1", "format is 2.*Upgrade handlerkit"),
+        ("format = 2\nnew_key = 1", "has format 2.*Upgrade handlerkit"),
         ("[hardware]\nmax_replica = 2", "hardware.max_replica is not a known key. The nearest is 'max_replicas'"),
         ("[hardware]\nmin_replicas = 2", "above max_replicas"),
         ("[model]\ndtype = 'fp16'", "model.dtype is 'fp16', but must be one of"),

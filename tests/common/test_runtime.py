@@ -106,6 +106,46 @@ def test_half_finished_installs_are_replaced(install, publish):
     assert install.folders() == [packages]
 
 
+def overwrite(path):
+    """Keeps the size and the modification time."""
+    before = path.stat()
+    path.write_bytes(b"?" * before.st_size)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("damage", [os.unlink, overwrite, lambda path: path.write_text("")])
+def test_a_lost_or_damaged_file_is_rebuilt(install, publish, damage, tmp_path, monkeypatch):
+    monkeypatch.delenv("UV_NO_CACHE")
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    packages = install(publish("lib", "1.0"))
+    damage(packages / "lib.py")
+    assert python(install(), "import lib; print(lib.VERSION)") == "1.0"
+    assert install.folders() == [packages]
+
+
+def test_damaged_bytecode_is_dropped(install, publish, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.delenv("PYTHONPYCACHEPREFIX", raising=False)
+    packages = install(publish("lib", "1.0"))
+    python(packages, "import lib")
+    (compiled,) = packages.glob("__pycache__/lib.*.pyc")
+    compiled.write_bytes(compiled.read_bytes()[:30])
+    assert python(install(), "import lib; print(lib.VERSION)") == "1.0"
+
+
+def test_a_warm_start_reads_only_the_files_that_were_touched(install, publish, monkeypatch):
+    wheel = publish("lib", "1.0")
+    packages = install(wheel)
+    wheel.unlink()  # So a rebuild would fail.
+    read, real = [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda file, kind: read.append(file.name) or real(file, kind))
+    install()
+    os.utime(packages / "lib.py", (0, 0))
+    install()
+    install()
+    assert read == [str(packages / "lib.py")]
+
+
 def test_concurrent_starts_install_once(install, publish, caplog):
     wheel = publish("lib", "1.0")
     pin = f"lib==1.0 --hash=sha256:{hashlib.sha256(wheel.read_bytes()).hexdigest()}"
