@@ -92,12 +92,19 @@ class Server:
         return self._log.read_text()
 
 
+def hear_hangups():
+    """For a child process, since the tests may run under nohup."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 @contextmanager
 def serving(folder, *options, files=None, env=None):
     write_files(folder, files or {})
     command = [sys.executable, "-P", "-m", "handlerkit", "serve", str(folder), "--port", "0", *options]
     with tempfile.NamedTemporaryFile("w") as log:
-        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=env)
+        process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=log, text=True, env=env, preexec_fn=hear_hangups
+        )
         with process:
             try:
                 yield Server(process, Path(log.name))

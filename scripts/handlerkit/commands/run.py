@@ -7,6 +7,7 @@ from ..call.attachments import Attachments, add_attachment_options
 from ..call.saved_audio import AudioSaver, add_save_option
 from ..errors import RequestFailed
 from ..local import LocalEndpoint
+from ..local.signals import interrupt_on_signals
 from ..workspace import find_handler
 
 
@@ -26,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     lines = attachments.requests(args.file)
     save_audio = AudioSaver(args.save_audio, many_lines=len(lines) > 1, keep=args.audio)
     failed = False
-    with LocalEndpoint(handler, demo=args.demo) as endpoint:
+    with interrupt_on_signals(), LocalEndpoint(handler, demo=args.demo) as endpoint:
         for line in lines:
             try:
                 reply = endpoint.post(*attachments.encode(line.body))

@@ -6,6 +6,8 @@ from typing import Any
 
 import orjson
 
+from ..common.errors import Refusal
+
 JSON = "application/json"
 # The server matches these exactly, so `charset=utf-8` and `audio/mp3` are refused.
 JSON_TYPES = (JSON, "application/json; charset=UTF-8")
@@ -20,21 +22,21 @@ AUDIO_TYPES = tuple(
 
 
 def admit(body: bytes, content_type: str | None = JSON, query: Mapping[str, str] | None = None) -> Any:
-    """What the handler is called with. Raises ValueError where the server answers 400 by itself."""
+    """What the handler is called with. Raises Refusal where the server answers 400 by itself."""
     payload = _deserialize(body, content_type)
     # `in` is the server's own test, which lets `["inputs"]` and `"my inputs"` through.
     if not isinstance(payload, dict | list | str) or not ("inputs" in payload or "instances" in payload):
-        raise ValueError('The body has no "inputs" key, so the server refuses it. Send {"inputs": ...}.')
+        raise Refusal('The body has no "inputs" key, so the server refuses it.', 'Send {"inputs": ...}.')
     if query and "parameters" not in payload:
         if not isinstance(payload, dict):
-            raise ValueError('A query string needs a body that is an object. Send {"inputs": ...}.')
+            raise Refusal("A query string needs a body that is an object.", 'Send {"inputs": ...}.')
         payload["parameters"] = {name: _half_convert(value) for name, value in query.items()}
     return payload
 
 
 def require_acceptable(accept: str | None) -> None:
     if accept not in (None, "*/*", *JSON_TYPES):
-        raise ValueError(f'Accept type "{accept}" not supported. Send "Accept: {JSON}", or no Accept header.')
+        raise Refusal(f'Accept type "{accept}" not supported.', f'Send "Accept: {JSON}", or no Accept header.')
 
 
 def _deserialize(body: bytes, content_type: str | None) -> Any:
@@ -42,7 +44,7 @@ def _deserialize(body: bytes, content_type: str | None) -> Any:
         try:
             return orjson.loads(body)
         except orjson.JSONDecodeError as error:
-            raise ValueError(f"The body is not valid JSON: {error}") from None
+            raise Refusal(f"The body is not valid JSON: {error}.", "Correct it there.") from None
     if content_type in AUDIO_TYPES:
         return {"inputs": body}
     if content_type in IMAGE_TYPES:
@@ -51,10 +53,16 @@ def _deserialize(body: bytes, content_type: str | None) -> Any:
         try:
             return {"inputs": Image.open(io.BytesIO(body)).convert("RGB")}
         except Exception as error:  # Pillow's decoders raise many kinds.
-            raise ValueError(f"The body is not an image that the server can read: {error}") from None
+            raise Refusal(
+                f"The body is not an image that the server can read: {error}.", "Send a whole image file."
+            ) from None
     supported = ", ".join((*JSON_TYPES, *IMAGE_TYPES, *AUDIO_TYPES))
-    raise ValueError(f'Content type "{content_type}" not supported. Supported content types are: {supported}')
+    raise Refusal(f'Content type "{content_type}" not supported.', f"Supported content types are: {supported}")
 
 
 def _half_convert(value: str) -> Any:
-    return int(value) if value.isnumeric() else {"true": True, "false": False}.get(value, value)
+    if value.isnumeric():
+        return int(value)
+    if value in ("true", "false"):
+        return value == "true"
+    return value

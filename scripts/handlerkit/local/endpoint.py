@@ -7,16 +7,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from ..common.child import Child
+from ..common.child import pack
+from ..common.errors import Explained
 from ..container import request_rules
 from ..errors import Failure, RequestFailed
 from ..workspace import Handler
 from ..workspace.bundle import build_bundle
 from ..workspace.environment import announce_demo, handler_environ, require_packages
+from .log import HandlerLog
+from .supervised import SupervisedChild
 
 
 class StartFailed(Failure):
     """The endpoint would not start."""
+
+    kind = "start-failed"
 
 
 class LocalEndpoint:
@@ -35,22 +40,25 @@ class LocalEndpoint:
         python: str = sys.executable,
     ) -> None:
         if not (handler.folder / "handler.py").is_file():
-            raise StartFailed(f"{handler.folder} has no handler.py. Add one that defines EndpointHandler.")
+            raise StartFailed(f"{handler.folder} has no handler.py.", "Add one that defines EndpointHandler.")
         if python == sys.executable:
             require_packages(handler, variables)
         environ = handler_environ(handler, demo=demo, variables=variables)
         if demo:
             announce_demo(handler)
         self.handler = handler
+        bundle = build_bundle(handler)
         with ExitStack() as cleanup:
-            self.folder = cleanup.enter_context(build_bundle(handler).staged())
-            for entry in Path(repo).resolve().iterdir() if repo else ():
-                if not (self.folder / entry.name).exists():
-                    (self.folder / entry.name).symlink_to(entry)
+            self.folder = cleanup.enter_context(bundle.staged())
+            if repo:
+                _link_beside(Path(repo), self.folder)
+            self._log = HandlerLog(self.folder, bundle.files)
+            cleanup.callback(self._log.close)
             try:
-                self.child = Child(self.folder, self.folder, environ, python=python)
+                self.child = SupervisedChild(self.folder, environ, python=python, log=self._log.descriptor)
             except (ValueError, RuntimeError) as error:
-                raise StartFailed(f"{handler.name} did not start: {error}") from error
+                problem, fix = self._explain(error)
+                raise StartFailed(f"{handler.name} did not start: {problem}", fix) from error
             cleanup.callback(self.child.close)
             self._cleanup = cleanup.pop_all()
 
@@ -59,9 +67,10 @@ class LocalEndpoint:
 
     def post(self, body: bytes, content_type: str | None, query: Mapping[str, str] | None = None) -> Any:
         try:
-            return self.child(request_rules.admit(body, content_type, query))
+            message = pack(request_rules.admit(body, content_type, query))
+            return self.child.ask(message)
         except (ValueError, RuntimeError) as error:
-            raise RequestFailed(str(error)) from error
+            raise RequestFailed(*self._explain(error)) from error
 
     def close(self) -> None:
         self._cleanup.close()
@@ -71,3 +80,15 @@ class LocalEndpoint:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _explain(self, error: Exception) -> tuple[str, str]:
+        """The problem and the fix."""
+        if isinstance(error, Explained):
+            return self._log.name_sources(error.problem), self._log.name_sources(error.fix)
+        return self._log.name_sources(str(error)), ""
+
+
+def _link_beside(repo: Path, staged: Path) -> None:
+    for entry in repo.resolve().iterdir():
+        if not (staged / entry.name).exists():
+            (staged / entry.name).symlink_to(entry)

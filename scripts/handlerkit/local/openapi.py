@@ -11,19 +11,12 @@ Schema = dict[str, Any]
 
 def openapi_document(name: str, summary: str, interface: Schema | None, examples: Mapping[str, Any]) -> Schema:
     """`interface` is what `interface.describe` gives. Without one, any `inputs` and any reply are allowed."""
-    media = {field.get("x-media") for field in interface["request"]["properties"].values()} if interface else None
-    raw_types = [
-        content_type
-        for kind, types in (("image", request_rules.IMAGE_TYPES), ("audio", request_rules.AUDIO_TYPES))
-        if media is None or kind in media
-        for content_type in types
-    ]
     bodies = {
         request_rules.JSON: {
             "schema": _ref("Request"),
             "examples": {key: {"value": body} for key, body in examples.items()},
         },
-        **{content_type: {} for content_type in raw_types},
+        **{content_type: {} for content_type in _raw_types(interface)},
     }
     predict = {
         "summary": "Answer a request",
@@ -37,18 +30,32 @@ def openapi_document(name: str, summary: str, interface: Schema | None, examples
     }
     error = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
     plain = {"Request": {"type": "object", "properties": {"inputs": {}}, "required": ["inputs"]}, "Response": {}}
+    schemas = _schemas(interface) if interface else plain
+    description = interface.get("doc", "") if interface else ""
     return {
         "openapi": "3.1.0",
-        "info": {"title": name, "summary": summary, "description": (interface or {}).get("doc", "")}
-        | {"version": __version__},
+        "info": {"title": name, "summary": summary, "description": description, "version": __version__},
         "paths": {
             "/": {"post": predict, "get": _text("Health")},
             "/predict": {"post": predict},
             "/health": {"get": _text("Health")},
             "/metrics": {"get": _text("Requests running and waiting")},
         },
-        "components": {"schemas": (_schemas(interface) if interface else plain) | {"Error": error}},
+        "components": {"schemas": schemas | {"Error": error}},
     }
+
+
+def _raw_types(interface: Schema | None) -> list[str]:
+    """The content types, other than JSON, that the handler has a field for."""
+    media = {"image", "audio"}
+    if interface:
+        media = {field.get("x-media") for field in interface["request"]["properties"].values()}
+    types: list[str] = []
+    if "image" in media:
+        types += request_rules.IMAGE_TYPES
+    if "audio" in media:
+        types += request_rules.AUDIO_TYPES
+    return types
 
 
 def _schemas(interface: Schema) -> dict[str, Schema]:

@@ -28,6 +28,7 @@ class Host:
         self.version = 0  # Counts loads, so that the playground can follow them.
         self._endpoint: LocalEndpoint | None = None
         self._loading, self._closed = threading.Lock(), threading.Event()
+        self._watching = threading.Lock()
         if reload:
             watcher = Watcher(handler)  # First, so that an edit made while the model loads is seen.
             self._try_to_load()
@@ -42,7 +43,8 @@ class Host:
     def post(self, body: bytes, content_type: str | None, query: Mapping[str, str] | None = None) -> Any:
         while True:
             with self._loading:
-                if (endpoint := self._endpoint) is None:
+                endpoint = self._endpoint
+                if endpoint is None:
                     raise StartFailed(self.error or "The server is stopping.")
             started, outcome = time.monotonic(), "Refused"
             try:
@@ -53,13 +55,28 @@ class Host:
                 if endpoint is self._endpoint:
                     raise
                 outcome = "Interrupted"  # By a reload, so the new code gets the request.
-                endpoint.child.close()
             finally:
                 output.note(f"{outcome} a request in {time.monotonic() - started:.2f} s")
 
+    def trouble(self) -> str | None:
+        """What keeps the handler from answering, if anything."""
+        endpoint = self._endpoint
+        if self.loading:
+            return "The handler is reloading."
+        if endpoint is None:
+            return self.error or "The server is stopping."
+        return endpoint.child.trouble()
+
+    def abandon(self) -> None:
+        """Nobody waits for the request under way."""
+        endpoint = self._endpoint
+        if endpoint:
+            endpoint.child.abandon()
+
     def close(self) -> None:
         self._closed.set()
-        self._unload()
+        with self._watching:  # Python aborts if it exits while a thread is inside watchfiles.
+            self._unload()
 
     def __enter__(self) -> Self:
         return self
@@ -68,7 +85,10 @@ class Host:
         self.close()
 
     def _follow(self, watcher: Watcher) -> None:
-        while watcher.wait_for_edit(self._closed):
+        while True:
+            with self._watching:
+                if not watcher.wait_for_edit(self._closed):
+                    return
             output.note(f"Reloading {self.handler.name}")
             self._try_to_load()
 
@@ -107,5 +127,8 @@ def _examples(handler: Handler) -> dict[str, Any]:
         except (Failure, ValueError) as error:
             output.note(f"warning: left out an example. {error}")
             continue
-        examples |= {path.stem + (f" {line.number}" if len(lines) > 1 else ""): line.body for line in lines}
+        if len(lines) == 1:
+            examples[path.stem] = lines[0].body
+        else:
+            examples |= {f"{path.stem} {line.number}": line.body for line in lines}
     return examples

@@ -4,7 +4,11 @@ import contextlib
 import threading
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+import watchfiles
+
+from ..common import manifest
 from ..errors import Failure
 from ..workspace import Handler
 from ..workspace.bundle import build_bundle
@@ -15,32 +19,44 @@ Stamps = dict[Path, tuple[int, int]]
 
 
 class Watcher:
-    """Polls, since that works alike on every system and in mounted folders."""
+    """watchfiles says when to look. The bundle's files say whether anything that matters has changed."""
 
     def __init__(self, handler: Handler) -> None:
-        self._handler = handler
+        self._folder = handler.folder
         self._sources: list[Path] = []
         self._seen = self._scan()
 
     def wait_for_edit(self, stop: threading.Event) -> bool:
         """True once a file was changed, added or removed and the writing has ended; False once `stop` is set."""
-        edited = False
-        while not stop.wait(POLL_SECONDS):
-            # Tracing the bundle is the costly part, so it waits until a known file or folder changes.
-            if _stamps(self._places) != self._place_stamps:
-                before, self._seen = self._seen, self._scan()
-                edited |= self._seen != before
-            elif edited:
-                return True
+        while not stop.is_set():
+            try:
+                return self._watch(stop)
+            except OSError:  # The folder is gone for the moment, or the system has no watches left.
+                if not stop.wait(POLL_SECONDS) and self._rescan():
+                    return True
         return False
 
+    def _watch(self, stop: threading.Event) -> bool:
+        quiet_ms = round(POLL_SECONDS * 1000)
+        folders = [self._folder, Handler(self._folder).common]
+        options: dict[str, Any] = {"step": quiet_ms, "rust_timeout": quiet_ms, "yield_on_timeout": True}
+        wakes = watchfiles.watch(*folders, stop_event=stop, ignore_permission_denied=True, **options)
+        with contextlib.closing(wakes):
+            for count, events in enumerate(wakes):
+                # No event tells of an edit made before the watch began, nor of one in some mounted folders.
+                worth_tracing = events or count == 0 or _stamps(self._seen) != self._seen
+                if worth_tracing and self._rescan():
+                    return True
+        return False
+
+    def _rescan(self) -> bool:
+        before, self._seen = self._seen, self._scan()
+        return self._seen != before
+
     def _scan(self) -> Stamps:
-        folder = self._handler.folder
-        with contextlib.suppress(Failure, OSError):  # Loading reports it. Until then, the old list will do.
-            self._sources = [*build_bundle(self._handler).files.values(), folder / "demo.py"]
-        self._places = {folder, *self._sources, *(path.parent for path in self._sources)}
-        self._place_stamps = _stamps(self._places)
-        return {path: self._place_stamps[path] for path in self._sources if path in self._place_stamps}
+        with contextlib.suppress(Failure, ValueError, OSError):  # Loading reports it. Until then, the old list will do.
+            self._sources = list(build_bundle(Handler(self._folder)).files.values())
+        return _stamps([*self._sources, self._folder / "demo.py", self._folder / manifest.FILENAME])
 
 
 def _stamps(paths: Iterable[Path]) -> Stamps:

@@ -158,11 +158,12 @@ def test_an_edit_frees_a_request_that_is_stuck_in_the_old_code(tmp_path):
         assert stuck.result().json() == "freed"
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_it_stops_cleanly_in_mid_request(tmp_path, stop):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("options", [[], ["--reload"]])
+def test_it_stops_cleanly_in_mid_request(tmp_path, stop, options):
     (temporary := tmp_path / "tmp").mkdir()
     environ = os.environ | {"TMPDIR": str(temporary)}
-    with serving(tmp_path / "h", files=PLAIN, env=environ) as server, ThreadPoolExecutor(1) as pool:
+    with serving(tmp_path / "h", *options, files=PLAIN, env=environ) as server, ThreadPoolExecutor(1) as pool:
         pool.submit(ask, server, {"sleep": 600})
         eventually(lambda: "size 1" in httpx2.get(f"{server.url}/metrics").text)
         server.process.send_signal(stop)

@@ -1,0 +1,61 @@
+"""Keeping web pages away from a server that asks for no token.
+
+A page can post to loopback, which shows in `Origin`, or point its own name at loopback, which shows in `Host`.
+"""
+
+import ipaddress
+from collections.abc import Collection
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ..common.fields import show
+from .routes import json_response
+
+
+class HostGuard:
+    """Starlette's TrustedHostMiddleware does not look at `Origin`, and its refusal names no fix."""
+
+    def __init__(self, app: ASGIApp, allowed: Collection[str], listening_on: str) -> None:
+        self._app, self._allowed = app, allowed
+        self._own_names = {"localhost", listening_on.lower()}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http":
+            problem = self._problem(Headers(scope=scope))
+            if problem:
+                app = json_response({"error": f"{problem} To admit it, name it with --allow-host."}, 403)
+        await app(scope, receive, send)
+
+    def _problem(self, headers: Headers) -> str | None:
+        host = headers.get("host", "localhost")  # Every browser sends one.
+        name = host_name(host)
+        if name not in self._allowed and name not in self._own_names and not _is_local_address(name):
+            return f"The Host header is {show(host)}, which is not this machine."
+        for origin in headers.getlist("origin"):
+            same_origin = origin.lower() in (f"http://{host.lower()}", f"https://{host.lower()}")
+            if not same_origin and host_name(origin) not in self._allowed:
+                return f"The request comes from a page at {show(origin)}, which is not this server."
+        return None
+
+
+def host_name(text: str) -> str:
+    """The name or address in a URL or in `name:port`, in lower case. Empty if there is none."""
+    if "://" not in text:
+        text = f"//{text}"
+    try:
+        parts = urlsplit(text)
+    except ValueError:
+        return ""
+    if "@" in parts.netloc:
+        return ""
+    return parts.hostname or ""
+
+
+def _is_local_address(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False
