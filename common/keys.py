@@ -1,14 +1,26 @@
-"""What the tensors in an adapter's files are called in the model. Pure functions, shared by start-up and `check`."""
+"""What an adapter's tensors are called in the model, and when they fit it. Shared by start-up and `check`."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
+
+from .errors import Fault
+from .source import Source
+
+__all__: list[str] = []
 
 # What PEFT's wrappers put between a module and its tensor.
 WRAPPER = re.compile(r"\.(?:base_layer|original_module|modules_to_save(?:\.default)?)(?=\.)")
 # Options of adapter_config.json that change more than LoRA layers and whole tensors.
 UNSUPPORTED = ("alora_invocation_tokens", "layer_replication", "target_parameters", "trainable_token_indices")
 CHANGES_BASE = ("pissa", "olora", "corda", "lora_ga")
+MISMATCH_FIX = (
+    "Set BASE_MODEL to the model that it was trained on. If only the names differ, add model.renames to endpoint.toml."
+)
+
+# Kinds of error.
+MISFIT = "misfit"
+UNTRAINED_ROWS = "untrained-rows"
 
 
 def unsupported(config: Mapping[str, Any]) -> str | None:
@@ -17,7 +29,30 @@ def unsupported(config: Mapping[str, Any]) -> str | None:
         return f"peft_type {config.get('peft_type')}"
     if str(config.get("init_lora_weights")).lower().startswith(CHANGES_BASE):
         return f"init_lora_weights {config['init_lora_weights']}"
-    return next((option for option in UNSUPPORTED if config.get(option)), None)
+    for option in UNSUPPORTED:
+        if config.get(option):
+            return option
+    return None
+
+
+def require_supported(adapter: Source, config: Mapping[str, Any]) -> None:
+    option = unsupported(config)
+    if option:
+        problem = f"has {option}, which a stack cannot apply."
+        raise adapter.error(problem, "Merge it into its base with PEFT.", kind="unsupported-adapter")
+
+
+def require_trained_rows(before: Sequence[int], after: Sequence[int]) -> None:
+    """Each holds the embedding's rows, then the head's if there is one: of the base, and with all its adapters."""
+    embedding, head = after[0], after[-1]
+    grew_alike = embedding - before[0] == head - before[-1]  # Some bases have more rows at one end.
+    if embedding != head and not grew_alike:
+        raise Fault(
+            f"With its adapters the model has {embedding:,} embedding rows and {head:,} rows in its head, so "
+            "nothing trained the new tokens at one end.",
+            "Save the adapter with both in modules_to_save.",
+            kind=UNTRAINED_ROWS,
+        )
 
 
 def model_key(saved: str, renames: Mapping[str, str]) -> str:
@@ -36,6 +71,16 @@ def lora_module(key: str) -> str | None:
     return module if found else None
 
 
+def is_original(saved: str) -> bool:
+    """Whether a saved key is what one of `modules_to_save` was copied from."""
+    return ".original_module." in saved
+
+
+def is_inside(key: str, modules: Iterable[str]) -> bool:
+    """Whether a tensor belongs to one of the modules, each given as a name or as the end of a path."""
+    return any(f".{module}." in f".{key}" for module in modules)
+
+
 def key_problems(
     missing: Collection[str] = (),
     unused: Collection[str] = (),
@@ -48,4 +93,7 @@ def key_problems(
 
 
 def _some(keys: Collection[str]) -> str:
-    return ", ".join(sorted(keys)[:3]) + (", ..." if len(keys) > 3 else "")
+    shown = sorted(keys)[:3]
+    if len(keys) > len(shown):
+        shown.append("...")
+    return ", ".join(shown)

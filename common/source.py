@@ -18,9 +18,15 @@ from .errors import Fault
 from .fields import BOOLEANS
 from .files import read_text
 
+__all__ = ["Source", "SourceError"]
+
 HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", re.ASCII)
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece*.model", "vocab.*")
+
+# Kinds of error.
+MISSING_FILE = "missing-file"
+BAD_FILE = "bad-file"
 
 
 class SourceError(Fault):
@@ -31,6 +37,8 @@ class SourceError(Fault):
 
 class Unreachable(SourceError):
     """The Hub gave no answer, so nothing is known about the repo."""
+
+    kind = "unreachable"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,13 +60,20 @@ class Source:
         for folder in (repo / os.path.expanduser(text), Path(text)):
             if os.path.isdir(folder):
                 return cls(location=os.path.abspath(folder), **details)
+        location, revision = text, None
         match = HUB_ID.fullmatch(text.removeprefix("https://huggingface.co/"))
+        if match:
+            location, revision = match.groups()
         offline = BOOLEANS.get((env.read("HF_HUB_OFFLINE", environ) or "").lower(), False)
-        location, revision = match.groups() if match else (text, None)
         return cls(location=location, revision=revision, token=env.hub_token(environ), offline=offline, **details)
 
     def __str__(self) -> str:
-        return "/".join(filter(None, [self.location, self.subfolder])) + (f"@{self.revision}" if self.revision else "")
+        text = self.location
+        if self.subfolder:
+            text += f"/{self.subfolder}"
+        if self.revision:
+            text += f"@{self.revision}"
+        return text
 
     @property
     def local(self) -> bool:
@@ -67,21 +82,18 @@ class Source:
     @cached_property
     def commit(self) -> str | None:
         """The commit that `revision` stood for when first asked. Every file comes from it."""
-        return None if self.local else self._snapshot(["config.json", "adapter_config.json"], self.revision).name
+        if self.local:
+            return None
+        return self._snapshot(["config.json", "adapter_config.json"], self.revision).name
 
     @cached_property
     def files(self) -> frozenset[str]:
         """The names of the files directly in it."""
         if not self.local and self.commit and not self.offline:
-            import httpx2
-            from huggingface_hub import repo_info
-
-            try:
-                info: Any = repo_info(self.location, revision=self.commit, repo_type=self.repo_type, token=self.token)
-                paths = [Path(each.rfilename) for each in info.siblings or ()]
-                return frozenset(path.name for path in paths if path.parent == Path(self.subfolder))
-            except (OSError, httpx2.HTTPError):
-                pass  # What an earlier start downloaded still serves.
+            listed = self._list_on_hub()
+            if listed is not None:
+                return listed
+        # While the Hub is down, what an earlier start downloaded still serves.
         return frozenset(path.name for path in self.fetch([]).glob("*") if path.is_file())
 
     def matching(self, *patterns: str) -> list[str]:
@@ -94,7 +106,10 @@ class Source:
 
     @property
     def adapter_file(self) -> str | None:
-        return next((name for name in ("adapter_model.safetensors", "adapter_model.bin") if name in self.files), None)
+        for name in ("adapter_model.safetensors", "adapter_model.bin"):
+            if name in self.files:
+                return name
+        return None
 
     @property
     def has_tokenizer(self) -> bool:
@@ -102,20 +117,30 @@ class Source:
 
     def folder(self, *, weights: bool = False) -> Path:
         """A local folder with the configs, tokenizer and processor, and the model's weights if they are asked for."""
-        return self.fetch([*self.matching(*SMALL_FILES), *(self.weight_files if weights else [])])
+        names = self.matching(*SMALL_FILES)
+        if weights:
+            names += self.weight_files
+        return self.fetch(names)
+
+    def require(self, *names: str) -> None:
+        """Raise unless it has these files. None is downloaded."""
+        for name in names:
+            if name not in self.files:
+                fix = f"Add that file, or set {self.fix} to a repo or folder that has it."
+                raise self.error(f"has no {name}.", fix, kind=MISSING_FILE)
 
     def file(self, name: str) -> Path:
-        if name not in self.files:
-            raise self.error(f"has no {name}. Add that file, or set {self.fix} to a repo or folder that has it.")
+        self.require(name)
         return self.fetch([name]) / name
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:
             table = json.loads(read_text(self.file(name)))
         except json.JSONDecodeError as error:
-            raise self.error(f"has a {name} that is not valid JSON: {error}. Correct that line.") from None
+            problem = f"has a {name} that is not valid JSON: {error}."
+            raise self.error(problem, "Correct that line.", kind=BAD_FILE) from None
         if not isinstance(table, dict):
-            raise self.error(f"has a {name} that is not a JSON object. Save it again.")
+            raise self.error(f"has a {name} that is not a JSON object.", "Save it again.", kind=BAD_FILE)
         return table
 
     def sha256(self, name: str) -> str:
@@ -127,41 +152,81 @@ class Source:
         if not self.local:
             return self._snapshot(names, self.commit) / self.subfolder
         if not os.path.isdir(self.location):
-            raise self.error(f"is neither a folder on this machine nor a Hub id. Set {self.fix} to one of those.")
+            problem = "is neither a folder on this machine nor a Hub id."
+            raise self.error(problem, f"Set {self.fix} to one of those.", kind="not-found")
         return Path(self.location, self.subfolder)
 
     def error(self, problem: str, fix: str = "", *, kind: str | None = None) -> SourceError:
         return SourceError(self, problem, fix, kind=kind)
 
+    def _list_on_hub(self) -> frozenset[str] | None:
+        import httpx2
+        from huggingface_hub import repo_info
+
+        try:
+            info: Any = repo_info(self.location, revision=self.commit, repo_type=self.repo_type, token=self.token)
+        except (OSError, httpx2.HTTPError):
+            return None
+        paths = [Path(each.rfilename) for each in info.siblings or ()]
+        return frozenset(path.name for path in paths if path.parent == Path(self.subfolder))
+
     def _snapshot(self, names: Iterable[str], revision: str | None) -> Path:
         import httpx2
-        from huggingface_hub import snapshot_download
 
-        options: dict[str, Any] = {"revision": revision, "repo_type": self.repo_type, "token": self.token}
-        options["allow_patterns"] = [glob.escape(Path(self.subfolder, name).as_posix()) for name in names]
+        patterns = [glob.escape(Path(self.subfolder, name).as_posix()) for name in names]
         try:
-            try:
-                return Path(snapshot_download(self.location, local_files_only=self.offline, **options))
-            except OSError as error:
-                if error.errno is None:  # The Hub's errors have none. The others are a cache that cannot be written.
-                    raise
-                os.environ.setdefault("HF_XET_CACHE", str(machine.cache_folder("xet")))
-                options["cache_dir"] = machine.cache_folder("hub")
-                return Path(snapshot_download(self.location, local_files_only=self.offline, **options))
+            return _download(
+                self.location,
+                revision=revision,
+                repo_type=self.repo_type,
+                token=self.token,
+                allow_patterns=patterns,
+                local_files_only=self.offline,
+            )
         except (OSError, ValueError, httpx2.HTTPError) as error:
             raise self._explain(error) from error
 
     def _explain(self, error: Exception) -> SourceError:
         from huggingface_hub import errors
 
-        token = "to a token that" if self.token is None else "to another token, one that"
-        fix = f"Set HF_TOKEN {token} may read it, or set {self.fix} to a copy that you can read."
-        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
         if isinstance(error, errors.GatedRepoError):
-            return self.error(f"is gated. Accept its terms on the Hub. {fix}")
+            return gated_error(self)
         if isinstance(error, errors.RevisionNotFoundError):
-            return self.error(f"has no such revision. Set {self.fix} to id@revision with one that exists.")
-        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
-            return self.error(f"is not a folder here, and on the Hub it is private or does not exist. {fix}")
-        cause = str(error).splitlines()[0][:200] if str(error) else type(error).__name__
-        return Unreachable(self, f"could not be downloaded: {cause} Retry, or set {self.fix} to a folder.")
+            fix = f"Set {self.fix} to id@revision with one that exists."
+            return self.error("has no such revision.", fix, kind="unknown-revision")
+        response = getattr(error.__cause__ or error, "response", None)
+        refused = getattr(response, "status_code", None) in (401, 403, 404)
+        if refused or isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            problem = "is not a folder here, and on the Hub it is private or does not exist."
+            return self.error(problem, _access_fix(self), kind="not-found")
+        problem = f"could not be downloaded: {first_line(error)[:200]}"
+        return Unreachable(self, problem, f"Retry, or set {self.fix} to a folder.")
+
+
+def gated_error(source: Source) -> SourceError:
+    return source.error("is gated.", f"Accept its terms on the Hub. {_access_fix(source)}", kind="gated")
+
+
+def first_line(error: Exception) -> str:
+    text = str(error).strip() or type(error).__name__
+    return text.splitlines()[0]
+
+
+def _access_fix(source: Source) -> str:
+    fix = f"Set HF_READ_TOKEN to a token that may read it, or set {source.fix} to a copy that you can read."
+    if source.token:
+        fix += " The token in use may not. HF_TOKEN, where it is set, is used in place of HF_READ_TOKEN."
+    return fix
+
+
+def _download(repo: str, **options: Any) -> Path:
+    """Into the Hub client's cache, or into ours if that one cannot be written."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repo, **options))
+    except OSError as error:
+        if error.errno is None:  # The Hub's errors have none.
+            raise
+    os.environ.setdefault("HF_XET_CACHE", str(machine.cache_folder("xet")))
+    return Path(snapshot_download(repo, cache_dir=machine.cache_folder("hub"), **options))

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import env, manifest
-from .source import Source
+from . import env, machine, manifest
+from .baked import BAKE_FORMAT as BAKE_FORMAT
+from .baked import BAKE_RECORD as BAKE_RECORD
+from .baked import read_bake_record as read_bake_record
+from .baked import require_unchanged
+from .source import MISSING_FILE, Source
+
+__all__ = ["Plan", "PlannedAdapter", "plan_stack", "select_base"]
 
 ADAPTER_CONFIG = "adapter_config.json"
-BAKE_RECORD = "bake.json"
-BAKE_FORMAT = 1
 MAX_ADAPTER_CHAIN = 8
 
 
@@ -38,11 +42,14 @@ class Plan:
     adapters: list[PlannedAdapter]  # Those still to apply, in order.
     tokenizer: Source
     baked: dict[str, Any] | None  # The base's bake record, whose "adapters" are in its weights already.
+    quantization: str | None = None  # The setting of that name, if the handler declares one.
 
     def __str__(self) -> str:
-        baked = [f"{adapter['name']} (baked in)" for adapter in self.baked["adapters"]] if self.baked else []
-        adapters = [f"{adapter.name} ({adapter.source})" for adapter in self.adapters]
-        return " + ".join([str(self.base), *baked, *adapters]) + f"; tokenizer from {self.tokenizer}"
+        parts = [str(self.base)]
+        if self.baked:
+            parts += [f"{adapter['name']} (baked in)" for adapter in self.baked["adapters"]]
+        parts += [f"{adapter.name} ({adapter.source})" for adapter in self.adapters]
+        return f"{' + '.join(parts)}; tokenizer from {self.tokenizer}"
 
 
 def plan_stack(
@@ -52,140 +59,178 @@ def plan_stack(
 
     A variable that `settings` declares is taken from there, and any other from `environ`.
     """
-    if settings:
-        declared_values = {name.upper(): value for name, value in vars(settings).items()}
-        environ = {**environ, **{name: "" if value is None else str(value) for name, value in declared_values.items()}}
-    planner = _Planner(model, repo, environ)
-    base, adapters = planner.base_and_undeclared_adapters()
-    declared = [adapter for entry in model.adapters if (adapter := planner.declared(entry, base))]
-    places = {str(adapter.source) for adapter in declared}
-    below = [adapter for adapter in adapters if str(adapter.source) not in places]
-    # An adapter in the handler's own repo was trained last.
-    adapters = sorted([*below, *declared], key=lambda each: each.merge is None and str(each.source) == str(planner.own))
-    if record := read_bake_record(base):
+    machine.require_usable_gpu(model.device_map)
+    planner = _Planner(model, repo, {**environ, **declared_variables(model, settings)})
+    base, undeclared = planner.base_and_undeclared_adapters()
+    adapters = planner.in_order(undeclared, planner.declared_adapters(base))
+    record = read_bake_record(base)
+    if record:
         adapters = [adapter for adapter in adapters if not _is_baked_in(adapter, record, base)]
     for adapter in adapters:
-        for name in adapter.files:
-            if name not in adapter.source.files:
-                adapter.source.file(name)  # Raises.
-    return Plan(base, adapters, planner.tokenizer(base, adapters, baked=bool(record)), record)
+        adapter.source.require(*adapter.files)
+    tokenizer = planner.tokenizer(base, adapters, baked=bool(record))
+    return Plan(base, adapters, tokenizer, record, getattr(settings, "quantization", None))
 
 
-def read_bake_record(base: Source) -> dict[str, Any] | None:
-    if BAKE_RECORD not in base.files:
-        return None
-    record = base.read_json(BAKE_RECORD)
-    found, adapters = record.get("format"), record.get("adapters")
-    if isinstance(found, int) and found > BAKE_FORMAT:
-        raise base.error(
-            f"has a {BAKE_RECORD} of format {found}, but this code reads up to {BAKE_FORMAT}. "
-            "Upgrade handlerkit and common/."
-        )
-    needed = {"name", "source", "sha256"}
-    if not isinstance(adapters, list) or not all(isinstance(each, dict) and needed <= set(each) for each in adapters):
-        raise base.error(f"has a {BAKE_RECORD} that does not list its adapters. Bake it again.")
-    return record
+def select_base(model: manifest.Model, repo: Path, environ: Mapping[str, str] = os.environ) -> Source:
+    """BASE_MODEL, else whole weights in the handler's own repo, else the manifest's base, else that repo anyway.
+
+    A handler with its own loader needs only this. It asks nothing of the Hub.
+    """
+    own = _own_repo(repo, environ)
+    named = env.read("BASE_MODEL", environ)
+    if not named and not own.weight_files:
+        named = model.base
+    if not named:
+        return own
+    return Source.parse(named, repo, environ, role="The base model", fix="BASE_MODEL", repo_type=model.repo_type)
 
 
-@dataclass
+def variable_names(model: manifest.Model) -> list[str]:
+    """The variables that say where a part of this stack comes from."""
+    of_adapters = [adapter.env for adapter in model.adapters if adapter.env]
+    return ["BASE_MODEL", "ADAPTER_BASE_MODEL", "TOKENIZER", *of_adapters]
+
+
+def declared_variables(model: manifest.Model, settings: env.Settings | None) -> dict[str, str]:
+    """Those of the stack's variables that are settings, with their final values. An unset one is empty."""
+    names = [name for name in variable_names(model) if hasattr(settings, name.lower())]
+    return {name: str(getattr(settings, name.lower()) or "") for name in names}
+
+
+def require_whole_model(base: Source) -> None:
+    if not base.weight_files:
+        problem = "has no model.safetensors or shards of it."
+        raise base.error(problem, f"Set {base.fix} to a whole model.", kind=MISSING_FILE)
+
+
 class _Planner:
-    model: manifest.Model
-    repo: Path
-    environ: Mapping[str, str]
-
-    def __post_init__(self) -> None:
-        self.own = self.source(".", "This repo", "BASE_MODEL")
-
-    def source(self, text: str, role: str, fix: str, **details: Any) -> Source:
-        return Source.parse(text, self.repo, self.environ, role=role, fix=fix, **details)
+    def __init__(self, model: manifest.Model, repo: Path, environ: Mapping[str, str]) -> None:
+        self.model, self.repo, self.environ = model, repo, environ
+        self.own = _own_repo(repo, environ)
+        self.base_is_chosen = bool(env.read("BASE_MODEL", environ))
+        own_is_declared = any(each.source == "." and not each.subfolder for each in model.adapters)
+        self.own_is_undeclared_adapter = _only_adapter(self.own) and not own_is_declared
 
     def base_and_undeclared_adapters(self) -> tuple[Source, list[PlannedAdapter]]:
-        """The base, and the adapters that stood where a whole model was expected."""
-        chosen = env.read("BASE_MODEL", self.environ)
-        own_is_declared = any(each.source == "." and not each.subfolder for each in self.model.adapters)
-        own_is_adapter = _only_adapter(self.own) and not own_is_declared
-        if chosen:
-            base = self.source(chosen, "The base model", "BASE_MODEL", repo_type=self.model.repo_type)
-        elif self.own.weight_files or (own_is_adapter and not self.model.adapters):
-            base = self.own
-        elif self.model.base:
-            base = self.source(self.model.base, "The base model", "BASE_MODEL", repo_type=self.model.repo_type)
-        elif first := next(filter(None, (self.declared(entry, self.own) for entry in self.model.adapters)), None):
-            base = self.named_base(first.source, "BASE_MODEL")
-        else:
-            raise self.own.error("has no weights, and endpoint.toml names no base. Set BASE_MODEL, or add model.base.")
-
-        chain = [self.own] if own_is_adapter and base is not self.own and not _only_adapter(base) else []
+        """The base, and the adapters that stood where a whole model was expected, lowest first."""
+        base = self._first_candidate()
+        chain = []
+        if self.own_is_undeclared_adapter and not _only_adapter(base):
+            chain.append(self.own)
+        variable = "ADAPTER_BASE_MODEL" if self.base_is_chosen else "BASE_MODEL"
         while _only_adapter(base) and len(chain) < MAX_ADAPTER_CHAIN:
             chain.insert(0, base)
-            base = self.named_base(base, "ADAPTER_BASE_MODEL" if chosen else "BASE_MODEL")
-        if not base.weight_files:
-            raise base.error(f"has no model.safetensors or shards of it. Set {base.fix} to a whole model.")
-        base.read_json("config.json")
+            base = self._base_named_by(base, variable)
+        require_whole_model(base)
+        base.read_json("config.json")  # A gated repo lists its files to anyone, so this is where it is refused.
         names = ["adapter", *(f"adapter-{number}" for number in range(2, len(chain) + 1))]
         return base, [PlannedAdapter(name, source) for name, source in zip(names, chain, strict=False)]
 
-    def named_base(self, adapter: Source, variable: str) -> Source:
-        config = adapter.read_json(ADAPTER_CONFIG)
-        if chosen := env.read(variable, self.environ):
-            return self.source(chosen, "The base model", variable)
-        if not (named := config.get("base_model_name_or_path")):
-            raise adapter.error(
-                f"names no base in its {ADAPTER_CONFIG}. Set {variable} to the model it was trained on."
-            )
-        base = self.source(str(named), f"The base model that {adapter} names", variable)
-        if base.local and not os.path.isdir(base.location):
-            raise adapter.error(
-                f"names its base as {named!r}, a path on the machine that trained it. "
-                f"Set {variable} to that model's Hub id or folder."
-            )
-        return base if base.local or base.revision else dataclasses.replace(base, revision=config.get("revision"))
+    def declared_adapters(self, base: Source) -> list[PlannedAdapter]:
+        """The manifest's, less those that a variable drops."""
+        adapters = []
+        for entry in self.model.adapters:
+            source = self._adapter_source(entry, base)
+            if source:
+                adapters.append(PlannedAdapter(entry.name, source, entry.merge, tuple(entry.extra_weights)))
+        return adapters
 
-    def declared(self, entry: manifest.Adapter, base: Source) -> PlannedAdapter | None:
-        role, fix = f"The adapter {entry.name!r}", entry.env or "its source in endpoint.toml"
-        if chosen := entry.env and env.read(entry.env, self.environ):
-            if chosen.lower() == "none":
-                return None
-            source = self.source(chosen, role, fix)
-        elif entry.source == "@base":
-            source = dataclasses.replace(base, role=role, subfolder=entry.subfolder, fix=entry.env or base.fix)
-        else:
-            source = self.source(entry.source, role, fix, subfolder=entry.subfolder)
-        return PlannedAdapter(entry.name, source, entry.merge, tuple(entry.extra_weights))
+    def in_order(self, undeclared: list[PlannedAdapter], declared: list[PlannedAdapter]) -> list[PlannedAdapter]:
+        """Undeclared adapters lie below the declared ones, but one in the handler's own repo was trained last."""
+        declared_places = {str(adapter.source) for adapter in declared}
+        others = [adapter for adapter in undeclared if str(adapter.source) not in declared_places]
+        below = [adapter for adapter in others if str(adapter.source) != str(self.own)]
+        on_top = [adapter for adapter in others if str(adapter.source) == str(self.own)]
+        return [*below, *declared, *on_top]
 
     def tokenizer(self, base: Source, adapters: list[PlannedAdapter], *, baked: bool) -> Source:
-        named = env.read("TOKENIZER", self.environ) or (None if baked else self.model.tokenizer)
-        candidates = [self.source(named, "The tokenizer", "TOKENIZER")] if named else []
+        named = env.read("TOKENIZER", self.environ)
+        if not named and not baked:
+            named = self.model.tokenizer
+        candidates = []
+        if named:
+            candidates.append(self._source(named, "The tokenizer", "TOKENIZER"))
         if named in (None, "."):
-            candidates += [base] if baked else [*(adapter.source for adapter in reversed(adapters)), base]
-        if found := next((each for each in candidates if each.has_tokenizer), None):
-            return found
-        raise candidates[-1].error("has no tokenizer.json or other vocabulary. Set TOKENIZER to a repo that has one.")
+            if not baked:
+                candidates += [adapter.source for adapter in reversed(adapters)]
+            candidates.append(base)
+        for candidate in candidates:
+            if candidate.has_tokenizer:
+                return candidate
+        problem = "has no tokenizer.json or other vocabulary."
+        raise candidates[-1].error(problem, "Set TOKENIZER to a repo that has one.", kind=MISSING_FILE)
+
+    def _first_candidate(self) -> Source:
+        """What stands in the base's place. It may turn out to be an adapter."""
+        if self.own_is_undeclared_adapter and not self.model.adapters and not self.base_is_chosen:
+            return self.own
+        if self.base_is_chosen or self.own.weight_files or self.model.base:
+            return select_base(self.model, self.repo, self.environ)
+        declared = self.declared_adapters(self.own)
+        if not declared:
+            problem = "has no weights, and endpoint.toml names no base."
+            raise self.own.error(problem, "Set BASE_MODEL, or add model.base.", kind=MISSING_FILE)
+        return self._base_named_by(declared[0].source, "BASE_MODEL")
+
+    def _base_named_by(self, adapter: Source, variable: str) -> Source:
+        """The base in an adapter's config, unless `variable` replaces it."""
+        config = adapter.read_json(ADAPTER_CONFIG)
+        chosen = env.read(variable, self.environ)
+        if chosen:
+            return self._source(chosen, "The base model", variable)
+        named = config.get("base_model_name_or_path")
+        if not named:
+            problem = f"names no base in its {ADAPTER_CONFIG}."
+            raise adapter.error(problem, f"Set {variable} to the model it was trained on.", kind="unknown-base")
+        base = self._source(str(named), f"The base model that {adapter} names", variable)
+        if base.local and not os.path.isdir(base.location):
+            problem = f"names its base as {named!r}, a path on the machine that trained it."
+            raise adapter.error(problem, f"Set {variable} to that model's Hub id or folder.", kind="unknown-base")
+        if base.local or base.revision:
+            return base
+        return dataclasses.replace(base, revision=config.get("revision"))
+
+    def _adapter_source(self, entry: manifest.Adapter, base: Source) -> Source | None:
+        role = adapter_role(entry.name)
+        fix = entry.env or "its source in endpoint.toml"
+        chosen = env.read(entry.env, self.environ) if entry.env else None
+        if chosen and chosen.lower() == "none":
+            return None
+        if chosen:
+            return self._source(chosen, role, fix)
+        if entry.source == "@base":
+            return dataclasses.replace(base, role=role, subfolder=entry.subfolder, fix=entry.env or base.fix)
+        return self._source(entry.source, role, fix, subfolder=entry.subfolder)
+
+    def _source(self, text: str, role: str, fix: str, subfolder: str = "") -> Source:
+        return Source.parse(text, self.repo, self.environ, role=role, fix=fix, subfolder=subfolder)
+
+
+def adapter_role(name: str) -> str:
+    """The `role` of a declared adapter's source, by which a handler knows the errors about it."""
+    return f"The adapter {name!r}"
+
+
+def _own_repo(repo: Path, environ: Mapping[str, str]) -> Source:
+    return Source.parse(".", repo, environ, role="This repo", fix="BASE_MODEL")
 
 
 def _only_adapter(source: Source) -> bool:
-    return bool(ADAPTER_CONFIG in source.files or source.adapter_file) and not source.weight_files
+    has_adapter = ADAPTER_CONFIG in source.files or source.adapter_file is not None
+    return has_adapter and not source.weight_files
 
 
 def _is_baked_in(adapter: PlannedAdapter, record: dict[str, Any], base: Source) -> bool:
     """Found by name. An adapter that has visibly changed since the bake must not be passed over."""
-    applied = next((each for each in record["adapters"] if each["name"] == adapter.name), None)
-    source = adapter.source
-    if applied is None or (adapter.merge is None and _names_as_base(source, base)):
+    entries = [entry for entry in record["adapters"] if entry["name"] == adapter.name]
+    if not entries:
         return False
-    if source.local:
-        present = [name for name in applied["sha256"] if os.path.isdir(source.location) and name in source.files]
-        changed = any(applied["sha256"][name] != source.sha256(name) for name in present)
-    else:  # Without asking the Hub, which a baked model should not need.
-        same = (applied["source"], f"{applied['source'].partition('@')[0]}@{applied.get('commit')}")
-        changed = bool(applied.get("commit")) and str(source) not in same and source.location != base.location
-    if changed:
-        raise source.error(
-            f"is not the one that was baked into {base}, which came from {applied['source']}. "
-            f"Bake the stack again, or set {source.fix} to what was baked."
-        )
+    if adapter.merge is None and _was_trained_on(adapter.source, base):
+        return False  # Undeclared adapters all get the same names.
+    require_unchanged(adapter.source, entries[0], base)
     return True
 
 
-def _names_as_base(adapter: Source, base: Source) -> bool:
+def _was_trained_on(adapter: Source, base: Source) -> bool:
     return bool(adapter.read_json(ADAPTER_CONFIG).get("base_model_name_or_path") == base.location)

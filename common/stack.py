@@ -15,20 +15,24 @@ import transformers
 from safetensors import SafetensorError
 from tokenizers import Tokenizer
 
-from . import env, keys, manifest, vocab
+from . import env, keys, machine, manifest, quantization, vocab
+from .errors import Fault, Refusal
 from .fields import show
 from .files import read_text
-from .source import Source
+from .source import BAD_FILE, Source, first_line
 from .sources import ADAPTER_CONFIG, Plan, plan_stack
 
 if TYPE_CHECKING:
     from .switch import Switch
+
+__all__ = ["Stack", "load_plan", "load_stack", "load_tokenizer", "pick_dtype"]
 
 log = logging.getLogger("handlerkit")
 
 # Encoders of images and sound are small beside the language model, and lose the most to quantisation.
 NOT_QUANTIZED = r"(.*\.)?(lm_head|visual|vision_\w+|audio_tower|connector|multi_modal_projector)(\..*)?$"
 BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+AMPERE = 8  # The first compute capability with bfloat16.
 PROBE = "It's 12345 km, HÉLÈNE: ශ්\u200dරී ලංකා 東京\n\nA) x_y."
 
 
@@ -47,9 +51,13 @@ class Stack:
 
     def using(self, *names: str) -> AbstractContextManager[None]:
         """Run with just these attached adapters; with none, the base and what is merged into it."""
-        if unknown := [name for name in names if name not in self.attached]:
-            raise ValueError(f"There is no attached adapter {show(unknown[0])}. Choose among {self.attached}.")
-        return self.switch.using(names) if self.switch else nullcontext()
+        for name in names:
+            if name not in self.attached:
+                problem = f"There is no attached adapter {show(name)}."
+                raise Refusal(problem, f"Choose among {self.attached}.", kind="unknown-adapter")
+        if self.switch is None:
+            return nullcontext()
+        return self.switch.using(names)
 
 
 def load_stack(
@@ -60,30 +68,21 @@ def load_stack(
 
 
 def load_plan(model: manifest.Model, plan: Plan) -> Stack:
+    machine.require_usable_gpu(model.device_map)  # The plan may have been made before torch was imported.
     log.info("Stack: %s", plan)
-    bits, quantized = _quantization(model, plan.base)
-    merged = {each.name for each in plan.adapters if each.merge or (each.merge is None and not quantized)}
-    if quantized and merged and not model.merge_quantized:
-        raise ValueError(
-            f"Merging the adapter {min(merged)!r} into a quantised base changes the output. In endpoint.toml, set "
-            "merge = false on it or model.merge_quantized = true; or bake the stack and quantise the baked model."
-        )
+    bits = quantization.requested_bits(model, plan, on_gpu=torch.cuda.is_available())
+    merged = quantization.adapters_to_merge(model, plan, bits)
     tokenizer = load_tokenizer(plan.tokenizer)
     if plan.adapters:
-        from .adapter import Adapter  # PEFT is slow to import, and a baked model starts without it.
-        from .switch import apply_adapters
-
-        adapters = [Adapter(each, model.renames) for each in plan.adapters]
-        replaced = [key.rpartition(".")[0] for adapter in adapters for key in adapter.whole]
-        loaded = _load_base(model, plan.base, bits, replaced)
-        stack = Stack(loaded, tokenizer, plan, apply_adapters(loaded, adapters, merged))
+        loaded, switch = _load_with_adapters(model, plan, bits, merged)
     else:
-        stack = Stack(_load_base(model, plan.base, bits, []), tokenizer, plan)
-    if problems := vocab.row_problems(tokenizer.get_vocab(), len(stack.model.get_input_embeddings().weight)):
-        untrained = " No adapter holds those rows, and rows that nothing trained give nonsense." * bool(plan.adapters)
-        raise ValueError(f"{problems[0]}{untrained} The tokenizer is from {plan.tokenizer}; TOKENIZER sets another.")
-    log.info("Loaded %s in %s%s", type(stack.model).__name__, stack.model.dtype, ", quantised" if quantized else "")
-    return stack
+        loaded, switch = _load_base(model, plan.base, bits, full_precision=[]), None
+    _require_a_row_for_each_token(loaded, tokenizer, plan)
+    form = str(loaded.dtype)
+    if bits != "none" or quantization.is_saved_quantized(plan):
+        form += ", quantised"
+    log.info("Loaded %s in %s", type(loaded).__name__, form)
+    return Stack(loaded, tokenizer, plan, switch)
 
 
 def load_tokenizer(source: Source) -> Any:
@@ -91,15 +90,19 @@ def load_tokenizer(source: Source) -> Any:
         try:
             return _faithful_tokenizer(folder)
         except Exception as error:  # The tokenizers library raises plain exceptions.
-            raise source.error(f"has a tokenizer that does not load ({error}). Set TOKENIZER to another.") from error
+            problem = f"has a tokenizer that does not load ({error})."
+            raise source.error(problem, "Set TOKENIZER to another.", kind=BAD_FILE) from error
 
 
 def pick_dtype(name: str) -> Any:
     if name != "auto":
         return getattr(torch, name)
-    if not (gpus := range(torch.cuda.device_count())):
+    generations = [torch.cuda.get_device_capability(gpu)[0] for gpu in machine.usable_gpus()]
+    if not generations:
         return torch.float32  # Most CPUs only emulate the 16-bit types.
-    return torch.bfloat16 if all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus) else torch.float16
+    if min(generations) >= AMPERE:
+        return torch.bfloat16
+    return torch.float16
 
 
 def _faithful_tokenizer(folder: Path) -> Any:
@@ -118,20 +121,48 @@ def _faithful_tokenizer(folder: Path) -> Any:
     return transformers.TokenizersBackend.from_pretrained(folder, **special)
 
 
-def _quantization(model: manifest.Model, base: Source) -> tuple[str, bool]:
-    """What to ask of bitsandbytes, and whether the loaded base is quantised."""
-    if base.read_json("config.json").get("quantization_config"):
-        return "none", True
-    bits = {"auto": "4bit" if torch.cuda.is_available() else "none"}.get(model.quantization, model.quantization)
-    return bits, bits != "none"
+def _load_with_adapters(model: manifest.Model, plan: Plan, bits: str, merged: list[str]) -> tuple[Any, "Switch | None"]:
+    from .adapter import Adapter  # PEFT is slow to import, and a baked model starts without it.
+    from .switch import apply_adapters
+
+    adapters = [Adapter(planned, model.renames) for planned in plan.adapters]
+    replaced_modules = []
+    for adapter in adapters:
+        replaced_modules += [key.rpartition(".")[0] for key in adapter.whole]
+    loaded = _load_base(model, plan.base, bits, full_precision=replaced_modules)
+    return loaded, apply_adapters(loaded, adapters, merged)
 
 
 def _load_base(model: manifest.Model, source: Source, bits: str, full_precision: list[str]) -> Any:
-    if not hasattr(transformers, model.auto_class):
-        raise ValueError(f"model.auto_class is {model.auto_class!r}, which transformers lacks. Correct endpoint.toml.")
+    auto_class = getattr(transformers, model.auto_class, None)
+    if auto_class is None:
+        problem = f"model.auto_class is {model.auto_class!r}, which transformers lacks."
+        raise Fault(problem, "Correct endpoint.toml.", kind="unknown-class")
+    options = _loading_options(model, bits, full_precision)
+    if ADAPTER_CONFIG in source.files:
+        log.info("%s holds a whole model, so the adapter beside it is used only if endpoint.toml declares it.", source)
+    # transformers would apply that adapter unchecked, even to weights that hold it already.
+    with _readable(source.folder(weights=True), hide=ADAPTER_CONFIG) as folder:
+        try:
+            loaded, report = auto_class.from_pretrained(folder, **options)
+        except (SafetensorError, OSError, ValueError) as error:
+            problem = f"does not load: {first_line(error)[:400]}"
+            raise source.error(problem, f"Get it again, or set {source.fix} to another.", kind=BAD_FILE) from error
+    _require_every_key(source, loaded, report)
+    return loaded.requires_grad_(False)
+
+
+def _loading_options(model: manifest.Model, bits: str, full_precision: list[str]) -> dict[str, Any]:
     dtype = pick_dtype(model.dtype)
-    on_cpu = model.device_map == "auto" and not torch.cuda.is_available()
-    options = {"dtype": dtype, "device_map": "cpu" if on_cpu else model.device_map, "trust_remote_code": False}
+    options = {
+        "dtype": dtype,
+        "device_map": model.device_map,
+        "trust_remote_code": False,
+        "output_loading_info": True,
+        "ignore_mismatched_sizes": True,  # So that they reach the report, which is judged as a whole.
+    }
+    if model.device_map == "auto" and not torch.cuda.is_available():
+        options["device_map"] = "cpu"
     if bits != "none":
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=bits == "4bit",
@@ -140,23 +171,30 @@ def _load_base(model: manifest.Model, source: Source, bits: str, full_precision:
             bnb_4bit_compute_dtype=dtype,
             llm_int8_skip_modules=[NOT_QUANTIZED, *full_precision],
         )
-    if ADAPTER_CONFIG in source.files:
-        log.info("%s holds a whole model, so the adapter beside it is used only if endpoint.toml declares it.", source)
-    # transformers would apply that adapter unchecked, even to weights that hold it already.
-    with _readable(source.folder(weights=True), hide=ADAPTER_CONFIG) as folder:
-        try:
-            loaded, report = getattr(transformers, model.auto_class).from_pretrained(
-                folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
-            )
-        except (SafetensorError, OSError, ValueError) as error:
-            cause = str(error).strip().splitlines()[0][:400]
-            raise source.error(f"does not load: {cause} Get it again, or set {source.fix} to another.") from error
-    if problems := keys.key_problems(report["missing_keys"], report["unexpected_keys"], report["mismatched_keys"]):
+    return options
+
+
+def _require_every_key(source: Source, loaded: Any, report: Mapping[str, Any]) -> None:
+    problems = keys.key_problems(report["missing_keys"], report["unexpected_keys"], report["mismatched_keys"])
+    if problems:
         raise source.error(
-            f"does not fit {type(loaded).__name__}: it has {'; '.join(problems)}. Use the config.json that was saved "
-            "with these weights (see its vocab_size), and check model.auto_class in endpoint.toml."
+            f"does not fit {type(loaded).__name__}: it has {'; '.join(problems)}.",
+            "Use the config.json that was saved with these weights (see its vocab_size), and check model.auto_class "
+            "in endpoint.toml.",
+            kind=keys.MISFIT,
         )
-    return loaded.requires_grad_(False)
+
+
+def _require_a_row_for_each_token(loaded: Any, tokenizer: Any, plan: Plan) -> None:
+    faults = vocab.row_faults(tokenizer.get_vocab(), len(loaded.get_input_embeddings().weight))
+    if not faults:
+        return
+    fault = faults[0]
+    problem = fault.problem
+    if plan.adapters:
+        problem += " No adapter holds those rows, and rows that nothing trained give nonsense."
+    fix = f"{fault.fix} The tokenizer is from {plan.tokenizer}; TOKENIZER sets another."
+    raise Fault(problem, fix, kind=fault.kind)
 
 
 @contextmanager
@@ -167,7 +205,9 @@ def _readable(folder: Path, hide: str = "") -> Iterator[Path]:
         yield folder
         return
     with tempfile.TemporaryDirectory() as view:
-        for path in (each for each in folder.iterdir() if each.name != hide):
+        for path in folder.iterdir():
+            if path.name == hide:
+                continue
             if path in marked:
                 Path(view, path.name).write_text(read_text(path), encoding="utf-8")
             else:

@@ -7,8 +7,12 @@ from typing import Any
 
 import torch
 
+from . import keys
 from .adapter import Adapter, lora_layers
+from .errors import Fault
 from .weights import Tensors, Weights
+
+__all__: list[str] = []
 
 
 @dataclass
@@ -42,7 +46,10 @@ class Switch:
     def _turn_on(self, names: Collection[str]) -> None:
         self.on: dict[str, Version] = {name: version for name, version in self.versions.items() if name in names}
         versions = [self.plain, *self.on.values()]
-        self.weights.put({key: tensor for version in versions for key, tensor in version.tensors.items()})
+        tensors: Tensors = {}
+        for version in versions:
+            tensors |= version.tensors
+        self.weights.put(tensors)
         self.tokens = max(version.tokens for version in versions)
         for layer in self.layers:
             layer.set_adapter([version.slot for version in self.on.values()], inference_mode=True)
@@ -55,43 +62,54 @@ class Switch:
 def apply_adapters(model: Any, adapters: list[Adapter], merged: Collection[str]) -> Switch | None:
     """LoRAs add up in any order, so those to merge go first. Of two versions of a whole tensor, the later one wins."""
     if any(tensor.is_meta for tensor in model.parameters()):
-        raise ValueError(
-            "The base does not fit in the GPUs' memory, and adapters cannot be applied to offloaded weights. "
-            "Use a larger instance, set model.quantization, or bake the stack."
+        raise Fault(
+            "The base does not fit in the GPUs' memory, and adapters cannot be applied to offloaded weights.",
+            "Use a larger instance, set model.quantization, or bake the stack.",
+            kind="offloaded",
         )
     weights = Weights(model)
     base_rows = weights.rows()
-    replaced_by: dict[str, int] = {}
-    for position, adapter in enumerate(adapters):
-        if adapter.name in merged:
-            weights.put(tensors := adapter.replacements(weights))
-            replaced_by |= dict.fromkeys(tensors, position)
-            adapter.attach(weights)
-            adapter.merge(weights)
-
-    plain, versions = Version({}, weights.rows()[-1]), {}
-    for position, adapter in enumerate(adapters):
-        if adapter.name not in merged:
-            tensors = {
-                key: each for key, each in adapter.replacements(weights).items() if replaced_by.get(key, -1) < position
-            }
-            plain.tensors = {key: weights[key] for key in tensors} | plain.tensors
-            weights.put(tensors)
-            tokens = weights.rows()[-1] if weights.per_token & tensors.keys() else plain.tokens
-            versions[adapter.name] = Version(tensors, tokens, adapter.slot)
-    for version in (plain, *versions.values()):
-        version.tensors = weights.fitted(version.tensors)  # Every version gets the final number of rows.
+    replaced_at = _merge(weights, adapters, merged)
+    plain, versions = _put_versions(weights, adapters, merged, replaced_at)
     for adapter in adapters:
         if adapter.name in versions:
             adapter.attach(weights)
-
-    _require_trained_rows(base_rows, weights.rows())
+    keys.require_trained_rows(base_rows, weights.rows())
     return Switch(weights, plain, versions) if versions else None
 
 
-def _require_trained_rows(before: list[int], after: list[int]) -> None:
-    if after[0] != after[-1] and after[0] - before[0] != after[-1] - before[-1]:
-        raise ValueError(
-            f"With its adapters the model has {after[0]:,} embedding rows and {after[-1]:,} rows in its head, so "
-            "nothing trained the new tokens at one end. Save the adapter with both in modules_to_save."
-        )
+def _merge(weights: Weights, adapters: list[Adapter], merged: Collection[str]) -> dict[str, int]:
+    """Returns each whole tensor that was replaced, with the position of the last adapter that did so."""
+    replaced_at: dict[str, int] = {}
+    for position, adapter in enumerate(adapters):
+        if adapter.name not in merged:
+            continue
+        tensors = adapter.replacements(weights)
+        weights.put(tensors)
+        replaced_at |= dict.fromkeys(tensors, position)
+        adapter.attach(weights)
+        adapter.merge(weights)
+    return replaced_at
+
+
+def _put_versions(
+    weights: Weights, adapters: list[Adapter], merged: Collection[str], replaced_at: dict[str, int]
+) -> tuple[Version, dict[str, Version]]:
+    """Put in the whole tensors of the adapters that stay attached. Returns the version without them, and theirs."""
+    plain = Version({}, weights.rows()[-1])
+    versions = {}
+    for position, adapter in enumerate(adapters):
+        if adapter.name in merged:
+            continue
+        replacements = adapter.replacements(weights)
+        tensors = {key: tensor for key, tensor in replacements.items() if replaced_at.get(key, -1) < position}
+        for key in tensors:
+            plain.tensors.setdefault(key, weights[key])
+        weights.put(tensors)
+        tokens = plain.tokens
+        if weights.per_token & tensors.keys():
+            tokens = weights.rows()[-1]
+        versions[adapter.name] = Version(tensors, tokens, adapter.slot)
+    for version in (plain, *versions.values()):
+        version.tensors = weights.fitted(version.tensors)  # Every version gets the final number of rows.
+    return plain, versions

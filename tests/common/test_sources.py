@@ -2,13 +2,16 @@
 
 import json
 import os
+from dataclasses import dataclass
 
 import pytest
 from huggingface_hub import constants
 
+from common.env import ModelSettings, Settings, load_settings
+from common.fields import field
 from common.manifest import Adapter, Model, load_manifest
-from common.source import Unreachable
-from common.sources import plan_stack
+from common.source import SourceError, Unreachable
+from common.sources import plan_stack, select_base
 from support import write_files
 from support.hub import READ_TOKEN, Hub
 
@@ -102,25 +105,61 @@ def test_a_gated_base_asks_for_a_token_and_takes_one(hub, tmp_path, variable):
     hub.seed("meta/llama", MODEL, gated=True).granted.add("tester")
     hub.seed("acme/first", adapter("meta/llama"))
     write_files(tmp_path, adapter("x"))
-    with pytest.raises(ValueError, match=r"meta/llama.*gated.*HF_TOKEN.*BASE_MODEL"):
+    with pytest.raises(ValueError, match=r"meta/llama.*gated.*HF_READ_TOKEN.*BASE_MODEL") as caught:
         plan_stack(TWO_ADAPTERS, tmp_path, {})
+    assert caught.value.kind == "gated"
     plan = plan_stack(TWO_ADAPTERS, tmp_path, {variable: f"'{READ_TOKEN}'"})
     assert parts(plan) == ["meta/llama", "acme/first", str(tmp_path)]
     assert READ_TOKEN not in repr(plan)
 
 
 @pytest.mark.parametrize(
-    ("environ", "message"),
+    ("environ", "kind", "source", "variable"),
     [
-        ({"BASE_MODEL": "acme/base@v9"}, "no such revision. Set BASE_MODEL"),
-        ({"BASE_MODEL": "/no/such/folder"}, "neither a folder.*Set BASE_MODEL"),
-        ({"BASE_MODEL": "acme/base", "FIRST": "acme/typo"}, "'first'.*private or does not exist.*FIRST"),
-        ({"BASE_MODEL": "acme/base", "FIRST": "none"}, "'second'.*has no adapter_config.json.*SECOND"),
+        ({"BASE_MODEL": "acme/base@v9"}, "unknown-revision", "acme/base@v9", "BASE_MODEL"),
+        ({"BASE_MODEL": "/no/such/folder"}, "not-found", "/no/such/folder", "BASE_MODEL"),
+        ({"BASE_MODEL": "acme/base", "FIRST": "acme/typo"}, "not-found", "acme/typo", "FIRST"),
+        ({"BASE_MODEL": "acme/base", "FIRST": "none"}, "missing-file", None, "SECOND"),
     ],
 )
-def test_a_part_that_is_not_there_names_its_variable(hub, tmp_path, environ, message):
-    with pytest.raises(ValueError, match=message):
+def test_a_part_that_is_not_there_names_its_variable(hub, tmp_path, environ, kind, source, variable):
+    with pytest.raises(SourceError) as caught:
         plan_stack(TWO_ADAPTERS, tmp_path, environ)
+    error = caught.value
+    assert (error.kind, str(error.source)) == (kind, source or str(tmp_path))
+    assert f"{error.source.role} ({error.source})" in error.problem
+    assert variable in error.fix
+
+
+def test_settings_come_before_the_variables_that_they_declare(tmp_path):
+    @dataclass(kw_only=True, slots=True)
+    class Mine(ModelSettings):
+        base_model: str | None = "base"
+        tokenizer: str | None = field(None, aliases=("vocabulary",))
+        first: str | None = None
+
+        def __post_init__(self):
+            self.first = self.first and self.first.lower()
+
+    for name, files in {"base": MODEL, "words": MODEL, "one": adapter("x"), "two": adapter("x")}.items():
+        write_files(tmp_path / name, files)
+    environ = {"VOCABULARY": "words", "FIRST": "ONE", "SECOND": "two"}
+    plan = plan_stack(TWO_ADAPTERS, tmp_path, environ, settings=load_settings(Mine, environ))
+    assert [*parts(plan), str(plan.tokenizer)] == [str(tmp_path / name) for name in ("base", "one", "two", "words")]
+
+    environ = {"BASE_MODEL": "words"}
+    for settings, base in [(ModelSettings(base_model=None), "base"), (Settings(), "words")]:
+        assert parts(plan_stack(Model(base="base"), tmp_path, environ, settings=settings)) == [str(tmp_path / base)]
+
+
+def test_a_custom_loader_selects_its_base_as_a_stack_does(tmp_path):
+    model = Model(base="acme/base", repo_type="dataset")
+    default = select_base(model, tmp_path, {})
+    assert (str(default), default.repo_type) == ("acme/base", "dataset")
+    assert str(select_base(Model(), tmp_path, {})) == str(tmp_path)
+    write_files(tmp_path, {"model-00001-of-00001.safetensors": ""})
+    assert str(select_base(model, tmp_path, {})) == str(tmp_path)
+    assert str(select_base(model, tmp_path, {"BASE_MODEL": "acme/other@v2"})) == "acme/other@v2"
 
 
 def test_what_was_downloaded_serves_while_the_hub_is_down(hub, tmp_path):
@@ -154,8 +193,9 @@ class TestBaked:
         assert not hub.seen("GET ")
 
     def test_an_adapter_that_changed_since_the_bake_stops_the_start(self, tmp_path, environ):
-        with pytest.raises(ValueError, match=r"'first'.*not the one that was baked"):
+        with pytest.raises(ValueError, match=r"'first'.*not the one that was baked") as caught:
             plan_stack(TWO_ADAPTERS, tmp_path, environ | {"FIRST": "acme/first-v2"})
+        assert caught.value.kind == "changed-since-bake"
         write_files(tmp_path, {"adapter_model.safetensors": "retrained"})
         with pytest.raises(ValueError, match=r"'second'.*Bake the stack again"):
             plan_stack(TWO_ADAPTERS, tmp_path, environ)
@@ -167,13 +207,18 @@ class TestBaked:
         assert parts(plan_stack(Model(), tmp_path, environ)) == [environ["BASE_MODEL"], str(tmp_path)]
 
     @pytest.mark.parametrize(
-        ("record", "message"),
-        [('{"format": 2}', "format 2.*Upgrade"), ("{}", "Bake it again"), ("{", "not valid JSON")],
+        ("record", "kind", "message"),
+        [
+            ('{"format": 2}', "newer-format", "format 2.*Upgrade"),
+            ("{}", "bad-file", "Bake it again"),
+            ("{", "bad-file", "not valid JSON"),
+        ],
     )
-    def test_a_newer_or_broken_record_is_refused(self, tmp_path, environ, record, message):
+    def test_a_newer_or_broken_record_is_refused(self, tmp_path, environ, record, kind, message):
         write_files(tmp_path, {"baked/bake.json": record})
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(SourceError, match=message) as caught:
             plan_stack(TWO_ADAPTERS, tmp_path, environ)
+        assert caught.value.kind == kind
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,21 @@
 
 import dataclasses
 import json
+import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
-from common.manifest import Adapter, Model
+from common import machine
+from common.env import ModelSettings
+from common.errors import Fault
+from common.manifest import Adapter, Manifest, Model
 from common.stack import load_stack
+from support import import_file
+from support.hub import Hub
 from support.stacks import ROWS, byte_tokenizer, edit_json, edit_tensors, llama, logits, same, saved, t5, train
 
 WEIGHTS = "adapter_model.safetensors"
@@ -22,6 +29,14 @@ merged_or_attached = pytest.mark.parametrize("merge", [True, False], ids=["merge
 def load(repo, *names, merge=True, **options):
     adapters = [Adapter(name=name, subfolder=name, merge=merge) for name in names]
     return load_stack(Model(**{"base": "base", "adapters": adapters, "device_map": "cpu"} | options), repo, {})
+
+
+@contextmanager
+def refused(kind, match):
+    with pytest.raises(Fault, match=match) as caught:
+        yield
+    assert caught.value.kind == kind
+    assert caught.value.fix
 
 
 def snapshot(folder):
@@ -145,7 +160,7 @@ class TestRows:
     def test_a_token_without_one_is_refused(self, tmp_path, base):
         train(base, tmp_path / "a", rows=GROWN, modules_to_save=ENDS)
         byte_tokenizer(7).save_pretrained(tmp_path / "a")
-        with pytest.raises(ValueError, match=r"264 embedding rows.*'word6'.*nothing trained.*TOKENIZER"):
+        with refused("missing-rows", r"264 embedding rows.*'word6'.*nothing trained.*TOKENIZER"):
             load(tmp_path, "a")
 
     @merged_or_attached
@@ -158,18 +173,23 @@ class TestRows:
         assert logits(model, NEW_IDS).shape[-1] == GROWN
 
     @pytest.mark.parametrize(
-        ("options", "dropped", "message"),
+        ("options", "dropped", "kind", "message"),
         [
-            ({}, "lm_head", "264 embedding rows and 258 rows in its head"),
-            ({}, "embed_tokens", "258 embedding rows and 264 rows in its head"),
-            ({"target_modules": ENDS}, "base_layer", "no weights hold the last 6.*save_embedding_layers"),
-            ({"modules_to_save": ENDS}, "lm_head", r"missing \(lm_head.weight\)"),
+            ({}, "lm_head", "untrained-rows", "264 embedding rows and 258 rows in its head"),
+            ({}, "embed_tokens", "untrained-rows", "258 embedding rows and 264 rows in its head"),
+            (
+                {"target_modules": ENDS},
+                "base_layer",
+                "untrained-rows",
+                "no weights hold the last 6.*save_embedding_layers",
+            ),
+            ({"modules_to_save": ENDS}, "lm_head", "misfit", r"missing \(lm_head.weight\)"),
         ],
     )
-    def test_those_that_nothing_trained_are_refused(self, tmp_path, base, options, dropped, message):
+    def test_those_that_nothing_trained_are_refused(self, tmp_path, base, options, dropped, kind, message):
         train(base, tmp_path / "a", rows=GROWN, **options)
         edit_tensors(tmp_path / "a" / WEIGHTS, lambda file: {key: file[key] for key in file if dropped not in key})
-        with pytest.raises(ValueError, match=message):
+        with refused(kind, message):
             load(tmp_path, "a")
 
 
@@ -187,29 +207,29 @@ class TestWrongWeights:
         train(base, tmp_path / "a")
         key = min(key for key in load_file(tmp_path / file) if "layers.1.self_attn.q_proj" in key)
         edit_tensors(tmp_path / file, lambda tensors: change(tensors, key))
-        with pytest.raises(ValueError, match=message):
+        with refused("misfit", message):
             load(tmp_path, "a")
 
     @pytest.mark.parametrize("file", [f"a/{WEIGHTS}", "base/model.safetensors"])
     def test_a_file_cut_short(self, tmp_path, base, file):
         train(base, tmp_path / "a")
         (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:-100])
-        with pytest.raises(ValueError, match="Get it again"):
+        with refused("bad-file", "Get it again"):
             load(tmp_path, "a")
 
     @pytest.mark.parametrize(
-        ("changes", "message"),
+        ("changes", "kind", "message"),
         [
-            ({"target_modules": ["c_attn"]}, "c_attn.*not found.*BASE_MODEL"),
-            ({"r": 8}, "wrong shape"),
-            ({"peft_type": "PROMPT_TUNING"}, "PROMPT_TUNING, which a stack cannot apply"),
-            ({"init_lora_weights": "pissa"}, "pissa, which a stack cannot apply"),
+            ({"target_modules": ["c_attn"]}, "misfit", "c_attn.*not found.*BASE_MODEL"),
+            ({"r": 8}, "misfit", "wrong shape"),
+            ({"peft_type": "PROMPT_TUNING"}, "unsupported-adapter", "PROMPT_TUNING, which a stack cannot apply"),
+            ({"init_lora_weights": "pissa"}, "unsupported-adapter", "pissa, which a stack cannot apply"),
         ],
     )
-    def test_an_adapter_config_that_does_not_fit(self, tmp_path, base, changes, message):
+    def test_an_adapter_config_that_does_not_fit(self, tmp_path, base, changes, kind, message):
         train(base, tmp_path / "a")
         edit_json(tmp_path / "a/adapter_config.json", **changes)
-        with pytest.raises(ValueError, match=message):
+        with refused(kind, message):
             load(tmp_path, "a")
 
 
@@ -238,7 +258,7 @@ class TestAttached:
                 assert same(logits(stack.model), logits(trained))
 
     def test_extra_weights_under_an_unknown_prefix_stop_the_start(self, tmp_path, extra):
-        with pytest.raises(ValueError, match=r"does not use \(llm.norm.weight\).*model.renames"):
+        with refused("misfit", r"does not use \(llm.norm.weight\).*model.renames"):
             load_stack(dataclasses.replace(extra[0], renames={r"^llm\.layers": "model.layers"}), tmp_path, {})
 
     def test_nothing_leaks_between_requests(self, tmp_path, base):
@@ -254,14 +274,24 @@ class TestAttached:
                 assert logits(stack.model, NEW_IDS).argmax(-1).max() < expected.shape[-1]
                 raise RuntimeError("The request failed.")
             assert torch.equal(logits(stack.model), both)
-        with pytest.raises(ValueError, match=r"no attached adapter 'three'.*\['one', 'two'\]"):
+        with refused("unknown-adapter", r"no attached adapter 'three'.*\['one', 'two'\]"):
             stack.using("three")
 
 
 class TestQuantised:
+    def test_the_variable_counts_only_where_it_is_a_setting(self, tmp_path, base):
+        @dataclasses.dataclass(kw_only=True)
+        class Declaring(ModelSettings):
+            quantization: str | None = "4bit"
+
+        model = Model(base="base", device_map="cpu")
+        for settings, layer in [(ModelSettings(), "Linear"), (Declaring(), "Linear4bit")]:
+            stack = load_stack(model, tmp_path, {"QUANTIZATION": "4bit"}, settings=settings)
+            assert type(stack.model.model.layers[0].mlp.up_proj).__name__ == layer
+
     def test_merging_needs_the_opt_in(self, tmp_path, base):
         trained = train(base, tmp_path / "a", lora_alpha=64)
-        with pytest.raises(ValueError, match=r"changes the output.*merge_quantized"):
+        with refused("quantised-merge", r"changes the output.*merge_quantized"):
             load(tmp_path, "a", quantization="4bit")
         found = logits(load(tmp_path, "a", quantization="4bit", merge_quantized=True).model)
         assert (found - logits(trained)).norm() < (found - logits(base)).norm() / 2
@@ -318,6 +348,41 @@ class TestRepos:
         assert stack.model.config.rope_parameters["rope_theta"] == 500
         assert same(logits(stack.model), logits(trained))
         assert snapshot(tmp_path) == before
+
+
+class TestUnusableGpu:
+    @pytest.fixture(autouse=True)
+    def old_driver(self, monkeypatch):
+        def start_cuda(*_):
+            raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
+
+        monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+        monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+        for name in ("init", "get_device_capability", "get_device_name"):
+            monkeypatch.setattr(torch.cuda, name, start_cuda)
+
+    def test_every_loader_refuses_before_it_asks_the_hub(self, tmp_path, monkeypatch):
+        from voice.sources import checkpoint_source
+
+        interface = import_file("handlers/audio_flamingo/interface.py")
+        monkeypatch.setitem(sys.modules, "interface", interface)
+        flamingo = import_file("handlers/audio_flamingo/flamingo_checkpoint.py")
+        model = Model(base="acme/base")
+        loaders = [
+            lambda: load_stack(model, tmp_path, {}),
+            lambda: checkpoint_source(Manifest(model=model), tmp_path, None),
+            lambda: flamingo.plan_checkpoint(model, tmp_path, interface.Settings(base_model="acme/base")),
+        ]
+        with Hub() as hub:
+            hub.patch(monkeypatch)
+            for loader in loaders:
+                with refused("unusable-gpu", "11040"):
+                    loader()
+            assert hub.seen(".*") == []
+
+    def test_a_stack_that_asks_for_the_cpu_starts(self, tmp_path, base):
+        assert same(logits(load(tmp_path, device_map="cpu").model), logits(base))
+        assert machine.describe_devices().startswith("cpu")
 
 
 @pytest.mark.gpu
