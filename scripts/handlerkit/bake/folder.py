@@ -7,31 +7,38 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from .. import output
+from ..common.errors import Fault
 from ..common.source import Source
 from ..common.sources import BAKE_RECORD, read_bake_record
 from ..errors import Failure, UsageError
-from ..workspace import Handler
+from ..workspace import Handler, shipped
+from ..workspace.bundle import build_bundle
 from ..workspace.environment import announce_demo, handler_environ, require_packages, run_python
 
 CHILD = Path(__file__).parent / "child"
 
 
 def require_new(out: Path, handler: Handler) -> None:
-    if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
-        raise Failure(f"{out} already exists, and bake will not overwrite it. Give --out a new folder.")
+    is_empty_folder = out.is_dir() and not any(out.iterdir())
+    if out.is_symlink() or (out.exists() and not is_empty_folder):
+        problem = f"{out} already exists, and bake will not overwrite it."
+        raise Failure(problem, "Give --out a new folder.", kind="folder-taken")
     if out.resolve().is_relative_to(handler.folder):
-        raise Failure(f"{out} is inside {handler.name}'s folder, so it would join the bundle. Give --out another.")
+        problem = f"{out} is inside {handler.name}'s folder, so it would join the bundle."
+        raise Failure(problem, "Give --out another.", kind="inside-bundle")
 
 
 def require_baked(out: Path) -> None:
     if not out.is_dir() or not read_bake_record(Source(location=str(out), role="The folder", fix="--out")):
-        raise Failure(f"{out} has no {BAKE_RECORD}, so it is not a baked model. Leave out --upload-only to bake one.")
+        problem = f"{out} has no {BAKE_RECORD}, so it is not a baked model."
+        raise Failure(problem, "Leave out --upload-only to bake one.", kind="not-baked")
 
 
 def bake(handler: Handler, out: Path, *, demo: bool, dtype: str | None, merge: Sequence[str]) -> None:
     _require_stack(handler, merge)
     require_packages(handler, {"HANDLER_RUNTIME": "auto"})
-    environ = handler_environ(handler, demo=demo)
+    variables = _variables(handler, demo)
     if demo:
         announce_demo(handler)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +47,6 @@ def bake(handler: Handler, out: Path, *, demo: bool, dtype: str | None, merge: S
         # Beside the folder, since a rename is atomic only within one file system.
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.baking-") as scratch:
             draft, job = Path(scratch, "model"), Path(scratch, "job.json")
-            variables = {name: value for name, value in environ.items() if os.environ.get(name) != value}
             order = {"handler": str(handler.folder), "out": str(draft), "dtype": dtype, "merge": list(merge)}
             job.write_text(json.dumps(order | {"variables": variables}))
             run_python("import bake_job; bake_job.main()", job, search=[CHILD, handler.common.parent], what="The bake")
@@ -52,12 +58,30 @@ def bake(handler: Handler, out: Path, *, demo: bool, dtype: str | None, merge: S
         signal.signal(signal.SIGTERM, previous)
 
 
+def _variables(handler: Handler, demo: bool) -> dict[str, str]:
+    """What the child needs on top of this process's variables to plan the stack as start-up does."""
+    environ = handler_environ(handler, demo=demo)
+    try:
+        environ |= shipped.stack_variables(build_bundle(handler), environ)
+    except (Fault, Failure) as error:  # Such as for a secret that only the endpoint has, and that a bake does not need.
+        output.note(f"warning: The variables alone select the weights, since the settings were not read. {error}")
+    return {name: value for name, value in environ.items() if os.environ.get(name) != value}
+
+
 def _require_stack(handler: Handler, merge: Sequence[str]) -> None:
     model = handler.manifest.model
     if model is None:
-        raise Failure(f"{handler.name} has no [model] table in an endpoint.toml, so there is no stack to bake.")
+        problem = f"{handler.name} has no [model] table in an endpoint.toml, so there is no stack to bake."
+        raise Failure(problem, "Declare its base and adapters there.", kind="no-stack")
     if model.auto_class == "custom":
-        raise Failure(f"{handler.name} loads its weights with its own code, so there is no stack to bake.")
+        problem = f"{handler.name} loads its weights with its own code, so there is no stack to bake."
+        raise Failure(problem, "Serve its checkpoint as it is.", kind="no-stack")
     names = [adapter.name for adapter in model.adapters]
-    if unknown := [name for name in merge if name not in names]:
-        raise UsageError(f"{handler.name} has no adapter {unknown[0]!r}. Its adapters: {', '.join(names) or 'none'}.")
+    for name in merge:
+        if name not in names:
+            raise UsageError(f"{handler.name} has no adapter {name!r}.", f"Its adapters: {', '.join(names) or 'none'}.")
+    try:
+        shipped.require_readable_manifest(handler)
+    except Fault as error:
+        if error.kind != shipped.NO_ANSWER:  # The bake's own process may import more, and gives the full cause.
+            raise Failure(error.problem, error.fix, kind=error.kind) from error

@@ -18,33 +18,29 @@ class Target:
         self.handler, self.hub = handler, Hub()
         name = repo_name(handler, repo)
         if self.hub.account.get("auth", {}).get("accessToken", {}).get("role") == "read":
-            raise Failure(f"The Hub token may only read. {SIGN_IN}")
+            raise Failure("The Hub token may only read.", SIGN_IN, kind="read-only-token")
         self.repo = self.hub.full_name(name)
         self._without_weights(self.hub.snapshot(self.repo))
 
     def upload(self, folder: Path) -> str:
         """Returns the model as `id@commit`."""
-        found = {path.relative_to(folder): path for path in sorted(folder.rglob("*")) if path.is_file()}
-        files = {
-            name.as_posix(): path for name, path in found.items() if not any(p.startswith(".") for p in name.parts)
-        }
-        output.note(f"Uploading {sum(path.stat().st_size for path in files.values()) / 1e6:,.0f} MB to {self.repo}")
+        files = _visible_files(folder)
+        megabytes = sum(path.stat().st_size for path in files.values()) / 1e6
+        output.note(f"Uploading {megabytes:,.0f} MB to {self.repo}")
         try:
             return f"{self.repo}@{self._commit(files)}"
         except Failure as error:
-            raise Failure(f"{error} The model is safe in {folder}: --upload-only sends it without baking.") from error
+            fix = f"{error.fix} The model is safe in {folder}: --upload-only sends it without baking."
+            raise Failure(error.problem, fix.strip(), kind=error.kind) from error
 
     def _commit(self, files: dict[str, Path]) -> str:
         before = self.hub.snapshot(self.repo) or self.hub.create_private(self.repo)
         self._without_weights(before)
-        if taken := sorted(files.keys() & before.files.keys()):
-            raise Failure(f"{self.repo} has a {taken[0]} already, which bake will not overwrite. Use a new repo.")
-        try:
-            advice = self.hub.upload_advice(self.repo, dict.fromkeys(files, b""), pull_request=False)
-        except Refused as error:
-            raise Failure(f"The token may not write to {self.repo} ({error}). {SIGN_IN}") from error
-        if ignored := [each["path"] for each in advice if each.get("shouldIgnore")]:
-            raise Failure(f"The .gitignore of {self.repo} would leave out {ignored[0]}. Remove that rule.")
+        taken = sorted(files.keys() & before.files.keys())
+        if taken:
+            problem = f"{self.repo} has a {taken[0]} already, which bake will not overwrite."
+            raise Failure(problem, "Use a new repo.", kind="file-taken")
+        self._require_accepted(list(files))
         try:
             return self.hub.api.create_commit(
                 self.repo,
@@ -56,9 +52,31 @@ class Target:
             cause = " ".join(str(error).split())[:300]
             raise Failure(f"The upload to {self.repo} failed ({cause}).") from error
 
+    def _require_accepted(self, names: list[str]) -> None:
+        try:
+            advice = self.hub.upload_advice(self.repo, dict.fromkeys(names, b""), pull_request=False)
+        except Refused as error:
+            raise Failure(f"The token may not write to {self.repo} ({error}).", SIGN_IN) from error
+        ignored = [each["path"] for each in advice if each.get("shouldIgnore")]
+        if ignored:
+            problem = f"The .gitignore of {self.repo} would leave out {ignored[0]}."
+            raise Failure(problem, "Remove that rule.", kind="ignored-file")
+
     def _without_weights(self, snapshot: Snapshot | None) -> None:
-        paths = snapshot.files if snapshot else ()
-        if weights := [path for path in paths if protection(path) in (WEIGHTS, ADAPTER)]:
-            raise Failure(
-                f"{self.repo} holds weights ({weights[0]}), and bake never uploads over them. Use a new repo."
-            )
+        if snapshot is None:
+            return
+        for path in snapshot.files:
+            if protection(path) in (WEIGHTS, ADAPTER):
+                problem = f"{self.repo} holds weights ({path}), and bake never uploads over them."
+                raise Failure(problem, "Use a new repo.", kind="holds-weights")
+
+
+def _visible_files(folder: Path) -> dict[str, Path]:
+    """By their names in the repo."""
+    files = {}
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder)
+        hidden = any(part.startswith(".") for part in name.parts)
+        if path.is_file() and not hidden:
+            files[name.as_posix()] = path
+    return files

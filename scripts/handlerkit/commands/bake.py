@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     handler, out = find_handler(args.name), args.out.expanduser().absolute()
     if args.upload_only and not args.upload:
-        raise UsageError("--upload-only needs a repo. Add --upload OWNER/NAME.")
+        raise UsageError("--upload-only needs a repo.", "Add --upload OWNER/NAME.")
     if args.upload_only:
         require_baked(out)
     else:

@@ -1,4 +1,4 @@
-"""The model work is called in this process, to save its imports. tests/sinllama_mcq bakes through the command."""
+"""Most of the model work is called in this process, to save its imports."""
 
 import json
 
@@ -10,8 +10,11 @@ from common.manifest import load_manifest
 from common.stack import load_stack
 from handlerkit.bake import folder
 from handlerkit.cli import main
+from handlerkit.errors import Failure
+from handlerkit.workspace import Handler
 from support import write_files
 from support.hub import READ_TOKEN, Hub
+from support.old_common import write_released_common
 from support.stacks import ROWS, byte_tokenizer, edit_json, llama, logits, same, t5, train
 
 MANIFEST = """
@@ -25,6 +28,15 @@ name = "a"
 source = "@base"
 subfolder = "a"
 merge = {merge}
+"""
+WITH_SETTINGS = """
+import dataclasses
+from common import endpoint, env
+@dataclasses.dataclass(kw_only=True)
+class Settings(env.ModelSettings):
+    base_model: str | None = {base!r}
+class EndpointHandler(endpoint.Endpoint):
+    settings_type = Settings
 """
 BAKED = {"bake.json": '{"format": 1, "adapters": []}', "config.json": "{}", "model.safetensors": b"\0" * 5000}
 
@@ -90,8 +102,29 @@ def test_a_model_that_was_saved_wrongly_is_not_accepted(tmp_path, job, monkeypat
         edit_json(out / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 3.0})
 
     monkeypatch.setattr(job, "write_config", write_wrongly)
-    with pytest.raises(ValueError, match="logits differ from the stack's"):
+    with pytest.raises(ValueError, match="logits differ from the stack's") as caught:
         job.bake(handler(tmp_path), tmp_path / "out", None, [])
+    assert caught.value.kind == "logits-differ"
+
+
+@pytest.mark.parametrize(("common", "chosen"), [("current", "other"), ("released", "base")])
+def test_the_command_bakes_what_start_up_would_load(tmp_path, common, chosen):
+    for seed, name in enumerate(["base", "other"]):
+        train(llama(tmp_path / name, seed=seed), tmp_path / name / "a")
+    own = write_files(handler(tmp_path), {"handler.py": WITH_SETTINGS.format(base=str(tmp_path / "other"))})
+    if common == "released":  # Whose planner takes no settings.
+        write_released_common(own)
+    assert main(["bake", str(own), "--out", str(tmp_path / "out")]) == 0
+    record = json.loads((tmp_path / "out/bake.json").read_text())
+    assert (record["base"]["source"], record["adapters"][0]["name"]) == (str(tmp_path / chosen), "a")
+
+
+def test_a_manifest_that_the_shipped_common_refuses(tmp_path):
+    own = handler(tmp_path, merge="true\n[bundle]")
+    write_released_common(own)
+    with pytest.raises(Failure) as caught:
+        folder.bake(Handler(own), tmp_path / "out", demo=False, dtype=None, merge=[])
+    assert caught.value.kind == "old-common"
 
 
 def test_a_failed_bake_leaves_nothing(tmp_path, capfd):

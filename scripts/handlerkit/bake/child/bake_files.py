@@ -33,10 +33,12 @@ def write_config(stack: Stack, out: Path) -> None:
     config = base.read_json("config.json")
     before = type(loaded).from_dict(base.read_json("config.json")).get_text_config()
     for key in ("vocab_size", "tie_word_embeddings"):
-        if (value := getattr(loaded.get_text_config(), key, None)) != getattr(before, key, None):
-            config.get("text_config", config)[key] = value
-            if key in config or key == "tie_word_embeddings":
-                config[key] = value
+        value = getattr(loaded.get_text_config(), key, None)
+        if value == getattr(before, key, None):
+            continue
+        config.get("text_config", config)[key] = value
+        if key in config or key == "tie_word_embeddings":
+            config[key] = value
     dtype = str(stack.model.dtype).removeprefix("torch.")
     _write(out / "config.json", _for_both_versions(config | {"dtype": dtype}, dtype))
 
@@ -44,7 +46,9 @@ def write_config(stack: Stack, out: Path) -> None:
 def write_tokenizer(stack: Stack, out: Path) -> None:
     source, tokenizer = stack.plan.tokenizer, stack.tokenizer
     _copy(source, source.matching(*FROM_TOKENIZER), out)
-    config = source.read_json("tokenizer_config.json") if "tokenizer_config.json" in source.files else {}
+    config = {}
+    if "tokenizer_config.json" in source.files:
+        config = source.read_json("tokenizer_config.json")
     config.pop("auto_map", None)
     if type(tokenizer) is transformers.TokenizersBackend:
         config["tokenizer_class"] = "PreTrainedTokenizerFast"  # Its name in version 4, which version 5 still knows.
@@ -61,13 +65,14 @@ def copy_adapter(adapter: PlannedAdapter, out: Path) -> None:
 
 
 def _for_both_versions(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    config = {
-        key: _for_both_versions(each, dtype) if key.endswith("_config") and isinstance(each, dict) else each
-        for key, each in config.items()
-    }
+    config = dict(config)
+    for key, part in config.items():
+        if key.endswith("_config") and isinstance(part, dict):
+            config[key] = _for_both_versions(part, dtype)
     if "dtype" in config or "torch_dtype" in config:
         config |= {"dtype": dtype, "torch_dtype": dtype}
-    if "rope_theta" in (rope := dict(config.get("rope_parameters") or {})):  # Version 4 would use its default, unseen.
+    rope = dict(config.get("rope_parameters") or {})
+    if "rope_theta" in rope:  # Version 4 would use its default, unseen.
         config["rope_theta"] = rope.pop("rope_theta")
         if rope not in ({}, {"rope_type": "default"}):
             config["rope_scaling"] = rope

@@ -1,4 +1,7 @@
-"""Loads the stack with the workspace's own `common`, saves it, and loads the result to compare the two."""
+"""Loads the stack with the workspace's own `common`, saves it, and loads the result to compare the two.
+
+That `common` may be of any release, so only its released names and arguments are used here.
+"""
 
 import dataclasses
 import gc
@@ -16,13 +19,21 @@ from safetensors import SafetensorError
 
 from common.manifest import Model, load_manifest
 from common.source import Source
-from common.sources import BAKE_FORMAT, BAKE_RECORD, Plan, plan_stack
+from common.sources import BAKE_FORMAT, BAKE_RECORD, Plan, PlannedAdapter, plan_stack
 from common.stack import PROBE, Stack, load_plan
 
 log = logging.getLogger("handlerkit")
 
 # Of the largest logit. The same weights give the same logits, but for the order in which a kernel sums.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+
+
+class BakeFault(ValueError):
+    """Stands in for `common.errors.Fault`, which an older `common` lacks."""
+
+    def __init__(self, problem: str, fix: str, *, kind: str) -> None:
+        super().__init__(f"{problem} {fix}")
+        self.problem, self.fix, self.kind = problem, fix, kind
 
 
 def main() -> None:
@@ -43,7 +54,8 @@ def bake(handler: Path, out: Path, dtype: str | None, merge: list[str]) -> None:
     model = dataclasses.replace(model, quantization="none", dtype=dtype or model.dtype)  # type: ignore[arg-type]
     whole = plan_stack(model, handler)
     if whole.base.read_json("config.json").get("quantization_config"):
-        raise whole.base.error("is quantised, so merging would change its output. Set BASE_MODEL to the original.")
+        problem = f"{whole.base.role} ({whole.base}) is quantised, so merging would change its output."
+        raise BakeFault(problem, "Set BASE_MODEL to the original.", kind="quantised-merge")
     attached = [each for each in whole.adapters if each.merge is False and each.name not in merge]
     merged = [dataclasses.replace(each, merge=True) for each in whole.adapters if each not in attached]
     for adapter in attached:
@@ -75,22 +87,26 @@ def bake(handler: Path, out: Path, dtype: str | None, merge: list[str]) -> None:
 
 def compare(expected_ids: list[int], expected: Any, ids: list[int], found: Any, tolerance: float) -> float:
     if ids != expected_ids:
-        raise ValueError("The baked tokenizer splits text differently from the stack's. Set TOKENIZER to another copy.")
+        problem = "The baked tokenizer splits text differently from the stack's."
+        raise BakeFault(problem, "Set TOKENIZER to another copy.", kind="tokens-differ")
     if not expected.isfinite().all():
-        raise ValueError("The stack's logits are not finite. Try --dtype float32, and check the adapters for NaN.")
-    difference = float((found - expected).abs().max()) if found.shape == expected.shape else float("inf")
-    if not difference <= tolerance * max(1.0, float(expected.abs().max())):
-        raise ValueError(
-            f"The baked model's logits differ from the stack's by {difference:.3g}, so it was not kept. "
-            "Serve the stack as it is."
-        )
+        fix = "Try --dtype float32, and check the adapters for NaN."
+        raise BakeFault("The stack's logits are not finite.", fix, kind="not-finite")
+    difference = float("inf")
+    if found.shape == expected.shape:
+        difference = float((found - expected).abs().max())
+    allowed = tolerance * max(1.0, float(expected.abs().max()))
+    if not difference <= allowed:  # NaN fails too.
+        problem = f"The baked model's logits differ from the stack's by {difference:.3g}, so it was not kept."
+        raise BakeFault(problem, "Serve the stack as it is.", kind="logits-differ")
     return difference
 
 
 def _probe(stack: Stack) -> tuple[list[int], Any]:
     """Logits for a text and for the last ordinary tokens, which are the ones that an adapter adds."""
     special = {index for index, token in stack.tokenizer.added_tokens_decoder.items() if token.special}
-    ids = stack.tokenizer.encode(PROBE) + sorted(set(stack.tokenizer.get_vocab().values()) - special)[-8:]
+    ordinary = sorted(set(stack.tokenizer.get_vocab().values()) - special)
+    ids = stack.tokenizer.encode(PROBE) + ordinary[-8:]
     inputs = {"input_ids": torch.tensor([ids], device=stack.model.device)}
     if stack.model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = inputs["input_ids"]
@@ -100,7 +116,8 @@ def _probe(stack: Stack) -> tuple[list[int], Any]:
 
 def _save(stack: Stack, out: Path) -> None:
     # The base's own file is copied in its place. transformers refuses to save many that it reads without complaint.
-    if generation := getattr(stack.model, "generation_config", None):
+    generation = getattr(stack.model, "generation_config", None)
+    if generation:
         stack.model.generation_config = type(generation)()
     stack.model.save_pretrained(out, max_shard_size="5GB")
     write_config(stack, out)
@@ -110,20 +127,25 @@ def _save(stack: Stack, out: Path) -> None:
 
 
 def _record(plan: Plan, handler: Path) -> dict[str, Any]:
-    def origin(source: Source) -> dict[str, Any]:
-        return {"source": str(source), "commit": source.commit}
-
-    adapters = [
-        {"name": each.name, **origin(each.source), "sha256": {name: each.source.sha256(name) for name in each.files}}
-        for each in plan.adapters
-    ]
+    earlier = plan.baked or {}  # A baked model can be baked again, with more adapters.
+    adapters = [_adapter_entry(adapter) for adapter in plan.adapters]
+    packages = ["torch", "transformers"]
+    if adapters:
+        packages.append("peft")
     return {
         "format": BAKE_FORMAT,
         "handler": handler.name,
-        "base": plan.baked["base"] if plan.baked and "base" in plan.baked else origin(plan.base),
-        "adapters": [*(plan.baked["adapters"] if plan.baked else []), *adapters],
-        "tokenizer": origin(plan.tokenizer),
-        "versions": {
-            name: metadata.version(name) for name in ("torch", "transformers", *(["peft"] if adapters else []))
-        },
+        "base": earlier.get("base") or _origin(plan.base),
+        "adapters": [*earlier.get("adapters", []), *adapters],
+        "tokenizer": _origin(plan.tokenizer),
+        "versions": {name: metadata.version(name) for name in packages},
     }
+
+
+def _adapter_entry(adapter: PlannedAdapter) -> dict[str, Any]:
+    hashes = {name: adapter.source.sha256(name) for name in adapter.files}
+    return {"name": adapter.name, **_origin(adapter.source), "sha256": hashes}
+
+
+def _origin(source: Source) -> dict[str, Any]:
+    return {"source": str(source), "commit": source.commit}

@@ -13,6 +13,7 @@ from ...common.source import HUB_ID, Source
 from ..code.import_graph import running
 from ..finding import Finding
 from ..subject import Subject
+from .headers import read_tokenizer_config
 from .own_repo import hub_environ, quiet_hub
 
 _LISTS = tomllib.loads(Path(__file__).with_name("model_types.toml").read_text(encoding="utf-8"))
@@ -30,68 +31,90 @@ def check_own_model(subject: Subject) -> Iterator[Finding]:
     imports = [each for each in subject.graph.imports if each.top == "transformers"]
     version = subject.version("transformers")
     for each in imports:
-        for name in () if each.optional else each.names:
-            if class_is_too_new(name, version):
-                problem = f"{name} is newer than the runtime's transformers {version}."
-                yield Finding("error", "architecture", each.place, problem, UPGRADE)
-    if subject.manifest.model or not imports:
-        return
-    for place, source in _models(subject):
-        if not source.local and subject.offline:
-            problem = f"{source} was not read, because of --offline."
-            yield Finding("unchecked", "architecture", place, problem, "Run the check with the network.")
+        if each.optional:
             continue
-        try:
-            with quiet_hub():
-                if "config.json" in source.files:
-                    yield from model_problems(subject, source, place, remote_code=True)
-                    yield from tokenizer_problems(subject, source, place)
-        except ValueError as error:  # On the Hub, the code may catch this, or have a token that is not set here.
-            yield Finding.from_message("error" if source.local else "unchecked", "architecture", place, error)
+        for name in each.names:
+            if class_is_too_new(name, version):
+                yield _error(each.place, f"{name} is newer than the runtime's transformers {version}.", UPGRADE)
+    if imports and subject.manifest.model is None:
+        for place, source in _models(subject):
+            yield from _check_named_model(subject, source, place)
 
 
 def class_is_too_new(name: str, version: Version) -> bool:
     """`Qwen3VLForConditionalGeneration` belongs to the type `qwen3_vl`."""
-    if not (match := MODEL_CLASS.fullmatch(name)):
+    match = MODEL_CLASS.fullmatch(name)
+    if not match:
         return False
-    types = [each for each in MODEL_TYPES[max(MODEL_TYPES)] if _squeezed(each) == _squeezed(match[1])]
-    return bool(types) and _supports(version, types[0]) is False
+    for model_type in MODEL_TYPES[max(MODEL_TYPES)]:
+        if _squeezed(model_type) == _squeezed(match[1]):
+            return _supports(version, model_type) is False
+    return False
 
 
 def model_problems(subject: Subject, source: Source, place: str, *, remote_code: bool) -> Iterator[Finding]:
     config, version = source.read_json("config.json"), subject.version("transformers")
-    kind = str(config.get("model_type") or "")
-    supported = _supports(version, kind)
-    if not supported and remote_code and (config.get("auto_map") or not kind):
+    model_type = str(config.get("model_type") or "")
+    supported = _supports(version, model_type)
+    may_bring_its_own_code = remote_code and (config.get("auto_map") or not model_type)
+    if not supported and may_bring_its_own_code:
         return
-    if not kind:
+
+    if not model_type:
         problem = "config.json has no model_type, so transformers cannot tell the architecture."
-        yield Finding("error", "architecture", place, problem, "Use the model's checkpoint in transformers' format.")
+        yield _error(place, problem, "Use the model's checkpoint in transformers' format.")
     elif supported is False:
-        saved_by = f" (saved by {config['transformers_version']})" if config.get("transformers_version") else ""
-        cause = "needs code from its repo, which is never run by" if config.get("auto_map") else "is newer than"
-        problem = f"The architecture {kind!r}{saved_by} {cause} the runtime's transformers {version}."
-        yield Finding("error", "architecture", place, problem, UPGRADE)
+        yield _error(place, _why_unsupported(config, version), UPGRADE)
     elif supported is None:
-        problem = f"Whether transformers {version} has the architecture {kind!r} is not on record."
+        problem = f"Whether transformers {version} has the architecture {model_type!r} is not on record."
         yield Finding("unchecked", "architecture", place, problem, "Load it once with `handlerkit run`.")
-    if version.major < 5 and supported and any(map(_only_new_rope, [config, config.get("text_config")])):
+
+    has_new_rope = _only_new_rope(config) or _only_new_rope(config.get("text_config"))
+    if version.major < 5 and supported and has_new_rope:
         problem = f"config.json was saved by transformers 5, and {version} would quietly use a wrong rope_theta."
         fix = "Copy rope_theta and any scaling out of rope_parameters, or run on transformers 5 through runtime.lock."
-        yield Finding("error", "architecture", place, problem, fix)
+        yield _error(place, problem, fix)
+
     pickled = any(name.endswith(".bin") for name in source.weight_files)
     if pickled and version.major >= 5 and subject.version("torch") < Version("2.6"):
         problem = f"transformers {version} refuses pytorch_model.bin on torch {subject.version('torch')}."
-        yield Finding("error", "architecture", place, problem, "Save the weights as safetensors.")
+        yield _error(place, problem, "Save the weights as safetensors.")
 
 
 def tokenizer_problems(subject: Subject, source: Source, place: str) -> Iterator[Finding]:
     version = subject.version("transformers")
-    config = source.read_json("tokenizer_config.json") if "tokenizer_config.json" in source.files else {}
-    if version.major < 5 and config.get("tokenizer_class") == "TokenizersBackend":
+    tokenizer_class = read_tokenizer_config(source).get("tokenizer_class")
+    if version.major < 5 and tokenizer_class == "TokenizersBackend":
         problem = f"The tokenizer was saved by transformers 5, as a TokenizersBackend, which {version} refuses."
         fix = "Set tokenizer_class to PreTrainedTokenizerFast, or run on transformers 5 through runtime.lock."
-        yield Finding("error", "architecture", place, problem, fix)
+        yield _error(place, problem, fix)
+
+
+def _check_named_model(subject: Subject, source: Source, place: str) -> Iterator[Finding]:
+    if not source.local and subject.offline:
+        problem = f"{source} was not read, because of --offline."
+        yield Finding("unchecked", "architecture", place, problem, "Run the check with the network.")
+        return
+    try:
+        with quiet_hub():
+            if "config.json" in source.files:
+                yield from model_problems(subject, source, place, remote_code=True)
+                yield from tokenizer_problems(subject, source, place)
+    except ValueError as error:  # On the Hub, the code may catch this, or have a token that is not set here.
+        yield Finding.of("error" if source.local else "unchecked", "architecture", place, error)
+
+
+def _error(place: str, problem: str, fix: str) -> Finding:
+    return Finding("error", "architecture", place, problem, fix)
+
+
+def _why_unsupported(config: dict[str, Any], version: Version) -> str:
+    architecture = f"The architecture {config['model_type']!r}"
+    if config.get("transformers_version"):
+        architecture += f" (saved by {config['transformers_version']})"
+    if config.get("auto_map"):
+        return f"{architecture} needs code from its repo, which is never run by the runtime's transformers {version}."
+    return f"{architecture} is newer than the runtime's transformers {version}."
 
 
 def _supports(version: Version, model_type: str) -> bool | None:
@@ -102,7 +125,9 @@ def _supports(version: Version, model_type: str) -> bool | None:
     later = [model_type in types for release, types in MODEL_TYPES.items() if release > version]
     if any(earlier) and all(later):
         return True
-    return False if later and not any(earlier + later) else None
+    if later and not any(earlier + later):
+        return False
+    return None
 
 
 def _models(subject: Subject) -> Iterator[tuple[str, Source]]:
@@ -112,24 +137,36 @@ def _models(subject: Subject) -> Iterator[tuple[str, Source]]:
     elif subject.repo:
         yield subject.repo, Source.parse(subject.repo, folder, environ, role="This repo", fix="its files")
     for name, tree in subject.reached.items():
-        nodes = list(running(tree))
-        values = {ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
-        named: dict[str, int] = {}
-        for node in nodes:
-            if isinstance(node, ast.Call) and (argument := _model_argument(node)):
-                text = getattr(values.get(ast.unparse(argument), argument), "value", None)
-                if isinstance(text, str) and "/" in text and HUB_ID.fullmatch(text):
-                    named.setdefault(text, node.lineno)
-        for text, line in named.items():
-            yield f"{name}:{line}", Source.parse(text, folder, environ, role="The model", fix="the name in the code")
+        for hub_id, line in _hub_ids(tree).items():
+            source = Source.parse(hub_id, folder, environ, role="The model", fix="the name in the code")
+            yield f"{name}:{line}", source
+
+
+def _hub_ids(tree: ast.Module) -> dict[str, int]:
+    """The models that a file loads by a literal name, or by a variable that holds one, and the first line of each."""
+    nodes = list(running(tree))
+    assigned = {ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    lines: dict[str, int] = {}
+    for call in calls:
+        argument = _model_argument(call)
+        if argument is None:
+            continue
+        literal = assigned.get(ast.unparse(argument), argument)
+        text = getattr(literal, "value", None)
+        if isinstance(text, str) and "/" in text and HUB_ID.fullmatch(text):
+            lines.setdefault(text, call.lineno)
+    return lines
 
 
 def _model_argument(call: ast.Call) -> ast.expr | None:
     function = ast.unparse(call.func)
-    if function.endswith(".from_pretrained") and re.match(r"(transformers\.)?Auto(Model|Config)", function):
-        return next(iter(call.args), None)
+    is_auto_class = re.match(r"(transformers\.)?Auto(Model|Config)", function)
+    if is_auto_class and function.endswith(".from_pretrained") and call.args:
+        return call.args[0]
     if function in ("pipeline", "transformers.pipeline"):
-        return next((keyword.value for keyword in call.keywords if keyword.arg == "model"), None)
+        keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+        return keywords.get("model")
     return None
 
 

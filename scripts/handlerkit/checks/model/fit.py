@@ -14,115 +14,191 @@ LAYER = re.compile(r"\.(?:layers|block|h|layer)\.(\d+)\.")
 MOVABLE = re.compile(r"(?<![^.])(?:model|language_model|(?<=vision_tower\.)vision_model)\.")
 SELECTS_LAYERS = ("layers_to_transform", "exclude_modules")
 Misshapen = tuple[str, tuple[int, ...], tuple[int, ...]]
+Config = Mapping[str, Any]
 
 
 class Skeleton:
     """A model as the names and shapes of its tensors."""
 
-    def __init__(self, shapes: Shapes, config: Mapping[str, Any]) -> None:
+    def __init__(self, shapes: Shapes, config: Config) -> None:
         self.shapes = dict(shapes)
         self.text_config = config.get("text_config") or config
         self.packed = bool(config.get("quantization_config"))  # Then the files' shapes are not the layers'.
         self._towers = any(key.endswith("_config") and key != "quantization_config" for key in config)
         # A checkpoint of the bare model lacks the prefix, such as `transformer.`, of the class with a head.
         self._bare = any(key.startswith(("h.0.", "layers.0.", "encoder.layer.0.")) for key in shapes)
+
         embeddings = [key for key in shapes if EMBEDDING.fullmatch(key) and len(shapes[key]) == 2]
+        heads = [key for key in shapes if HEAD.fullmatch(key)]
         self.embedding = max(embeddings, key=lambda key: shapes[key][0], default=None)
-        self.head = next(filter(HEAD.fullmatch, shapes), None)
-        self.tied = self.head is None
-        if self.embedding and self.head is None:
-            self.head = "lm_head.weight"
-            self.shapes[self.head] = shapes[self.embedding]
-        self._per_token = {key for key in self.shapes if HEAD.fullmatch(key)}
-        self._per_token |= {key for key in embeddings if shapes[key] == shapes[self.embedding or key]}
-        self._modules = {self._neutral(key.rpartition(".")[0]): key.rpartition(".")[0] for key in self.shapes}
+        self.tied = not heads
+        if self.tied and self.embedding:
+            heads = ["lm_head.weight"]
+            self.shapes["lm_head.weight"] = shapes[self.embedding]
+        self.head = heads[0] if heads else None
+        self._heads = set(heads)
+        self._embeddings = {key for key in embeddings if self.embedding and shapes[key] == shapes[self.embedding]}
+        self._per_token = self._heads | self._embeddings
+
+        modules = [key.rpartition(".")[0] for key in self.shapes]
+        self._modules = {self._neutral(module): module for module in modules}
 
     @property
     def rows(self) -> list[int]:
         """How many tokens the embedding has, then the head."""
-        return [self.shapes[key][0] for key in (self.embedding, self.head) if key and self.embedding]
+        if self.embedding is None or self.head is None:
+            return []
+        return [self.shapes[self.embedding][0], self.shapes[self.head][0]]
 
     def missing_layers(self) -> list[int]:
         count = self.text_config.get("num_hidden_layers")
-        present = {int(match[1]) for key in self.shapes if (match := LAYER.search(f".{key}"))}
-        return sorted(set(range(count)) - present) if present and isinstance(count, int) else []
+        matches = [LAYER.search(f".{key}") for key in self.shapes]
+        present = {int(match[1]) for match in matches if match}
+        if not present or not isinstance(count, int):
+            return []
+        return sorted(set(range(count)) - present)
 
-    def apply(self, saved: Shapes, config: Mapping[str, Any], renames: Mapping[str, str], whole: bool) -> list[str]:
+    def apply(self, saved: Shapes, config: Config, renames: Mapping[str, str], whole: bool) -> list[str]:
         """Grow as the adapter would, and say what does not fit. `whole` is whether all its files were read."""
-        tensors = {keys.model_key(key, renames): shape for key, shape in saved.items() if "original_module" not in key}
+        tensors: Shapes = {}
+        for saved_key, shape in saved.items():
+            key = keys.model_key(saved_key, renames)
+            if not keys.is_original(saved_key):
+                tensors[key] = shape
+            elif self.tied and self._find(key) in self._per_token:
+                self._grow(self._per_token, shape[0])  # The other end keeps the original, which may have grown.
         lora = {key: shape for key, shape in tensors.items() if keys.lora_module(key)}
-        unused: list[str] = []
-        misshapen: list[Misshapen] = []
-        for key in tensors.keys() - lora.keys():
-            if (found := self._find(key)) is None:
-                unused.append(key)
-            elif found in self._per_token and tensors[key][1:] == self.shapes[found][1:]:
-                self._grow(found, tensors[key][0], config)
-            elif tensors[key] != self.shapes[found] and not self.packed:
-                misshapen.append((key, tensors[key], self.shapes[found]))
-        for key, shape in lora.items():
-            if (module := self._module(keys.lora_module(key) or "")) is None:
-                unused.append(key)
-            elif (needed := self._lora_shape(key, shape, f"{module}.weight", config)) != shape:
-                misshapen.append((key, shape, needed))
-        missing = set(self._missing(tensors, config, whole)) if not unused else set()
+        replacing = {key: shape for key, shape in tensors.items() if key not in lora}
+
+        unused = [key for key in replacing if self._find(key) is None]
+        unused += [key for key in lora if self._adapted_module(key) is None]
+        misshapen = self._replace(replacing, config)  # First, since a LoRA may cover the rows that these add.
+        misshapen += self._lora_misfits(lora, config)
+        missing: set[str] = set()
+        if not unused:  # Under other names, each tensor would be reported twice.
+            missing.update(_missing_halves(lora), self._missing_targets(lora, config))
+            if whole:
+                missing.update(self._missing_ends(tensors, config))
         return keys.key_problems(missing, unused, misshapen)
 
     def replaces_embedding(self, saved: Shapes, renames: Mapping[str, str]) -> bool:
         return any(self._find(keys.model_key(key, renames)) in self._per_token for key in saved)
 
     def _neutral(self, module: str) -> str:
-        return MOVABLE.sub("", f"{module}.").rstrip(".") if self._towers else module
+        """A name that is the same in the files and in memory."""
+        if not self._towers:
+            return module
+        return MOVABLE.sub("", f"{module}.").rstrip(".")
 
     def _module(self, name: str) -> str | None:
-        candidates = [name, name.partition(".")[2]] if self._bare else [name]
-        return next((self._modules[each] for each in map(self._neutral, candidates) if each in self._modules), None)
+        """The base's name for a module that an adapter names."""
+        candidates = [name]
+        if self._bare:
+            candidates.append(name.partition(".")[2])
+        for candidate in map(self._neutral, candidates):
+            if candidate in self._modules:
+                return self._modules[candidate]
+        return None
+
+    def _adapted_module(self, lora_key: str) -> str | None:
+        return self._module(keys.lora_module(lora_key) or "")
 
     def _find(self, key: str) -> str | None:
+        """The base's name for a tensor that an adapter names."""
         module, _, attribute = key.rpartition(".")
         found = f"{self._module(module)}.{attribute}"
-        if found not in self.shapes and self.embedding == "shared.weight" and EMBEDDING.fullmatch(key):
+        if found in self.shapes:
+            return found
+        if self.embedding == "shared.weight" and EMBEDDING.fullmatch(key):
             return self.embedding  # T5 stores its encoder's and decoder's embedding once.
-        return found if found in self.shapes else None
+        return None
 
-    def _grow(self, key: str, rows: int, config: Mapping[str, Any]) -> None:
+    def _replace(self, tensors: Shapes, config: Config) -> list[Misshapen]:
+        misshapen = []
+        for key, shape in tensors.items():
+            found = self._find(key)
+            if found is None:
+                continue
+            if found in self._per_token and shape[1:] == self.shapes[found][1:]:
+                self._grow(self._replaced_along_with(found, config), shape[0])
+            elif shape != self.shapes[found] and not self.packed:
+                misshapen.append((key, shape, self.shapes[found]))
+        return misshapen
+
+    def _replaced_along_with(self, key: str, config: Config) -> set[str]:
         # PEFT trains a copy of each of `modules_to_save`, which leaves a module tied to it as it was.
-        copied = any(f".{name}." in f".{key}" for name in config.get("modules_to_save") or ())
-        together = self.tied and (not copied or config.get("ensure_weight_tying"))
-        ends = [each for each in self._per_token if together or bool(HEAD.fullmatch(each)) == bool(HEAD.fullmatch(key))]
-        for each in ends:
-            self.shapes[each] = (max(rows, self.shapes[each][0]), *self.shapes[each][1:])
+        tie_was_cut = keys.is_inside(key, _saved_modules(config)) and not config.get("ensure_weight_tying")
+        if self.tied and not tie_was_cut:
+            return self._per_token
+        return self._heads if key in self._heads else self._embeddings
 
-    def _lora_shape(self, key: str, shape: tuple[int, ...], weight: str, config: Mapping[str, Any]) -> tuple[int, ...]:
+    def _grow(self, ends: set[str], rows: int) -> None:
+        for key in ends:
+            old_rows, *rest = self.shapes[key]
+            self.shapes[key] = (max(rows, old_rows), *rest)
+
+    def _lora_misfits(self, lora: Shapes, config: Config) -> list[Misshapen]:
+        misshapen = []
+        for key, shape in lora.items():
+            needed = self._lora_shape(key, shape, config)
+            if shape != needed:
+                misshapen.append((key, shape, needed))
+        return misshapen
+
+    def _lora_shape(self, key: str, shape: tuple[int, ...], config: Config) -> tuple[int, ...]:
         """The shape that a LoRA tensor must have; its own where that cannot be told."""
         part = key.partition(".lora_")[2]
+        weight = f"{self._adapted_module(key)}.weight"
         if self.packed or len(shape) != 2 or len(self.shapes.get(weight, ())) != 2:
             return shape
+        per_token = weight in self._per_token
         outputs, inputs = self.shapes[weight]
-        if part.startswith("embedding_") or (config.get("fan_in_fan_out") and weight not in self._per_token):
+        if part.startswith("embedding_") or (config.get("fan_in_fan_out") and not per_token):
             inputs, outputs = outputs, inputs
-        down = part in ("A.weight", "embedding_A")
-        rank, size = shape if down else reversed(shape)
-        needed = inputs if down else outputs
-        if weight in self._per_token and part in ("embedding_A", "B.weight"):
-            needed = min(size, needed)  # One that covers fewer tokens leaves the rest alone.
-        rank = rank if config.get("rank_pattern") else config.get("r", rank)
-        return (rank, needed) if down else (needed, rank)
 
-    def _missing(self, tensors: Shapes, config: Mapping[str, Any], whole: bool) -> Iterator[str]:
-        for key in tensors:
-            for one, other in (("_A", "_B"), ("_B", "_A")):
-                twin = re.sub(rf"(\.lora(?:_embedding)?){one}(?=\.weight$|$)", rf"\1{other}", key)
-                if twin not in tensors:
-                    yield twin
-        adapted = {self._module(module) for key in tensors if (module := keys.lora_module(key))}
-        targets, saved = config.get("target_modules"), config.get("modules_to_save") or ()
-        if isinstance(targets, list) and not any(config.get(option) for option in SELECTS_LAYERS):
-            for module in set(self._modules.values()) - adapted:
-                inside_saved = any(f".{name}." in f".{module}." for name in saved)
-                if module.rpartition(".")[2] in targets and LAYER.search(f".{module}") and not inside_saved:
-                    yield f"{module}.lora_A.weight"
+        # One that covers fewer tokens leaves the rest alone.
+        if per_token and part == "embedding_A":
+            inputs = min(inputs, shape[1])
+        if per_token and part == "B.weight":
+            outputs = min(outputs, shape[0])
+
+        if part in ("A.weight", "embedding_A"):
+            return (_rank(config, found=shape[0]), inputs)
+        return (outputs, _rank(config, found=shape[1]))
+
+    def _missing_targets(self, lora: Shapes, config: Config) -> Iterator[str]:
+        """The layers' modules that `target_modules` lists, and for which there is no LoRA."""
+        targets = config.get("target_modules")
+        if not isinstance(targets, list) or any(config.get(option) for option in SELECTS_LAYERS):
+            return
+        adapted = {self._adapted_module(key) for key in lora}
+        for module in set(self._modules.values()) - adapted:
+            targeted = module.rpartition(".")[2] in targets and LAYER.search(f".{module}")
+            if targeted and not keys.is_inside(f"{module}.weight", _saved_modules(config)):
+                yield f"{module}.lora_A.weight"
+
+    def _missing_ends(self, tensors: Shapes, config: Config) -> Iterator[str]:
         given = {self._find(key) for key in tensors}
-        for end in (self.embedding, self.head) if whole else ():
-            if end and end not in given and any(f".{name}." in f".{end}" for name in saved):
+        for end in (self.embedding, self.head):
+            if end and end not in given and keys.is_inside(end, _saved_modules(config)):
                 yield end
+
+
+def _missing_halves(lora: Shapes) -> Iterator[str]:
+    """Each A needs its B, and each B its A."""
+    for key in lora:
+        for half, other in (("_A", "_B"), ("_B", "_A")):
+            twin = re.sub(rf"(\.lora(?:_embedding)?){half}(?=\.weight$|$)", rf"\1{other}", key)
+            if twin not in lora:
+                yield twin
+
+
+def _rank(config: Config, found: int) -> int:
+    if config.get("rank_pattern"):
+        return found
+    rank: int = config.get("r", found)
+    return rank
+
+
+def _saved_modules(config: Config) -> list[str]:
+    return config.get("modules_to_save") or []

@@ -1,49 +1,43 @@
 """Tensors' names and shapes from safetensors headers, and a tokenizer's vocabulary. No weights are read."""
 
-import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from ...common.files import read_text
-from ...common.source import Source, Unreachable
+from ...common.source import BAD_FILE, Source, SourceError, Unreachable, first_line, gated_error
 from .own_repo import OwnRepo
 
 Shapes = dict[str, tuple[int, ...]]
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-DAMAGED = "has a {} that is cut short, is a Git LFS pointer, or is not safetensors. Get it again."
+DAMAGED = "has a {} that is cut short, is a Git LFS pointer, or is not safetensors."
 
 
 def read_shapes(source: Source, names: Iterable[str], own: OwnRepo) -> Shapes:
-    def read(name: str) -> Shapes:
-        if source.local or source.offline:
-            path = source.file(name)
-            remote = own.placeholders.get(path)
-            return _on_hub(remote, name, remote.revision) if remote else _on_disk(source, path)
-        return _on_hub(source, name, source.commit)
-
+    shapes: Shapes = {}
     with ThreadPoolExecutor(16) as pool:
-        return {key: shape for shapes in pool.map(read, names) for key, shape in shapes.items()}
+        for in_file in pool.map(lambda name: _read_header(source, name, own), names):
+            shapes |= in_file
+    return shapes
 
 
 def read_vocab(source: Source) -> dict[str, int] | None:
     """Each token and its id, with the added ones. None for a kind of tokenizer file that is not read here."""
     try:
-        if (vocab := _stored_vocab(source)) is None:
+        stored = _stored_vocab(source)
+        if stored is None:
             return None
-        if "added_tokens.json" in source.files:
-            vocab = source.read_json("added_tokens.json") | vocab
-        config = source.read_json("tokenizer_config.json") if "tokenizer_config.json" in source.files else {}
-        added = config.get("added_tokens_decoder") or {}
-        vocab = {token["content"]: int(index) for index, token in added.items()} | vocab
-        for role in ("bos", "eos", "unk", "pad"):  # transformers gives a new id to one that the vocabulary lacks.
-            token = config.get(f"{role}_token")
-            if text := token.get("content") if isinstance(token, dict) else token:
-                vocab.setdefault(text, max(vocab.values(), default=-1) + 1)
-        return {token: int(index) for token, index in vocab.items()}
+        return {token: int(index) for token, index in _with_added_tokens(source, stored).items()}
     except (KeyError, TypeError, AttributeError, IndexError):
-        raise source.error("has tokenizer files that hold no vocabulary. Save the tokenizer again.") from None
+        problem = "has tokenizer files that hold no vocabulary."
+        raise source.error(problem, "Save the tokenizer again.", kind=BAD_FILE) from None
+
+
+def read_tokenizer_config(source: Source) -> dict[str, Any]:
+    if "tokenizer_config.json" not in source.files:
+        return {}
+    return source.read_json("tokenizer_config.json")
 
 
 def read_pieces(source: Source, name: str) -> list[str]:
@@ -52,15 +46,17 @@ def read_pieces(source: Source, name: str) -> list[str]:
     try:
         model = SentencePieceProcessor(model_proto=source.file(name).read_bytes())
     except RuntimeError:
-        raise source.error(f"has a {name} that is damaged or is a Git LFS pointer. Get it again.") from None
+        problem = f"has a {name} that is damaged or is a Git LFS pointer."
+        raise source.error(problem, "Get it again.", kind=BAD_FILE) from None
     return [model.id_to_piece(index) for index in range(model.get_piece_size())]
 
 
 def _stored_vocab(source: Source) -> dict[str, Any] | None:
     if "tokenizer.json" in source.files:
         table = source.read_json("tokenizer.json")
-        stored = table["model"]["vocab"]
-        vocab = stored if isinstance(stored, dict) else {entry[0]: index for index, entry in enumerate(stored)}
+        vocab = table["model"]["vocab"]
+        if not isinstance(vocab, dict):  # Unigram's is a list of tokens with their scores.
+            vocab = {entry[0]: index for index, entry in enumerate(vocab)}
         return vocab | {token["content"]: token["id"] for token in table.get("added_tokens") or ()}
     if "vocab.json" in source.files:
         return source.read_json("vocab.json")
@@ -71,18 +67,47 @@ def _stored_vocab(source: Source) -> dict[str, Any] | None:
     return None
 
 
+def _with_added_tokens(source: Source, vocab: dict[str, Any]) -> dict[str, Any]:
+    if "added_tokens.json" in source.files:
+        vocab = source.read_json("added_tokens.json") | vocab
+    config = read_tokenizer_config(source)
+    added = config.get("added_tokens_decoder") or {}
+    vocab = {token["content"]: int(index) for index, token in added.items()} | vocab
+    for role in ("bos", "eos", "unk", "pad"):
+        token = config.get(f"{role}_token")
+        if isinstance(token, dict):
+            token = token.get("content")
+        if token and token not in vocab:  # transformers gives it a new id.
+            vocab[token] = max(vocab.values(), default=-1) + 1
+    return vocab
+
+
+def _read_header(source: Source, name: str, own: OwnRepo) -> Shapes:
+    if not source.local and not source.offline:
+        return _on_hub(source, name, source.commit)
+    path = source.file(name)
+    if path in own.placeholders:
+        remote = own.placeholders[path]
+        return _on_hub(remote, name, remote.revision)
+    return _on_disk(source, path)
+
+
 def _on_disk(source: Source, path: Path) -> Shapes:
+    from huggingface_hub import errors, parse_local_safetensors_file_metadata
+
     with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        header = file.read(size) if size <= MAX_HEADER_BYTES else b""
+        header_size = int.from_bytes(file.read(8), "little")
+    if header_size > MAX_HEADER_BYTES:
+        raise _damaged(source, path.name)
     try:
-        tensors = {key: entry for key, entry in json.loads(header).items() if key != "__metadata__"}
-        end = max((entry["data_offsets"][1] for entry in tensors.values()), default=0)
-        if 8 + size + end == path.stat().st_size:
-            return {key: tuple(entry["shape"]) for key, entry in tensors.items()}
-    except (ValueError, KeyError, TypeError, AttributeError):
-        pass
-    raise source.error(DAMAGED.format(path.name))
+        tensors = parse_local_safetensors_file_metadata(path).tensors
+        # The parser reads the header alone, so it passes a file that is cut after it.
+        data_size = max((tensor.data_offsets[1] for tensor in tensors.values()), default=0)
+    except (errors.SafetensorsParsingError, AttributeError, TypeError, IndexError):  # Or JSON that is no header.
+        raise _damaged(source, path.name) from None
+    if path.stat().st_size != 8 + header_size + data_size:
+        raise _damaged(source, path.name)
+    return {key: tuple(tensor.shape) for key, tensor in tensors.items()}
 
 
 def _on_hub(source: Source, name: str, commit: str | None) -> Shapes:
@@ -95,10 +120,14 @@ def _on_hub(source: Source, name: str, commit: str | None) -> Shapes:
             source.location, path, repo_type=source.repo_type, revision=commit, token=source.token
         )
     except errors.SafetensorsParsingError:
-        raise source.error(DAMAGED.format(name)) from None
+        raise _damaged(source, name) from None
     except errors.GatedRepoError:
-        raise source.error("is gated. Accept its terms on the Hub, and set HF_TOKEN to your token.") from None
+        raise gated_error(source) from None
     except (OSError, httpx2.HTTPError) as error:
-        cause = (str(error) or type(error).__name__).splitlines()[0]
-        raise Unreachable(source, f"has a {name} whose header could not be read ({cause}). Retry.") from error
+        problem = f"has a {name} whose header could not be read ({first_line(error)})."
+        raise Unreachable(source, problem, "Retry.") from error
     return {key: tuple(tensor.shape) for key, tensor in header.tensors.items()}
+
+
+def _damaged(source: Source, name: str) -> SourceError:
+    return source.error(DAMAGED.format(name), "Get it again.", kind=BAD_FILE)

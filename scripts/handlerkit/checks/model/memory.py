@@ -18,16 +18,12 @@ def check_memory(manifest: Manifest, base: Shapes, attached: int, bits: str) -> 
     """`attached` counts the weights of adapters that stay unmerged, and `bits` is the quantisation in effect."""
     assert manifest.model
     dtype, limit = manifest.model.dtype, manifest.hardware.memory_gb
-    width = 4 if dtype == "float32" or (dtype == "auto" and manifest.hardware.accelerator == "cpu") else 2
-
-    def size(key: str, shape: tuple[int, ...]) -> float:
-        linear = len(shape) == 2 and LAYER.search(f".{key}") and not any(part in key for part in NOT_QUANTIZED)
-        return math.prod(shape) * (BYTES_PER_WEIGHT.get(bits, width) if linear else width)
-
-    needed = (sum(size(key, shape) for key, shape in base.items()) + attached * 4) / 1e9
-    form = f"{width * 8}-bit floats" if bits == "none" else bits
-    amount = f"{needed:,.1f} GB" if needed >= 1 else f"{math.ceil(needed * 1000)} MB"
-    estimate = f"The weights take about {amount} in {form}"
+    in_float32 = dtype == "float32" or (dtype == "auto" and manifest.hardware.accelerator == "cpu")
+    float_bytes = 4 if in_float32 else 2
+    base_bytes = sum(math.prod(shape) * _bytes_per_weight(key, shape, bits, float_bytes) for key, shape in base.items())
+    needed = (base_bytes + attached * 4) / 1e9
+    form = f"{float_bytes * 8}-bit floats" if bits == "none" else bits
+    estimate = f"The weights take about {_amount(needed)} in {form}"
     if limit is None:
         fix = "Set hardware.memory_gb."
         yield Finding("unchecked", "memory", "endpoint.toml", f"{estimate}, and the hardware's memory is unknown.", fix)
@@ -38,3 +34,16 @@ def check_memory(manifest: Manifest, base: Shapes, attached: int, bits: str) -> 
         yield Finding("warning", "memory", "endpoint.toml", problem, FIX)
     else:
         yield Finding("info", "memory", "endpoint.toml", f"{estimate}, of the hardware's {limit:g} GB.")
+
+
+def _bytes_per_weight(key: str, shape: tuple[int, ...], bits: str, float_bytes: int) -> float:
+    is_linear_layer = len(shape) == 2 and LAYER.search(f".{key}")
+    if bits in BYTES_PER_WEIGHT and is_linear_layer and not any(part in key for part in NOT_QUANTIZED):
+        return BYTES_PER_WEIGHT[bits]
+    return float_bytes
+
+
+def _amount(gigabytes: float) -> str:
+    if gigabytes >= 1:
+        return f"{gigabytes:,.1f} GB"
+    return f"{math.ceil(gigabytes * 1000)} MB"

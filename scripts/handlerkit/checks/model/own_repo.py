@@ -1,5 +1,6 @@
 """The folder that the endpoint would see: the bundle, over the files that its Hub repo holds already."""
 
+import itertools
 import logging
 import os
 import posixpath
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from ...common import env
 from ...common.source import SMALL_FILES, Source, SourceError, Unreachable
+from ...common.sources import variable_names
 from ...workspace import Handler
 from ...workspace.environment import handler_environ
 from ..subject import Subject
@@ -38,10 +40,11 @@ def hub_environ(subject: Subject) -> dict[str, str]:
 def find_repo(handler: Handler) -> str | None:
     """The manifest's repo, if it exists and the token can read it."""
     try:
-        repo = handler.manifest.repo if handler.manifest.model else None
+        manifest = handler.manifest
     except ValueError:
         return None  # The checks report it.
-    if not repo:
+    repo = manifest.repo
+    if not repo or manifest.model is None:
         return None
 
     import httpx2
@@ -54,7 +57,8 @@ def find_repo(handler: Handler) -> str | None:
         return None
     api = HfApi(token=token or False)
     try:
-        repo = repo if "/" in repo else f"{api.whoami()['name']}/{repo}"
+        if "/" not in repo:
+            repo = f"{api.whoami()['name']}/{repo}"
         return repo if api.repo_exists(repo) else None
     except (OSError, ValueError, httpx2.HTTPError):
         return None
@@ -94,11 +98,11 @@ def _folders_in_use(subject: Subject, environ: dict[str, str]) -> set[str]:
     """Whatever might name a folder of the repo. Its other folders may be many, such as a trainer's checkpoints."""
     model = subject.manifest.model
     assert model
-    variables = ["BASE_MODEL", "ADAPTER_BASE_MODEL", "TOKENIZER", *(each.env for each in model.adapters if each.env)]
-    sources = [".", model.base, model.tokenizer, *(each.source for each in model.adapters)]
-    sources += [env.read(name, environ) for name in variables]
-    subfolders = ["", *(each.subfolder for each in model.adapters)]
-    return {posixpath.normpath(posixpath.join(each, below)) for each in sources if each for below in subfolders}
+    named = [".", model.base, model.tokenizer, *(adapter.source for adapter in model.adapters)]
+    named += [env.read(name, environ) for name in variable_names(model)]
+    sources = [source for source in named if source]
+    subfolders = ["", *(adapter.subfolder for adapter in model.adapters)]
+    return {posixpath.normpath(posixpath.join(*parts)) for parts in itertools.product(sources, subfolders)}
 
 
 def _lay_under(own: OwnRepo, remote: Source, folders: set[str], shipped: Collection[str]) -> None:
@@ -109,10 +113,10 @@ def _lay_under(own: OwnRepo, remote: Source, folders: set[str], shipped: Collect
     try:
         names = list_repo_files(remote.location, revision=remote.revision, token=remote.token)
     except (OSError, httpx2.HTTPError) as error:
-        raise Unreachable(remote, f"could not be listed ({error}). Retry.") from error
+        raise Unreachable(remote, f"could not be listed ({error}).", "Retry.") from error
 
     wanted = [name for name in names if (posixpath.dirname(name) or ".") in folders and ".." not in name.split("/")]
-    small = [name for name in wanted if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
+    small = [name for name in wanted if _is_small(name)]
     downloads = remote.fetch(name for name in small if name not in shipped)
     for name in set(wanted) - set(shipped):
         path = own.folder / name
@@ -122,3 +126,7 @@ def _lay_under(own: OwnRepo, remote: Source, folders: set[str], shipped: Collect
         else:
             path.touch()
             own.placeholders[path] = replace(remote, subfolder=posixpath.dirname(name))
+
+
+def _is_small(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in SMALL_FILES)

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...common import env
-from ...common.manifest import FILENAME, Model
-from ...common.source import Source, SourceError, Unreachable
-from ...common.sources import Plan, plan_stack
+from ...common.baked import CHANGED_SINCE_BAKE
+from ...common.manifest import FILENAME, Adapter, Model
+from ...common.source import MISSING_FILE, Source, SourceError, Unreachable
+from ...common.sources import Plan, require_whole_model
+from ...workspace.shipped import NO_ANSWER
 from ..finding import Finding
 from ..subject import Subject
 from .own_repo import OwnRepo
+from .shipped_plan import ShippedPlanner
 
 TOKEN_VARIABLES = {"HF_TOKEN", "HF_READ_TOKEN"}
 
@@ -17,28 +20,31 @@ TOKEN_VARIABLES = {"HF_TOKEN", "HF_READ_TOKEN"}
 def make_plan(
     subject: Subject, model: Model, environ: dict[str, str], own: OwnRepo
 ) -> tuple[Plan | None, list[Finding]]:
-    """The plan, or as much of it as can be seen, and what stood in its way."""
+    """The plan, or as much of it as can be seen, and what stood in its way. `environ` has the settings' values."""
+    planner = ShippedPlanner(subject.bundle.handler, own.folder, environ)
+    quantization = env.read("QUANTIZATION", environ)
     try:
         if model.auto_class == "custom":
-            return None, [_custom_loader(model, environ, own)]
-        return plan_stack(model, own.folder, environ), []
+            return None, [_custom_loader(planner.base(model))]
+        return replace(planner.plan(model), quantization=quantization), []
     except ValueError as error:
-        message, about_own = str(error), own.caused(error)
-        if about_own and own.placeholders and "was baked into" in message:
+        kind_in_own_repo = getattr(error, "kind", None) if own.caused(error) else None
+        if kind_in_own_repo == CHANGED_SINCE_BAKE and own.placeholders:
             problem = "The repo's adapter was not compared with the one in the baked model, as that needs its bytes."
             return None, [Finding("unchecked", "stack", str(own.folder), problem)]
-        if not about_own or (subject.repo and not subject.offline) or ") has no " not in message:
+        repo_was_read = subject.repo and not subject.offline
+        if repo_was_read or kind_in_own_repo != MISSING_FILE:
             return None, [explain(subject, error)]
-    reason = "of --offline" if subject.offline else "it does not exist yet or cannot be read"
-    problem = f"The part of the stack in the handler's own repo was not checked, because {reason}."
-    fix = f"Upload it before you deploy. The folder alone gives: {message}"
-    findings = [Finding("unchecked", "stack", FILENAME, problem, fix)]
-    elsewhere = [each for each in model.adapters if each.source != "." or (each.env and env.read(each.env, environ))]
-    rest = replace(model, adapters=elsewhere, tokenizer=None if model.tokenizer == "." else model.tokenizer)
+        findings = [_own_repo_not_checked(subject, error)]
+
+    if model.auto_class == "custom":
+        return None, findings
     try:
-        return plan_stack(rest, own.folder, environ), findings
+        return replace(planner.plan(_without_own_repo(model, environ)), quantization=quantization), findings
     except ValueError as error:
-        return None, findings if own.caused(error) else [*findings, explain(subject, error)]
+        if not own.caused(error):
+            findings.append(explain(subject, error))
+        return None, findings
 
 
 def explain(subject: Subject, error: Exception) -> Finding:
@@ -46,7 +52,8 @@ def explain(subject: Subject, error: Exception) -> Finding:
     if subject.offline and isinstance(error, SourceError) and not error.source.local:
         problem = "The model stack is on the Hub and was not checked, because of --offline."
         return Finding("unchecked", "stack", FILENAME, problem, "Run the check with the network.")
-    return Finding.from_message("unchecked" if isinstance(error, Unreachable) else "error", "stack", FILENAME, error)
+    no_verdict = getattr(error, "kind", None) in (Unreachable.kind, NO_ANSWER)
+    return Finding.of("unchecked" if no_verdict else "error", "stack", FILENAME, error)
 
 
 def check_access(subject: Subject, plan: Plan, own: OwnRepo) -> Iterator[Finding]:
@@ -56,15 +63,32 @@ def check_access(subject: Subject, plan: Plan, own: OwnRepo) -> Iterator[Finding
     deploy = subject.manifest.deploy
     has_token = TOKEN_VARIABLES & {*deploy.secrets, *deploy.variables}
     sources = [plan.base, plan.tokenizer, *(adapter.source for adapter in plan.adapters)]
-    for source in {each.location: each for each in sources}.values():
-        if source.local and not own.holds(source):
-            problem = "This folder is on this machine, and not in the handler's repo."
-            yield Finding(
-                "warning", "access", source.location, problem, f"On the endpoint, set {source.fix} to a repo."
-            )
-        elif not (source.local or source.offline or has_token) and _needs_token(source):
+    one_for_each_repo = {source.location: source for source in sources}
+    for place, source in one_for_each_repo.items():
+        if source.local:
+            if not own.holds(source):
+                problem = "This folder is on this machine, and not in the handler's repo."
+                yield Finding("warning", "access", place, problem, f"On the endpoint, set {source.fix} to a repo.")
+        elif not has_token and not source.offline and _needs_token(source):
             problem = "The repo is gated or private, and deploy.secrets gives the endpoint no token."
-            yield Finding("warning", "access", source.location, problem, "Add HF_TOKEN to deploy.secrets.")
+            yield Finding("warning", "access", place, problem, "Add HF_READ_TOKEN to deploy.secrets.")
+
+
+def _own_repo_not_checked(subject: Subject, error: ValueError) -> Finding:
+    reason = "of --offline" if subject.offline else "it does not exist yet or cannot be read"
+    problem = f"The part of the stack in the handler's own repo was not checked, because {reason}."
+    fix = f"Upload it before you deploy. The folder alone gives: {error}"
+    return Finding("unchecked", "stack", FILENAME, problem, fix)
+
+
+def _without_own_repo(model: Model, environ: dict[str, str]) -> Model:
+    def lies_elsewhere(adapter: Adapter) -> bool:
+        return adapter.source != "." or bool(adapter.env and env.read(adapter.env, environ))
+
+    model = replace(model, adapters=list(filter(lies_elsewhere, model.adapters)))
+    if model.tokenizer == ".":
+        return replace(model, tokenizer=None)
+    return model
 
 
 def _needs_token(source: Source) -> bool:
@@ -78,11 +102,7 @@ def _needs_token(source: Source) -> bool:
     return bool(getattr(info, "gated", False) or info.private)
 
 
-def _custom_loader(model: Model, environ: dict[str, str], own: OwnRepo) -> Finding:
-    in_repo = any(own.folder.glob("model*.safetensors"))
-    named = env.read("BASE_MODEL", environ) or (None if in_repo else model.base) or "."
-    base = Source.parse(named, own.folder, environ, role="The base model", fix="BASE_MODEL", repo_type=model.repo_type)
-    if not base.weight_files:
-        raise base.error("has no model.safetensors or shards of it. Set BASE_MODEL to a whole model.")
+def _custom_loader(base: Source) -> Finding:
+    require_whole_model(base)
     problem = "The weights are there, but the handler has its own loader, so their fit and memory are unknown."
     return Finding("unchecked", "stack", str(base), problem, "Load it once with `handlerkit run`.")

@@ -3,136 +3,195 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from ...common import env, keys, vocab
+from ...common import keys, quantization, vocab
+from ...common.errors import Fault
 from ...common.manifest import FILENAME, Model
-from ...common.source import Source
+from ...common.source import MISSING_FILE, Source
 from ...common.sources import ADAPTER_CONFIG, Plan, PlannedAdapter
 from ...errors import Failure
+from ...workspace import shipped
 from ..finding import Finding
 from ..subject import Subject
 from .architecture import model_problems, tokenizer_problems
 from .fit import Skeleton
-from .headers import Shapes, read_pieces, read_shapes, read_vocab
+from .headers import read_pieces, read_shapes, read_vocab
 from .memory import check_memory
 from .own_repo import OwnRepo, hub_environ, own_repo, quiet_hub
 from .plan import check_access, explain, make_plan
 
 SAFETENSORS = "Save it as safetensors, or load it once with `handlerkit run`."
-MISMATCH = "Set BASE_MODEL to the model that it was trained on. If only the names differ, add model.renames."
+MISMATCH = keys.MISMATCH_FIX
+# The classes that have no head over the vocabulary.
+HEADLESS = re.compile(r"((?<!Head)Model|Classification|QuestionAnswering)$")
 
 
 def check_stack(subject: Subject) -> Iterator[Finding]:
-    if not (model := subject.manifest.model):
+    """Also that the shipped `common/` can read the manifest, which a handler without a stack needs as much."""
+    refusal = _manifest_refusal(subject)
+    if refusal:
+        yield refusal
+        return
+    model = subject.manifest.model
+    if model is None:
         return
     try:
-        environ = hub_environ(subject)
+        environ, findings = _with_settings(subject, hub_environ(subject))
+        yield from findings
         with quiet_hub(), own_repo(subject, environ) as own:
             for finding in _findings(subject, model, environ, own):
-                texts = (finding.place, finding.problem, finding.fix)
-                place, problem, fix = (text.replace(str(own.folder), subject.repo or ".") for text in texts)
-                yield replace(finding, place=place, problem=problem, fix=fix)
+                yield _with_repo_name(finding, own, subject.repo or ".")
     except (ValueError, Failure) as error:
         yield explain(subject, error)
 
 
+def _manifest_refusal(subject: Subject) -> Finding | None:
+    handler = subject.bundle.handler
+    if "common/manifest.py" not in subject.bundle.files:
+        return None
+    try:
+        _ = handler.manifest
+    except ValueError:
+        return None  # The tool refuses it too, and has said why.
+    try:
+        shipped.require_readable_manifest(handler)
+    except Fault as error:
+        return Finding.of("unchecked" if error.kind == shipped.NO_ANSWER else "error", "manifest", FILENAME, error)
+    return None
+
+
+def _with_settings(subject: Subject, environ: dict[str, str]) -> tuple[dict[str, str], list[Finding]]:
+    """The variables as the handler's settings leave them. QUANTIZATION counts only as one of those."""
+    ignored = {"QUANTIZATION": ""}
+    try:
+        return environ | ignored | shipped.stack_variables(subject.bundle, environ), []
+    except Fault as error:  # It may be this machine's alone: the endpoint has other packages, and its secrets.
+        problem = f"The stack was planned from the variables alone, since the settings were not read. {error.problem}"
+        return environ | ignored, [Finding("unchecked", "settings", "handler.py", problem, error.fix)]
+
+
+def _with_repo_name(finding: Finding, own: OwnRepo, name: str) -> Finding:
+    """The temporary folder that stands for the handler's repo means nothing to the reader."""
+    place, problem, fix = (
+        text.replace(str(own.folder), name) for text in (finding.place, finding.problem, finding.fix)
+    )
+    return replace(finding, place=place, problem=problem, fix=fix)
+
+
 def _findings(subject: Subject, model: Model, environ: dict[str, str], own: OwnRepo) -> Iterator[Finding]:
-    plan, findings = make_plan(subject, model, environ, own)
-    yield from findings
+    plan, obstacles = make_plan(subject, model, environ, own)
+    yield from obstacles
     if plan is None:
         return
-    stack = _Stack(subject, model, plan, own, env.read("QUANTIZATION", environ) or model.quantization)
-    steps = [check_access(subject, plan, own), stack.check_base(), *map(stack.check_adapter, stack.merged_first())]
-    for step in [*steps, stack.check_tokenizer(judged=not findings), stack.check_size()]:
+    stack = _Stack(subject, model, plan, own, whole_plan=not obstacles)
+    merged_first = sorted(plan.adapters, key=lambda adapter: adapter.merge is False)
+    steps = [  # Generators, so each runs in its turn, and an error ends only its own.
+        check_access(subject, plan, own),
+        stack.check_architecture(),
+        stack.check_base(),
+        *map(stack.check_adapter, merged_first),
+        stack.check_grown_rows(),
+        stack.check_tokenizer(),
+        stack.check_size(),
+    ]
+    for step in steps:
         try:
             yield from step
         except ValueError as error:
             yield explain(subject, error)
 
 
-@dataclass
 class _Stack:
-    subject: Subject
-    model: Model
-    plan: Plan
-    own: OwnRepo
-    quantization: str
-    skeleton: Skeleton | None = None  # The base with the adapters so far. None if its headers were not read.
-    certain: bool = True  # No file so far was passed over or refused, so the skeleton's rows are the model's.
-    new_embedding: bool = False
-    attached_weights: int = 0
+    def __init__(self, subject: Subject, model: Model, plan: Plan, own: OwnRepo, *, whole_plan: bool) -> None:
+        self.subject, self.model, self.plan, self.own = subject, model, plan, own
+        self.whole_plan = whole_plan  # False if the parts in the handler's own repo are left out.
+        self.bits = quantization.requested_bits(model, plan, on_gpu=subject.manifest.hardware.accelerator == "gpu")
+        self.skeleton: Skeleton | None = None  # The base with the adapters so far. None if its headers were not read.
+        self.base_rows: list[int] = []
+        self.certain = True  # No file so far was passed over or refused, so the skeleton's rows are the model's.
+        self.new_embedding = False
+        self.attached_weights = 0
 
-    @property
-    def bits(self) -> str:
-        on_gpu = self.subject.manifest.hardware.accelerator == "gpu"
-        return {"auto": "4bit" if on_gpu else "none"}.get(self.quantization, self.quantization)
-
-    def merged_first(self) -> list[PlannedAdapter]:
-        return sorted(self.plan.adapters, key=lambda adapter: adapter.merge is False)
+    def check_architecture(self) -> Iterator[Finding]:
+        yield from model_problems(self.subject, self.plan.base, str(self.plan.base), remote_code=False)
+        quantization.adapters_to_merge(self.model, self.plan, self.bits)  # Raises if the base rules a merge out.
 
     def check_base(self) -> Iterator[Finding]:
         base, place = self.plan.base, str(self.plan.base)
-        yield from model_problems(self.subject, base, place, remote_code=False)
-        config, files = base.read_json("config.json"), base.weight_files
-        merged = [adapter.name for adapter in self.plan.adapters if adapter.merge]
-        if merged and (config.get("quantization_config") or self.bits != "none") and not self.model.merge_quantized:
-            problem = f"Merging the adapter {merged[0]!r} into a quantised base changes the output."
-            yield Finding("error", "stack", FILENAME, problem, "Set merge = false on it, or bake the stack first.")
+        files = base.weight_files
         if not files[0].endswith(".safetensors"):
             yield Finding("unchecked", "weights", place, f"{files[0]} has no header that can be read.", SAFETENSORS)
             return
-        if (shards := re.search(r"-of-(\d+)", files[0])) and len(files) < int(shards[1]):
-            raise base.error(f"has {len(files)} of its {int(shards[1])} shards. Add the rest.")
-        self.skeleton = skeleton = Skeleton(read_shapes(base, files, self.own), config)
-        size = skeleton.text_config.get("vocab_size")
-        if skeleton.rows and isinstance(size, int) and size not in skeleton.rows:
-            yield Finding.from_message("error", "weights", place, *vocab.row_problems({}, skeleton.rows[0], size))
-        if layers := skeleton.missing_layers():
+        _require_all_shards(base)
+        self.skeleton = Skeleton(read_shapes(base, files, self.own), base.read_json("config.json"))
+        self.base_rows = self.skeleton.rows
+
+        size = self.skeleton.text_config.get("vocab_size")
+        if self.base_rows and isinstance(size, int) and size not in self.base_rows:
+            for fault in vocab.row_faults({}, self.base_rows[0], size):
+                yield Finding.of("error", "weights", place, fault)
+        layers = self.skeleton.missing_layers()
+        if layers:
             problem = f"The weights lack {len(layers)} of the layers in config.json, the first being {layers[0]}."
             yield Finding("error", "weights", place, problem, "Use the config that was saved with these weights.")
 
     def check_adapter(self, adapter: PlannedAdapter) -> Iterator[Finding]:
         source, place = adapter.source, str(adapter.source)
-        certain, self.certain = self.certain, False
+        was_certain = self.certain
+        self.certain = False  # Until this adapter has been applied.
         config = source.read_json(ADAPTER_CONFIG)
-        if option := keys.unsupported(config):
-            raise source.error(f"uses {option}, which a stack cannot apply. Merge it with PEFT first.")
+        keys.require_supported(source, config)
+
         readable = [name for name in adapter.weight_files if name.endswith(".safetensors")]
-        for name in sorted(set(adapter.weight_files) - set(readable)):
+        unreadable = sorted(set(adapter.weight_files) - set(readable))
+        for name in unreadable:
             yield Finding("unchecked", "adapter", place, f"{name} has no header that can be read.", SAFETENSORS)
-        shapes: Shapes = read_shapes(source, readable, self.own)
+        shapes = read_shapes(source, readable, self.own)
         if self.skeleton is None or not shapes:
             return
-        whole, rows = len(readable) == len(adapter.weight_files), self.skeleton.rows
-        if problems := self.skeleton.apply(shapes, config, self.model.renames, whole):
-            problem = f"The adapter {adapter.name!r} does not fit the base: it has {'; '.join(problems)}."
-            yield Finding("error" if certain else "warning", "adapter", place, problem, MISMATCH)
-            return
-        if self.skeleton.rows != rows and len(set(self.skeleton.rows)) > 1 and whole:
-            embedding, head = self.skeleton.rows
-            problem = f"The adapter {adapter.name!r} leaves the embedding with {embedding} rows, the head with {head}."
-            yield Finding("error", "adapter", place, problem, "Save it with both in modules_to_save.")
-        self.certain = certain and whole
-        self.new_embedding |= self.skeleton.replaces_embedding(shapes, self.model.renames)
-        self.attached_weights += sum(map(math.prod, shapes.values())) if adapter.merge is False else 0
 
-    def check_tokenizer(self, judged: bool) -> Iterator[Finding]:
+        problems = self.skeleton.apply(shapes, config, self.model.renames, whole=not unreadable)
+        if problems:
+            problem = f"The adapter {adapter.name!r} does not fit the base: it has {'; '.join(problems)}."
+            yield Finding("error" if was_certain else "warning", "adapter", place, problem, MISMATCH)
+            return
+        self.certain = was_certain and not unreadable
+        if self.skeleton.replaces_embedding(shapes, self.model.renames):
+            self.new_embedding = True
+        if adapter.merge is False:
+            self.attached_weights += sum(math.prod(shape) for shape in shapes.values())
+
+    def check_grown_rows(self) -> Iterator[Finding]:
+        if self.skeleton is None or not self.base_rows or not self.certain or HEADLESS.search(self.model.auto_class):
+            return
+        try:
+            keys.require_trained_rows(self.base_rows, self.skeleton.rows)
+        except Fault as error:  # An adapter that was left out might grow the other end.
+            yield Finding.of("error" if self.whole_plan else "warning", "adapter", FILENAME, error)
+
+    def check_tokenizer(self) -> Iterator[Finding]:
         source, place = self.plan.tokenizer, str(self.plan.tokenizer)
         yield from tokenizer_problems(self.subject, source, place)
-        tokens, rows = read_vocab(source), self.skeleton.rows if self.skeleton else []
-        problems = vocab.row_problems(tokens, rows[0]) if tokens and rows else []
-        if not tokens or not rows or (problems and not (self.certain and judged)):
-            unread = "the tokenizer's files" if not tokens else "the embedding's rows"
-            problem = f"The token ids were not compared with the model, since {unread} could not be read."
-            yield Finding("unchecked", "tokenizer", place, problem, "Load it once with `handlerkit run`.")
+        tokens = read_vocab(source)
+        if not tokens:
+            yield _ids_not_compared(place, "the tokenizer's files")
+            return
+        if self.skeleton is None or not self.skeleton.rows:
+            yield _ids_not_compared(place, "the embedding's rows")
+            return
+        rows_are_final = self.certain and self.whole_plan
+        faults = vocab.row_faults(tokens, self.skeleton.rows[0])
+        if faults and not rows_are_final:
+            yield _ids_not_compared(place, "the embedding's rows")
             return
         is_t5 = self.plan.base.read_json("config.json").get("model_type") in ("t5", "mt5")
         if is_t5 and {"spiece.model", "tokenizer.json"} <= source.files:
-            problems += vocab.sentencepiece_problems(read_pieces(source, "spiece.model"), tokens)
-        if self.certain and judged and not self.new_embedding:
-            problems += _renumbered(tokens, source, self.plan.base)
-        yield from (Finding.from_message("error", "tokenizer", place, problem) for problem in problems)
+            faults += vocab.sentencepiece_faults(read_pieces(source, "spiece.model"), tokens)
+        if rows_are_final and not self.new_embedding:
+            faults += _renumbering_faults(tokens, source, self.plan.base)
+        for fault in faults:
+            yield Finding.of("error", "tokenizer", place, fault)
 
     def check_size(self) -> Iterator[Finding]:
         if self.skeleton is None or self.skeleton.packed:
@@ -140,18 +199,33 @@ class _Stack:
             yield Finding("unchecked", "memory", FILENAME, f"Memory was not estimated, since the base {reason}.")
             return
         shapes = dict(self.skeleton.shapes)
-        if self.skeleton.tied:
-            shapes.pop(self.skeleton.head or "", None)
+        if self.skeleton.tied and self.skeleton.head:
+            del shapes[self.skeleton.head]
         yield from check_memory(self.subject.manifest, shapes, self.attached_weights, self.bits)
 
 
-def _renumbered(tokens: dict[str, int], source: Source, base: Source) -> list[str]:
+def _require_all_shards(base: Source) -> None:
+    files = base.weight_files
+    total = re.search(r"-of-(\d+)", files[0])
+    if total and len(files) < int(total[1]):
+        raise base.error(f"has {len(files)} of its {int(total[1])} shards.", "Add the rest.", kind=MISSING_FILE)
+
+
+def _ids_not_compared(place: str, unread: str) -> Finding:
+    problem = f"The token ids were not compared with the model, since {unread} could not be read."
+    return Finding("unchecked", "tokenizer", place, problem, "Load it once with `handlerkit run`.")
+
+
+def _renumbering_faults(tokens: dict[str, int], source: Source, base: Source) -> list[Fault]:
     """With the base's embedding, a token must keep the id that the base's own tokenizer gives it."""
-    original = read_vocab(base) if str(source) != str(base) and base.has_tokenizer else None
-    moved = [token for token, index in (original or {}).items() if tokens.get(token, index) != index]
-    if not original or not moved:
+    if str(source) == str(base) or not base.has_tokenizer:
         return []
-    return [
+    original = read_vocab(base) or {}
+    moved = [token for token, index in original.items() if token in tokens and tokens[token] != index]
+    if not moved:
+        return []
+    problem = (
         f"{len(moved):,} token(s) have another id than in the base's tokenizer: {moved[0]!r} is {tokens[moved[0]]}, "
-        f"not {original[moved[0]]}. Use the tokenizer that the weights were trained with."
-    ]
+        f"not {original[moved[0]]}."
+    )
+    return [Fault(problem, "Use the tokenizer that the weights were trained with.", kind="renumbered-tokens")]

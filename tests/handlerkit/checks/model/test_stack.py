@@ -69,6 +69,7 @@ def saved(tmp_path_factory):
     save_lora(root / "longer-ends", llama(vocab_size=48), ends)
     save_lora(root / "grown", llama(vocab_size=48), modules_to_save=ends)
     save_lora(root / "half-grown", llama(vocab_size=48), modules_to_save=ends[:1])
+    save_lora(root / "other-half", llama(vocab_size=48), modules_to_save=ends[1:])
     save_lora(root / "prefixed", llama())
     tensors = load_file(root / "prefixed" / WEIGHTS)
     save_file({k.replace(".model.layers", ".llm.layers"): v for k, v in tensors.items()}, root / "prefixed" / WEIGHTS)
@@ -120,7 +121,7 @@ def said(handler, severity="error", **options):
         ("tied", "grown", "tokens44", None),
         ("base", "grown", "tokens49", "ids up to 48, but the model has 48 embedding rows"),
         ("base", "lora", "tokens44", "12 token(s) have none"),
-        ("base", "half-grown", "tokens44", "48 rows, the head with 32"),
+        ("base", "half-grown", "tokens44", "48 embedding rows and 32 rows in its head"),
         ("base", "longer-ends", "base", "wrong shape"),
         ("base", "wider", "base", "is [2, 32] but the model's is [2, 16]"),
         ("base", "deeper", "base", "does not use (model.layers.2."),
@@ -139,6 +140,31 @@ def test_agrees_with_start_up(stack, base, adapter, tokenizer, error):
     else:
         assert [each.severity for each in check_handler(handler, offline=True)] == ["info"]
         load_stack(manifest.model, handler.folder)
+
+
+def test_rows_are_judged_after_the_last_adapter(stack):
+    second = ADAPTER.format("other-half").replace("tune", "second")
+    handler = stack(f'base = "base"\n{ADAPTER.format("half-grown")}{second}', "base", "half-grown", "other-half")
+    assert load_stack(handler.manifest.model, handler.folder).model.lm_head.out_features == 48
+    assert [each.severity for each in check_handler(handler, offline=True)] == ["info"]
+
+
+def test_a_tied_head_grows_with_the_saved_original_of_its_embedding(stack):
+    handler = stack(f'base = "tied"\n{ADAPTER.format("half-grown")}', "tied", "half-grown")
+    tensors = load_file(path := handler.folder / "half-grown" / WEIGHTS)
+    key = "base_model.model.model.embed_tokens.{}weight"
+    save_file(tensors | {key.format("original_module."): tensors[key.format("")].clone()}, path)
+    assert load_stack(handler.manifest.model, handler.folder).model.lm_head.out_features == 48
+    assert [each.severity for each in check_handler(handler, offline=True)] == ["info"]
+
+
+def test_a_model_without_a_head_grows_at_one_end(stack):
+    handler = stack(f'base = "bare"\nauto_class = "AutoModel"\n{ADAPTER.format("tune")}')
+    llama().model.save_pretrained(handler.folder / "bare")
+    save_tokenizer(handler.folder / "bare", words(30))
+    save_lora(handler.folder / "tune", llama(vocab_size=48).model, modules_to_save=["embed_tokens"])
+    assert load_stack(handler.manifest.model, handler.folder).model.embed_tokens.num_embeddings == 48
+    assert [each.severity for each in check_handler(handler, offline=True)] == ["info"]
 
 
 def test_renames_are_applied(stack):
@@ -247,10 +273,10 @@ def test_a_gated_base(stack, saved, hub):
     repo = hub.seed("meta/base", saved / "base", gated=True)
     handler = stack('base = "meta/base"')
     assert "is gated" in said(handler)
-    assert "HF_TOKEN" in said(handler)
+    assert "Set HF_READ_TOKEN" in said(handler)
     repo.granted.add("tester")
     assert said(handler) == ""
-    assert "deploy.secrets" in said(handler, "warning")
+    assert "HF_READ_TOKEN to deploy.secrets" in said(handler, "warning")
     assert said(stack('base = "meta/base"', rest='[deploy]\nsecrets = ["HF_TOKEN"]'), "warning") == ""
 
 

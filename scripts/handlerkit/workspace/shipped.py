@@ -1,0 +1,75 @@
+"""What a handler's own `common/` makes of it. That copy may be edited, or older than the tool, so it is asked."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..common.errors import Fault
+from ..common.manifest import FILENAME
+from .bundle import Bundle
+from .handlers import PACKAGED_COMMON, Handler
+
+JOB = Path(__file__).with_name("shipped_job.py")
+IMPORT_SECONDS = 60
+NO_ANSWER = "no-answer"  # The kind of error that says nothing about the endpoint, only about this machine.
+
+
+def has_own(handler: Handler, module: str) -> bool:
+    """Whether the handler gets this module of `common/` from a copy, and not from the tool."""
+    return handler.common.resolve() != PACKAGED_COMMON and (handler.common / f"{module}.py").is_file()
+
+
+def require_readable_manifest(handler: Handler) -> None:
+    """For a manifest that the tool accepts. An older `common/` refuses the keys that came after it."""
+    if handler.plain or not has_own(handler, "manifest"):
+        return
+    refusal = ask(handler, "manifest", timeout=IMPORT_SECONDS).get("error")
+    if not refusal:
+        return
+    cause = refusal["problem"].replace(str(handler.folder / FILENAME), FILENAME)
+    fix = "Run `handlerkit refresh`, which updates common/ and keeps your edits."
+    if handler.common.parent == handler.folder:
+        fix = "`handlerkit refresh` updates only a workspace's common/. Delete this folder's, to be given a newer one."
+    raise Fault(f"The handler's common/ cannot read its manifest: {cause}", fix, kind="old-common")
+
+
+def stack_variables(bundle: Bundle, environ: Mapping[str, str]) -> dict[str, str]:
+    """What the handler's settings make of the variables that select its stack. They go on top of `environ`."""
+    if "common/endpoint.py" not in bundle.files:
+        return {}  # A hand-written handler has no settings, and may load its model on import.
+    with bundle.staged() as folder:
+        answer = ask(bundle.handler, "settings", timeout=IMPORT_SECONDS, folder=str(folder), environ=dict(environ))
+    if "error" in answer:
+        raise Fault(answer["error"]["problem"], answer["error"]["fix"], kind="settings")
+    variables: dict[str, str] = answer["variables"]
+    return variables
+
+
+def ask(handler: Handler, question: str, *, timeout: float | None = None, **details: Any) -> dict[str, Any]:
+    """Call a function of `shipped_job.py` in a child process. A ValueError there comes back under "error"."""
+    job = {"question": question, "common": str(handler.common), "folder": str(handler.folder), **details}
+    with tempfile.TemporaryDirectory(prefix="handlerkit-") as scratch:
+        reply = Path(scratch, "reply.json")
+        command = [sys.executable, "-P", "-B", str(JOB), str(reply)]
+        try:  # The job goes through a pipe, since the variables hold tokens.
+            done = subprocess.run(command, input=json.dumps(job).encode(), capture_output=True, timeout=timeout)
+        except subprocess.TimeoutExpired:
+            raise _no_answer(f"it took over {timeout} s") from None
+        if not reply.is_file():
+            raise _no_answer(f"its process ended with exit code {done.returncode}")
+        answer: dict[str, Any] = json.loads(reply.read_bytes())
+    if "unavailable" in answer:
+        raise _no_answer(answer["unavailable"])
+    if "crash" in answer:
+        problem = f"The handler's code, or its common/, fails with {answer['crash']}."
+        raise Fault(problem, "`handlerkit run` shows the traceback.", kind="crash")
+    return answer
+
+
+def _no_answer(cause: str) -> Fault:
+    problem = f"The handler's code, or its common/, could not be run here: {cause}."
+    return Fault(problem, "Load it once with `handlerkit run`.", kind=NO_ANSWER)
