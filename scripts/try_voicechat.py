@@ -44,24 +44,27 @@ def main() -> int:
     except (Failure, ValueError, OSError, soundfile.SoundFileError) as error:
         output.note(f"error: {error}")
         return 1
-    passed = called_and_answered(replies)
-    output.note(f"{'Passed' if passed else 'Failed'}: expected {EXPECTED}, then an answer. Listen to {args.out}.")
-    return 0 if passed else 1
+    expectation = f"expected {EXPECTED}, then an answer. Listen to {args.out}."
+    if not called_and_answered(replies):
+        output.note(f"Failed: {expectation}")
+        return 1
+    output.note(f"Passed: {expectation}")
+    return 0
 
 
 def sample_recording(handler: Handler) -> Path:
     assert handler.manifest.model and handler.manifest.model.base
     location = env.read("BASE_MODEL") or handler.manifest.model.base
-    return Source.parse(location, handler.folder, os.environ, role="The checkpoint", fix="BASE_MODEL").file(
-        "tool_call.wav"
-    )
+    checkpoint = Source.parse(location, handler.folder, os.environ, role="The checkpoint", fix="BASE_MODEL")
+    return checkpoint.file("tool_call.wav")
 
 
 def callers_channel(path: Path) -> str:
     """A sample recording may have the agent on a second channel, which the handler would mix into the first."""
     with path.open("rb") as file:
         samples, rate = soundfile.read(file, always_2d=True)
-    soundfile.write(mono := io.BytesIO(), samples[:, 0], rate, format="WAV")
+    mono = io.BytesIO()
+    soundfile.write(mono, samples[:, 0], rate, format="WAV")
     return base64.b64encode(mono.getvalue()).decode()
 
 
@@ -69,7 +72,8 @@ def converse(endpoint: Any, inputs: dict[str, Any]) -> list[dict[str, Any]]:
     replies = []
     for _ in range(MAX_ROUNDS):
         started = time.monotonic()
-        replies.append(reply := endpoint({"inputs": inputs}))
+        reply = endpoint({"inputs": inputs})
+        replies.append(reply)
         shown = {key: reply[key] for key in ("generated_text", "tool_calls", "finish_reason", "usage", "warnings")}
         output.json_result(shown | {"seconds": round(time.monotonic() - started, 1)}, one_line=True)
         if not reply["continuation"]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from common.errors import Fault
 from voice.call_parser import BadCall, parse_calls
 
 PARSE_ERROR = "nemotron_function_call_parse_error"
@@ -31,7 +32,7 @@ class SpecialIds:
     def __post_init__(self) -> None:
         ids = astuple(self)
         if not all(isinstance(each, int) for each in ids) or len(set(ids)) < len(ids):
-            raise ValueError(f"The special ids must be five different integers, but are {self}.")
+            raise Fault(f"The special ids are {self}.", "Give five different integers.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,15 +83,20 @@ class Projector:
     def close(self, request_id: str) -> list[Event]:
         """Mark the request terminal and forget it."""
         stream = self._streams.pop(request_id, None)
-        return list(stream.finish()) if stream else []
+        if stream is None:
+            return []
+        return list(stream.finish())
 
     def close_conversation(self, conversation: str) -> list[Event]:
         members = [name for name, stream in self._streams.items() if stream.conversation == conversation]
-        return [event for name in members for event in self.close(name)]
+        events = []
+        for name in members:
+            events += self.close(name)
+        return events
 
     def _stream(self, request_id: str) -> "_Stream":
         if request_id not in self._streams:
-            raise ValueError(f"The request {request_id!r} is not open. Call begin() first.")
+            raise Fault(f"The request {request_id!r} is not open.", "Call begin() first.")
         return self._streams[request_id]
 
 
@@ -117,35 +123,34 @@ class _Stream:
             if token == self.ids.bos:
                 self.in_turn = True
             elif token == self.ids.eos:
-                if self.in_turn:
-                    self.in_turn = False
-                    self.pending_ends.append(self.text_frame)
-                    yield from self._words(b"", final=True)
-                    if self.samples >= self._end_of(self.text_frame):
-                        yield self._speech(self.pending_ends.popleft(), end_of_turn=True)
-            elif token != self.ids.pad and (piece := self.token_bytes(token)):
-                self.in_turn = True  # Words without a bos are spoken all the same.
-                yield from self._words(piece)
-            elif token == self.ids.pad and not self.in_turn:
-                listening = {"is_listen": True, "model_listen": True, "listen_source": "model_listen"}
-                yield self._event("llm", self.text_frame, **listening, end_of_turn=False)
+                yield from self._end_turn()
+            elif token == self.ids.pad:
+                yield from self._listen()
+            else:
+                yield from self._word(token)
 
     def function(self, tokens: Iterable[int]) -> Iterator[Event]:
         for token in map(int, tokens):
             self.function_frame += 1
-            if token in (self.ids.start_of_call, self.ids.end_of_call):
+            if token == self.ids.start_of_call:
                 yield from self._calls()
-                self.call = bytearray() if token == self.ids.start_of_call else None
+                self.call = bytearray()
+            elif token == self.ids.end_of_call:
+                yield from self._calls()
             elif self.call is not None and token != self.ids.pad:
                 self.call += self.token_bytes(token)
 
     def audio(self, samples: Samples) -> Iterator[Event]:
         """A chunk is cut where a turn ends, so that each end comes with its own audio and none of the next turn's."""
         while samples.size:
-            to_end = self._end_of(self.pending_ends[0]) - self.samples if self.pending_ends else None
+            to_end = None
+            if self.pending_ends:
+                to_end = self._end_of(self.pending_ends[0]) - self.samples
             piece = samples[:to_end]
-            samples, self.samples = samples[piece.size :], self.samples + piece.size
-            if end_of_turn := piece.size == to_end:
+            samples = samples[piece.size :]
+            self.samples += piece.size
+            end_of_turn = piece.size == to_end
+            if end_of_turn:
                 self.pending_ends.popleft()
             frame = (self.samples - 1) // self.projector.frame_samples
             if "audio" in self.options.modalities:
@@ -163,14 +168,37 @@ class _Stream:
     def _end_of(self, frame: int) -> int:
         return (frame + 1) * self.projector.frame_samples
 
+    def _end_turn(self) -> Iterator[Event]:
+        if not self.in_turn:
+            return
+        self.in_turn = False
+        self.pending_ends.append(self.text_frame)
+        yield from self._words(b"", final=True)
+        if self.samples >= self._end_of(self.text_frame):
+            yield self._speech(self.pending_ends.popleft(), end_of_turn=True)
+
+    def _listen(self) -> Iterator[Event]:
+        if not self.in_turn:
+            listening = {"is_listen": True, "model_listen": True, "listen_source": "model_listen"}
+            yield self._event("llm", self.text_frame, **listening, end_of_turn=False)
+
+    def _word(self, token: int) -> Iterator[Event]:
+        piece = self.token_bytes(token)
+        if piece:
+            self.in_turn = True  # Words without a bos are spoken all the same.
+            yield from self._words(piece)
+
     def _words(self, piece: bytes, *, final: bool = False) -> Iterator[Event]:
-        if (text := self.characters.decode(piece, final)) and "text" in self.options.modalities:
+        text = self.characters.decode(piece, final)
+        if text and "text" in self.options.modalities:
             yield self._event("llm", self.text_frame, text=text, is_listen=False, end_of_turn=False)
 
     def _calls(self) -> Iterator[Event]:
         if self.call is None:
             return
-        text, frame, self.call = self.call.decode(errors="replace"), self.function_frame, None
+        text = self.call.decode(errors="replace")
+        self.call = None
+        frame = self.function_frame
         for index, call in enumerate(parse_calls(text, self.options.tool_names)):
             if isinstance(call, BadCall):
                 yield self._event("function", frame, error_code=PARSE_ERROR, error=call.error)

@@ -158,7 +158,8 @@ def _stt_weights(llm: Path, tokenizer: Any) -> dict[str, torch.Tensor]:
     text_head, function_head = torch.randn(2, tokenizer.get_vocab_size(), WIDTH)
     for token, index in tokenizer.get_vocab().items():
         is_word = token.startswith("Ġ") and token[1:].isalpha() and len(token) > 3
-        text_head[index] *= is_word or index in (EOS, PAD)
+        if not is_word and index not in (EOS, PAD):
+            text_head[index] *= 0
     text_head[[EOS, PAD]] *= 3
     function_head[[START_OF_CALL, END_OF_CALL]] = 0
     heads = {"stt_model.lm_head.weight": text_head.clone(), "stt_model.function_head.weight": function_head.clone()}

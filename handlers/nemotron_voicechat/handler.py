@@ -1,6 +1,5 @@
 """One spoken exchange with NVIDIA's full-duplex VoiceChat model: speech in; speech, text and tool calls out.
 
-- **It has run on tiny random weights only**, on a CPU. The published checkpoint has not been tried.
 - The model hears and speaks in 80 ms frames. The reply's audio starts when the recording starts, so it is silent while
   the model listens. Silence is added after the recording until the model has answered.
 - After a tool call, send the same audio with the `continuation` and `tool_results`, to any replica. That reply holds

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from common.errors import Refusal
 from common.fields import field
 from common.media import MediaSettings
 from common.request import GenerationRequest
@@ -39,9 +40,10 @@ class Request(GenerationRequest):
     max_new_tokens: int = 2048
 
     def __post_init__(self) -> None:
+        self.modalities = list(dict.fromkeys(self.modalities))  # It is searched for every event.
         if not self.modalities:
-            raise ValueError('modalities is [], but must hold "text", "audio" or both.')
+            raise Refusal("modalities is [].", 'Send "text", "audio" or both.')
         if self.continuation and not self.tool_results:
-            raise ValueError('tool_results is missing. A continuation needs [{"call_id": ..., "output": ...}].')
+            raise Refusal("tool_results is missing.", 'A continuation needs [{"call_id": ..., "output": ...}].')
         if self.tool_results and not self.continuation:
-            raise ValueError("continuation is missing. Send tool_results with the one from the reply that called.")
+            raise Refusal("continuation is missing.", "Send tool_results with the one from the reply that called.")

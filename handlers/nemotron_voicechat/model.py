@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from omegaconf.errors import OmegaConfBaseException
 
-from channel_projector import Event, Options, Projector
+from channel_projector import Event, Options, Projector, Samples
 from common.endpoint import Reply
+from common.errors import Refusal
 from common.manifest import Manifest
 from common.request import GenerationRequest
 from interface import Request, Settings
@@ -39,19 +40,19 @@ class VoiceChat:
         config = VoiceConfig.parse(checkpoint.read_json("config.json"))
         llm = llm_source(settings.llm_repo or config.llm, repo)
         device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-        dtype = settings.llm_dtype or (manifest.model and manifest.model.dtype)
-        llm_dtype = torch.float32 if dtype == "float32" else torch.bfloat16
+        llm_dtype = _llm_dtype(manifest, settings)
         log.info("Loading %s on %s, with its LLM (%s) in %s", checkpoint, device, llm, llm_dtype)
 
         # All that can be checked without the weights comes before their download.
-        vocabulary = Vocabulary(
-            llm.file("tokenizer.json"), config.stt, llm.read_json("config.json").get("vocab_size", 0)
-        )
+        rows = llm.read_json("config.json").get("vocab_size", 0)
+        vocabulary = Vocabulary(llm.file("tokenizer.json"), config.stt, rows)
         try:
             network = Network(config, llm)
         except (AttributeError, KeyError, TypeError, OmegaConfBaseException) as error:
             cause = " ".join(str(error).split())[:300]
-            raise checkpoint.error(f"has a config.json that NeMo cannot build: {cause}. Correct that key.") from error
+            raise checkpoint.error(
+                f"has a config.json that NeMo cannot build: {cause}.", "Correct that key."
+            ) from error
         hearing = Hearing(network.stt_model.perception)
         self.fingerprint = network.load(checkpoint.file("model.safetensors"), device, llm_dtype)
         self.parts = Parts(config, vocabulary, hearing, network.stt_model, Voice(network.tts_model, config.speaker))
@@ -64,7 +65,7 @@ class VoiceChat:
     def respond(self, task: Task) -> Reply:
         request, state = task.request, task.state
         speak = "audio" in request.modalities
-        exchange = Exchange(self.parts, request, task.prompt, task.sound.get(), state.seed, speak=speak)
+        exchange = Exchange(self.parts, request, task.prompt, self._sound(task), state.seed, speak=speak)
         if task.result:
             exchange.replay(state.text_ids, state.function_ids)
             exchange.answer(task.result)
@@ -72,7 +73,9 @@ class VoiceChat:
 
     def reply(self, task: Task, exchange: Exchange, stop: Stop) -> Reply:
         """Of the frames that follow those of the task's continuation."""
-        request, first, rate = task.request, len(task.state.text_ids), self.parts.voice.sample_rate
+        request = task.request
+        first = len(task.state.text_ids)
+        rate = self.parts.voice.sample_rate
         events = self._events(task, exchange, paused=stop == "call")
         calls = tool_calls(events)
         notes = [event["error"] for event in events if "error" in event]
@@ -82,6 +85,9 @@ class VoiceChat:
         if "audio" in request.modalities:
             samples = np.concatenate([np.empty(0, np.float32), *exchange.audio[first:]])
             audio = encode_audio(samples, rate, request.response_format, request.speed)
+        finish_reason = FINISH_REASONS.get(stop, stop)
+        if stop == "call" and not calls:
+            finish_reason = "invalid_tool_call"
         if stop == "call" and calls:
             continuation = dataclasses.replace(
                 task.state,
@@ -97,7 +103,7 @@ class VoiceChat:
             "tool_calls": calls,
             "continuation": continuation,
             "events": events,
-            "finish_reason": "invalid_tool_call" if stop == "call" and not calls else FINISH_REASONS.get(stop, stop),
+            "finish_reason": finish_reason,
             "usage": {
                 "prompt_tokens": len(task.prompt),
                 "completion_tokens": exchange.written,
@@ -107,13 +113,28 @@ class VoiceChat:
             "warnings": notes,
         }
 
+    def _sound(self, task: Task) -> Samples:
+        """A large batch is decoded a second time. If time runs out then, the exchange reports it, with no frames."""
+        try:
+            return task.sound.get()
+        except Refusal as refusal:
+            if refusal.kind != "time-limit":
+                raise
+            return self._silent_frame()
+
+    def _silent_frame(self) -> Samples:
+        return np.zeros(self.parts.hearing.frame_samples, np.float32)
+
     def _warm_up(self) -> None:
         """Parts that load but do not work together should stop start-up, not the first request."""
-        ids, silence = self.parts.vocabulary.ids, np.zeros(self.parts.hearing.frame_samples, np.float32)
-        Exchange(self.parts, GenerationRequest(), [ids.bos, ids.eos], silence, seed=0, speak=True).run(frame_limit=2)
+        ids = self.parts.vocabulary.ids
+        prompt = [ids.bos, ids.eos]
+        exchange = Exchange(self.parts, GenerationRequest(), prompt, self._silent_frame(), seed=0, speak=True)
+        exchange.run(frame_limit=2)
 
     def _events(self, task: Task, exchange: Exchange, *, paused: bool) -> list[Event]:
-        request, name, voice, vocabulary = task.request, task.request_id, self.parts.voice, self.parts.vocabulary
+        request, name = task.request, task.request_id
+        voice, vocabulary = self.parts.voice, self.parts.vocabulary
         # The reply carries the audio once, outside the events, so the projector needs only its length.
         projector = Projector(lambda *_: "", voice.sample_rate, voice.frame_samples)
         projector.configure(vocabulary.ids, vocabulary.token_bytes)
@@ -136,3 +157,12 @@ class VoiceChat:
         if not paused and len(exchange.text_ids) > first:
             events += projector.close(name)
         return condense(events)
+
+
+def _llm_dtype(manifest: Manifest, settings: Settings) -> torch.dtype:
+    name: str | None = settings.llm_dtype
+    if name is None and manifest.model:
+        name = manifest.model.dtype
+    if name == "float32":
+        return torch.float32
+    return torch.bfloat16

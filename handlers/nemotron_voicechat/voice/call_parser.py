@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from common.errors import Fault
 from common.fields import show
 
 # Strings come first, so that a bracket or a tag inside one is not taken for structure.
@@ -35,10 +36,15 @@ def _entries(text: str) -> Iterator[str]:
         mark = match.group()
         if mark.startswith("<"):
             depth, in_list = 0, False
-        elif depth == 0 and mark == ("]" if in_list else "["):
-            in_list = not in_list
-        elif depth > 0 or mark != ",":
-            depth = max(0, depth + (mark in ("[", "{")) - (mark in ("]", "}")))
+        elif depth == 0 and mark == "[" and not in_list:
+            in_list = True
+        elif depth == 0 and mark == "]" and in_list:
+            in_list = False
+        elif depth > 0 or mark != ",":  # It is part of an entry.
+            if mark in ("[", "{"):
+                depth += 1
+            elif mark in ("]", "}"):
+                depth = max(0, depth - 1)
             continue
         yield text[start : match.start()]
         start = match.end()
@@ -59,17 +65,23 @@ def _parse_entry(entry: str, declared: Collection[str]) -> Call | BadCall:
 
 def _call(entry: object, declared: Collection[str]) -> Call:
     if not isinstance(entry, dict):
-        raise ValueError("it is not an object")
+        raise Fault("it is not an object")
     name, arguments = entry.get("name"), entry.get("arguments")
     if not isinstance(name, str) or not name.strip():
-        raise ValueError("it has no name")
+        raise Fault("it has no name")
     if name.strip() not in declared:
-        raise ValueError(f"{show(name)} is not among the request's tools")
+        raise Fault(f"{show(name)} is not among the request's tools")
     if isinstance(arguments, str):
-        arguments = json.loads(arguments) if arguments.strip() else None
+        arguments = _arguments_in(arguments)
     if not isinstance(arguments, dict | None):
-        raise ValueError("its arguments are not an object")
+        raise Fault("its arguments are not an object")
     try:
         return Call(name.strip(), json.dumps(arguments or {}, separators=(",", ":"), allow_nan=False))
     except ValueError:
-        raise ValueError("its arguments hold NaN or infinity") from None
+        raise Fault("its arguments hold NaN or infinity") from None
+
+
+def _arguments_in(text: str) -> object:
+    if not text.strip():
+        return None
+    return json.loads(text)

@@ -17,6 +17,7 @@ from torch import nn
 from transformers import NemotronHConfig, NemotronHModel
 
 from common import machine
+from common.errors import Fault
 from common.files import read_text
 from common.source import Source
 
@@ -48,20 +49,24 @@ class Network(nn.Module):
 
     def load(self, file: Path, device: torch.device, llm_dtype: torch.dtype) -> str:
         """Read one tensor at a time, straight to its device and type. Returns a fingerprint of the weights."""
-        expected, state, fingerprint = self.state_dict(), {}, hashlib.sha256()
+        expected = self.state_dict()
+        state = {}
+        fingerprint = hashlib.sha256()
         try:
             # Pages of a memory map would count against the container until the whole file had been read.
             with safe_open(file, "pt", backend="pread") as weights:
                 names = [name for name in weights.offset_keys() if not name.startswith(UNUSED_PREFIX)]
-                _require_fit({name: tuple(weights.get_slice(name).get_shape()) for name in names}, expected, file)
+                shapes = {name: tuple(weights.get_slice(name).get_shape()) for name in names}
+                _require_fit(shapes, expected, file)
                 for name in sorted(names):
                     tensor = weights.get_tensor(name)
-                    fingerprint.update(tensor.flatten()[:: tensor.numel() // 256 + 1].float().numpy().tobytes())
-                    state[name] = tensor.to(
-                        device, llm_dtype if name.startswith(LLM_PREFIXES) else expected[name].dtype
-                    )
+                    fingerprint.update(_sample(tensor))
+                    dtype = expected[name].dtype
+                    if name.startswith(LLM_PREFIXES):
+                        dtype = llm_dtype
+                    state[name] = tensor.to(device, dtype)
         except SafetensorError as error:
-            raise ValueError(f"{file} is damaged or incomplete ({error}). Download it again.") from None
+            raise Fault(f"{file} is damaged or incomplete ({error}).", "Download it again.") from None
         self.load_state_dict(state, strict=True, assign=True)  # torch's own: NeMo's would fall back to a partial load.
 
         # The encoder's position table is in no checkpoint, and was computed on the meta device.
@@ -78,17 +83,26 @@ class _UnloadedTTS(DuplexEARTTS):
         return torch.zeros(self.cfg.codec_config.num_quantizers, dtype=torch.long)
 
 
+def _sample(tensor: torch.Tensor) -> bytes:
+    """Up to 256 values, evenly spread. Hashing all of them would take longer than reading the file."""
+    step = tensor.numel() // 256 + 1
+    return tensor.flatten()[::step].float().numpy().tobytes()
+
+
 def _llm_config(llm: Source) -> Any:
     table = llm.read_json("config.json")
-    if (found := table.get("model_type")) != NemotronHConfig.model_type:
-        raise llm.error(f"has model_type {found!r}, but must have 'nemotron_h'. Set LLM_REPO to one that does.")
+    found = table.get("model_type")
+    if found != NemotronHConfig.model_type:
+        raise llm.error(f"has model_type {found!r}, but must have 'nemotron_h'.", "Set LLM_REPO to one that does.")
     # Not `from_pretrained`, which refuses a BOM. transformers 5 saves infinity as {"__float__": "Infinity"}.
     return NemotronHConfig.from_dict(NemotronHConfig._decode_special_floats(table), attn_implementation="sdpa")
 
 
 def _speech_model(config: VoiceConfig, llm: Source) -> Any:
     # NeMo trusts remote code when it loads the tokenizer, so it gets a folder that names none.
-    original = llm.read_json("tokenizer_config.json") if "tokenizer_config.json" in llm.files else {}
+    original = {}
+    if "tokenizer_config.json" in llm.files:
+        original = llm.read_json("tokenizer_config.json")
     roles = {key: original[key] for key in ("bos_token", "eos_token", "pad_token", "unk_token") if key in original}
     with tempfile.TemporaryDirectory(dir=machine.cache_folder("voicechat")) as folder:
         Path(folder, "tokenizer.json").write_text(read_text(llm.file("tokenizer.json")), "utf-8")
@@ -109,10 +123,9 @@ def _require_fit(found: Mapping[str, tuple[int, ...]], expected: Mapping[str, to
             f"{name} is {found[name]}, not {shape}" for name, shape in needed.items() if found.get(name, shape) != shape
         ],
     }
-    if lines := [
-        f"{len(names)} tensor(s) {fault}: {'; '.join(names[:3])}." for fault, names in faults.items() if names
-    ]:
-        raise ValueError(
-            f"{file} does not fit its config.json. {' '.join(lines)} Set BASE_MODEL to a whole VoiceChat checkpoint, "
-            "and LLM_REPO to the LLM that it was trained from."
+    lines = [f"{len(names)} tensor(s) {fault}: {'; '.join(names[:3])}." for fault, names in faults.items() if names]
+    if lines:
+        raise Fault(
+            f"{file} does not fit its config.json. {' '.join(lines)}",
+            "Set BASE_MODEL to a whole VoiceChat checkpoint, and LLM_REPO to the LLM that it was trained from.",
         )

@@ -6,6 +6,8 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from common.errors import Fault
+
 DEFAULT_LLM = "nvidia/NVIDIA-Nemotron-Nano-9B-v2"
 STT = "model.stt.model"
 TTS = "model.speech_generation.model"
@@ -30,15 +32,20 @@ class VoiceConfig:
         try:
             config = OmegaConf.create(table)
             _require_layout(config)
-            stt, tts, data = (_section(config, name) for name in (STT, "model.speech_generation", "data"))
+            stt = _section(config, STT)
+            tts = _section(config, "model.speech_generation")
+            data = _section(config, "data")
         except OmegaConfBaseException as error:
-            raise ValueError(f"config.json cannot be resolved: {str(error).splitlines()[0]}. Correct it.") from None
+            raise Fault(f"config.json cannot be resolved: {str(error).splitlines()[0]}.", "Correct it.") from None
 
         # With these, NeMo would download weights that the checkpoint already holds.
         tts["model"].pop("pretrained_codec_model", None)
-        tts["model"]["tts_config"].pop("pretrained_text_name", None)
-        (tts["model"]["tts_config"].get("cas_config") or {}).pop("pretrained_tokenizer_name", None)
-        tts["model"]["tts_config"].setdefault("context_hidden_size", None)
+        speech = tts["model"]["tts_config"]
+        speech.pop("pretrained_text_name", None)
+        if speech.get("cas_config"):
+            speech["cas_config"].pop("pretrained_tokenizer_name", None)
+
+        speech.setdefault("context_hidden_size", None)
         defaults = {"source_sample_rate": 16_000, "target_sample_rate": 22_050, "frame_length": 0.08}
         tts["data"] = {key: data.get(key, value) for key, value in defaults.items()} | (tts.get("data") or {})
         tts["exp_manager"] = {"explicit_log_dir": ""}  # Read on construction, and written to only in validation.
@@ -50,7 +57,9 @@ class VoiceConfig:
 
     def channel_weight(self, channel: str) -> float:
         weight = self.stt.get(f"duplex_{channel}_channel_weight")
-        return 1.0 if weight is None else float(weight)
+        if weight is None:
+            return 1.0
+        return float(weight)
 
     def boost(self, role: str) -> float:
         """What is added to the score of the pad, bos or eos."""
@@ -58,16 +67,20 @@ class VoiceConfig:
 
 
 def _require_layout(config: Any) -> None:
-    if missing := [name for name in SECTIONS if not OmegaConf.select(config, name)]:
-        raise ValueError(f"config.json has no {', '.join(missing)}. Set BASE_MODEL to a VoiceChat checkpoint.")
+    missing = [name for name in SECTIONS if not OmegaConf.select(config, name)]
+    if missing:
+        raise Fault(f"config.json has no {', '.join(missing)}.", "Set BASE_MODEL to a VoiceChat checkpoint.")
     for name, values in SUPPORTED.items():
-        if (found := OmegaConf.select(config, name)) not in values:
-            raise ValueError(
-                f"config.json has {name} = {found!r}, but this handler runs only {values[0]!r}. "
-                "Set BASE_MODEL to a checkpoint that was trained that way."
+        found = OmegaConf.select(config, name)
+        if found not in values:
+            raise Fault(
+                f"config.json has {name} = {found!r}, but this handler runs only {values[0]!r}.",
+                "Set BASE_MODEL to a checkpoint that was trained that way.",
             )
 
 
 def _section(config: Any, name: str) -> Any:
     section = OmegaConf.select(config, name)
-    return OmegaConf.to_container(section, resolve=True) if section else {}
+    if not section:
+        return {}
+    return OmegaConf.to_container(section, resolve=True)

@@ -24,8 +24,9 @@ def encode_audio(samples: Samples, rate: int, response_format: str, speed: float
 
 
 def _file(pcm: Any, rate: int, response_format: str) -> bytes:
+    buffer = io.BytesIO()
     # Without its version in the header, a WAV file has the plain 44 bytes that simple players expect.
-    with av.open(buffer := io.BytesIO(), "w", format=response_format, options={"fflags": "+bitexact"}) as output:
+    with av.open(buffer, "w", format=response_format, options={"fflags": "+bitexact"}) as output:
         stream: Any = output.add_stream(CODECS[response_format], rate=rate, layout="mono")
         output.start_encoding()
         if pcm.size:
@@ -38,7 +39,9 @@ def _change_tempo(samples: Samples, rate: int, speed: float) -> Samples:
     """The same pitch, and exactly 1/speed of the length, so that frames can still be found in it."""
     graph = av.filter.Graph()
     source = graph.add_abuffer(sample_rate=rate, format="flt", layout="mono", time_base=Fraction(1, rate))
-    factors = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2  # One filter is good for half to double.
+    factors = [speed]
+    if not 0.5 <= speed <= 2:  # One filter is good for half to double.
+        factors = [speed**0.5] * 2
     filters = [graph.add("atempo", str(factor)) for factor in factors]
     graph.link_nodes(source, *filters, graph.add("abuffersink")).configure()
     graph.push(_frame(np.pad(samples, (0, TEMPO_TAIL_SECONDS * rate)), "flt", rate))

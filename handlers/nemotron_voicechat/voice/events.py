@@ -11,22 +11,33 @@ def condense(events: Iterable[Event]) -> list[Event]:
     for event in sorted(events, key=lambda event: event["frame"]):
         if not event.get("is_listen"):
             kept.append({key: value for key, value in event.items() if key != "audio_data"})
-        elif kept and kept[-1].get("is_listen") and kept[-1]["frame"] + kept[-1]["frames"] == event["frame"]:
+        elif kept and _listens_up_to(kept[-1], event["frame"]):
             kept[-1]["frames"] += 1
         else:
             kept.append(event | {"frames": 1})
     return kept
 
 
+def _listens_up_to(event: Event, frame: int) -> bool:
+    return bool(event.get("is_listen")) and event["frame"] + event["frames"] == frame
+
+
 def transcript(events: Iterable[Event]) -> str:
     """One line a turn."""
-    text = "".join("\n" if event.get("end_of_turn") else event.get("text", "") for event in events)
-    return "\n".join(line.strip() for line in text.split("\n") if line.strip())
+    pieces = []
+    for event in events:
+        if event.get("end_of_turn"):
+            pieces.append("\n")
+        else:
+            pieces.append(event.get("text", ""))
+    lines = [line.strip() for line in "".join(pieces).split("\n")]
+    return "\n".join(line for line in lines if line)
 
 
 def tool_calls(events: Iterable[Event]) -> list[Event]:
-    return [
-        {"id": event["call_id"], "type": "function", "function": {key: event[key] for key in ("name", "arguments")}}
-        for event in events
-        if event.get("function_call")
-    ]
+    calls = []
+    for event in events:
+        if event.get("function_call"):
+            function = {"name": event["name"], "arguments": event["arguments"]}
+            calls.append({"id": event["call_id"], "type": "function", "function": function})
+    return calls

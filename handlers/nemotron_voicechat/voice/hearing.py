@@ -9,6 +9,7 @@ from nemo.collections.asr.parts.submodules.subsampling import calc_length
 from nemo.collections.speechlm2.modules.perception import IdentityConnector
 
 from channel_projector import Samples
+from common.errors import Fault
 
 BLOCK_FRAMES = 64
 MARGIN_FRAMES = 4  # The spectrogram and the subsampling reach under two frames back, and part of one ahead.
@@ -22,11 +23,9 @@ class Hearing:
     """
 
     def __init__(self, perception: Any) -> None:
-        self.perception, self.encoder, self.featurizer = (
-            perception,
-            perception.encoder,
-            perception.preprocessor.featurizer,
-        )
+        self.perception = perception
+        self.encoder = perception.encoder
+        self.featurizer = perception.preprocessor.featurizer
         self.sample_rate: int = self.featurizer.sample_rate
         self.frame_samples: int = self.featurizer.hop_length * self.encoder.subsampling_factor
         behind, ahead = self.encoder.att_context_size[:2]
@@ -37,15 +36,17 @@ class Hearing:
             "preprocessor.normalize": self.featurizer.normalize not in ("per_feature", "all_features"),
             "modality_adapter": isinstance(perception.modality_adapter, IdentityConnector),
         }
-        if faults := [name for name, fine in causal.items() if not fine]:
-            raise ValueError(
-                f"The checkpoint's perception cannot stream, given its {', '.join(faults)} in config.json. "
-                "Set BASE_MODEL to a checkpoint with a causal encoder."
+        faults = [name for name, fine in causal.items() if not fine]
+        if faults:
+            raise Fault(
+                f"The checkpoint's perception cannot stream, given its {', '.join(faults)} in config.json.",
+                "Set BASE_MODEL to a checkpoint with a causal encoder.",
             )
 
     def count_frames(self, samples: int) -> int:
         """The encoder's own count, which its padding makes more than the duration over 80 ms."""
-        layer, columns = self.encoder.pre_encode, self.featurizer.get_seq_len(torch.tensor(samples))
+        layer = self.encoder.pre_encode
+        columns = self.featurizer.get_seq_len(torch.tensor(samples))
         padding = layer._left_padding + layer._right_padding
         return int(
             calc_length(columns, padding, layer._kernel_size, layer._stride, layer._ceil_mode, layer._sampling_num)

@@ -58,8 +58,9 @@ class Speech:
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:
         """NeMo samples from torch's global generator, so lend it this exchange's state."""
-        cuda = self.device.type == "cuda"
-        generator = torch.cuda.default_generators[self.device.index] if cuda else torch.default_generator
+        generator = torch.default_generator
+        if self.device.type == "cuda":
+            generator = torch.cuda.default_generators[self.device.index]
         others = generator.get_state()
         generator.set_state(self.random_state)
         try:

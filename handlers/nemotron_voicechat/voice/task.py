@@ -1,21 +1,25 @@
 """A request, checked against the model and its limits before any frame is run."""
 
 import dataclasses
+import functools
 import hashlib
 import secrets
 from dataclasses import dataclass
 
 from channel_projector import Samples
 from common.audio import decode_audio
+from common.errors import Refusal
 from common.media import Decoded, media_bytes
 from interface import Request, Settings
 
 from . import tool_protocol
 from .continuation import Continuation
 from .frame_loop import Parts
+from .vocabulary import Vocabulary
 
 USUAL_TOOLS = 5
 SEEDS = 2**64
+OWN_TEXT_CHARS = len(tool_protocol.INSTRUCTIONS + tool_protocol.TOOL_PROMPT)  # Not the client's to answer for.
 
 
 @dataclass(frozen=True)
@@ -35,65 +39,116 @@ class Task:
 
 
 def prepare_task(request: Request, parts: Parts, fingerprint: str, settings: Settings) -> Task:
-    vocabulary, hearing = parts.vocabulary, parts.hearing
+    vocabulary = parts.vocabulary
     file = media_bytes(request.audio_base64, "audio_base64", settings.max_media_bytes)
-    state = _state(request, hashlib.sha256(file).hexdigest()[:32], fingerprint, vocabulary.size, settings)
+    digest = hashlib.sha256(file).hexdigest()[:32]
+    if request.continuation:
+        state = _resumed_state(request, digest, fingerprint, vocabulary.size, settings.continuation_key)
+    else:
+        state = _new_state(request, digest, fingerprint)
+
     text = tool_protocol.system_prompt(state.instructions, state.tools)
-    prompt = [vocabulary.ids.bos, *vocabulary.encode(text), vocabulary.ids.eos]
-    responses = tool_protocol.tool_responses(request.tool_results or [], state.call_ids)
-    result = [token for response in responses for token in vocabulary.encode(response)]
+    words = _encode([text], "instructions and tools", request, vocabulary, settings)
+    prompt = [vocabulary.ids.bos, *words, vocabulary.ids.eos]
+    check_time = functools.partial(request.require_time, "Reading tool_results")
+    responses = tool_protocol.tool_responses(request.tool_results or [], state.call_ids, check_time)
+    result = _encode(responses, "tool_results", request, vocabulary, settings)
 
     def decode(warnings: list[str] | None = None) -> Samples:
         return decode_audio(
             request.audio_base64,
-            hearing.sample_rate,
+            parts.hearing.sample_rate,
             label="audio_base64",
             max_seconds=settings.max_audio_seconds,
             max_bytes=settings.max_media_bytes,
             too_long="Send a shorter recording.",
             warnings=warnings,
+            check_time=lambda: request.require_time("Decoding audio_base64", "Send less sound."),
         )
 
     sound = decode(request.warnings)
-    input_frames = max(hearing.count_frames(len(sound)), len(state.text_ids) + len(result))
+    input_frames = max(parts.hearing.count_frames(len(sound)), len(state.text_ids) + len(result))
     context = min(settings.max_context_frames, parts.stt.llm.config.max_position_embeddings)
-    if (room := context - len(prompt) - input_frames) < 0:
+    room = context - len(prompt) - input_frames
+    if room < 0:
         timeline = "the audio and tool_results take" if result else "the audio takes"
-        raise ValueError(
+        raise Refusal(
             f"instructions and tools take {len(prompt):,} tokens, and {timeline} {input_frames:,} frames; "
-            f"together the limit is {context:,} (MAX_CONTEXT_FRAMES). Send less."
+            f"together the limit is {context:,} (MAX_CONTEXT_FRAMES).",
+            "Send less.",
         )
-    silence = round(request.max_reply_seconds * hearing.sample_rate) // hearing.frame_samples
-    if silence > room:
-        seconds = room * hearing.frame_samples / hearing.sample_rate
-        request.warnings.append(f"Cut max_reply_seconds to {seconds:g}, which is what the model's context has left.")
-    return Task(request, state, Decoded(sound, sound.nbytes, decode), prompt, result, input_frames + min(silence, room))
+    frame_limit = input_frames + _silent_frames(request, parts, room)
+    return Task(request, state, Decoded(sound, sound.nbytes, decode), prompt, result, frame_limit)
 
 
-def _state(request: Request, audio: str, model: str, vocab_size: int, settings: Settings) -> Continuation:
-    instructions = request.instructions if request.instructions and request.instructions.strip() else None
-    tools = None if request.tools is None else tool_protocol.read_tools(request.tools)
-    seed = None if request.seed is None else request.seed % SEEDS
-    if request.continuation:
-        state = Continuation.decode(request.continuation, settings.continuation_key)
-        state.require_match(model=model, vocab_size=vocab_size, audio=audio, instructions=instructions, tools=tools)
-        if seed not in (None, state.seed):
-            request.warnings.append("Ignored seed: an exchange keeps the one that it began with.")
-        return dataclasses.replace(state, tools=tool_protocol.read_tools(state.tools), seed=state.seed % SEEDS)
+def _encode(texts: list[str], label: str, request: Request, vocabulary: Vocabulary, settings: Settings) -> list[int]:
+    """The parser counts only strings, but numbers and empty lists are text for the model too."""
+    size = sum(len(text) for text in texts)
+    if size > settings.max_text_chars + OWN_TEXT_CHARS:
+        raise Refusal(
+            f"{label} make {size:,} characters of text; the limit is {settings.max_text_chars:,} (MAX_TEXT_CHARS).",
+            "Send less.",
+        )
+    ids = []
+    for text in texts:
+        request.require_time(f"Reading {label}")
+        ids += vocabulary.encode(text)
+    return ids
 
-    if tools and len(tools) > USUAL_TOOLS:
+
+def _silent_frames(request: Request, parts: Parts, room: int) -> int:
+    hearing = parts.hearing
+    wanted = round(request.max_reply_seconds * hearing.sample_rate) // hearing.frame_samples
+    if wanted <= room:
+        return wanted
+    seconds = room * hearing.frame_samples / hearing.sample_rate
+    request.warnings.append(f"Cut max_reply_seconds to {seconds:g}, which is what the model's context has left.")
+    return room
+
+
+def _new_state(request: Request, audio: str, model: str) -> Continuation:
+    tools = _read_tools(request, request.tools or [])
+    if len(tools) > USUAL_TOOLS:
         request.warnings.append(
             f"tools has {len(tools)} entries. This model is usually served with {USUAL_TOOLS} at most."
         )
-    if seed is None:  # The voice always samples, and a greedy request should still be repeatable.
-        seed = secrets.randbelow(SEEDS) if request.temperature else 0
+    if request.seed is not None:
+        seed = request.seed % SEEDS
+    elif request.temperature:
+        seed = secrets.randbelow(SEEDS)
+    else:  # The voice always samples, and a greedy request should still be repeatable.
+        seed = 0
     return Continuation(
         model=model,
         audio=audio,
-        instructions=instructions or tool_protocol.INSTRUCTIONS,
-        tools=tools or [],
+        instructions=_instructions(request) or tool_protocol.INSTRUCTIONS,
+        tools=tools,
         seed=seed,
         text_ids=[],
         function_ids=[],
         call_ids=[],
     )
+
+
+def _resumed_state(request: Request, audio: str, model: str, vocab_size: int, key: str | None) -> Continuation:
+    assert request.continuation
+    tools = None
+    if request.tools is not None:
+        tools = _read_tools(request, request.tools)
+    state = Continuation.decode(request.continuation, key)
+    state.require_match(
+        model=model, vocab_size=vocab_size, audio=audio, instructions=_instructions(request), tools=tools
+    )
+    if request.seed is not None and request.seed % SEEDS != state.seed:
+        request.warnings.append("Ignored seed: an exchange keeps the one that it began with.")
+    return dataclasses.replace(state, tools=_read_tools(request, state.tools), seed=state.seed % SEEDS)
+
+
+def _instructions(request: Request) -> str | None:
+    if request.instructions and request.instructions.strip():
+        return request.instructions
+    return None
+
+
+def _read_tools(request: Request, tools: list[tool_protocol.Tool]) -> list[tool_protocol.Tool]:
+    return tool_protocol.read_tools(tools, lambda: request.require_time("Reading tools", "Send fewer."))

@@ -2,10 +2,12 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from common.errors import Refusal
 from common.fields import show
+from common.media import no_deadline
 
 # These two are model inputs, and so exact.
 INSTRUCTIONS = (
@@ -24,27 +26,39 @@ TOOL_PROMPT = (
 )
 TAG_START = re.compile(r"<(?=/?(?:AVAILABLE_TOOLS|TOOLCALL|TOOL_RESPONSE)>)")
 MAX_DEPTH = 64
+ONE_EACH = "Send one result for each call."
 
 Tool = dict[str, Any]
+CheckTime = Callable[[], None]
 
 
-def read_tools(tools: Sequence[dict[str, Any]]) -> list[Tool]:
+def read_tools(tools: Sequence[dict[str, Any]], check_time: CheckTime = no_deadline) -> list[Tool]:
     """The definitions, from the Chat Completions form (under `function`) or the flat Realtime form."""
     found: dict[str, Tool] = {}
-    for index, tool in enumerate(tools):
-        label, function = f"tools[{index}]", tool.get("function", tool)
-        if tool.get("type") not in ("function", None):
-            raise ValueError(f"{label}.type is {show(tool['type'])}, but must be 'function'.")
-        name = function.get("name") if isinstance(function, dict) else None
-        if not isinstance(name, str) or not name.strip():
-            raise ValueError(f'{label} has no name. Send {{"type": "function", "function": {{"name": ...}}}}.')
-        if (name := name.strip()) in found:
-            raise ValueError(f"{label} repeats the name {show(name)}. Give each tool its own.")
-        if not isinstance(function.get("parameters"), dict | None):
-            raise ValueError(f"{label}'s parameters are {show(function['parameters'])}, but must be a JSON Schema.")
-        _require_json(function, label)
-        found[name] = {key: value for key, value in function.items() if key != "type"} | {"name": name}
+    for index, sent in enumerate(tools):
+        label = f"tools[{index}]"
+        tool = _read_tool(sent, label)
+        if tool["name"] in found:
+            raise Refusal(f"{label} repeats the name {show(tool['name'])}.", "Give each tool its own.")
+        _require_json(tool, label, check_time)
+        found[tool["name"]] = tool
     return list(found.values())
+
+
+def _read_tool(sent: dict[str, Any], label: str) -> Tool:
+    if sent.get("type") not in ("function", None):
+        raise Refusal(f"{label}.type is {show(sent['type'])}.", "It must be 'function'.")
+    function = sent.get("function", sent)
+    if not isinstance(function, dict):
+        function = {}
+    name = function.get("name")
+    if not isinstance(name, str) or not name.strip():
+        raise Refusal(f"{label} has no name.", 'Send {"type": "function", "function": {"name": ...}}.')
+    if not isinstance(function.get("parameters"), dict | None):
+        raise Refusal(f"{label}'s parameters are {show(function['parameters'])}.", "Send a JSON Schema.")
+    tool = function | {"name": name.strip()}
+    tool.pop("type", None)
+    return tool
 
 
 def system_prompt(instructions: str, tools: Sequence[Tool]) -> str:
@@ -53,34 +67,48 @@ def system_prompt(instructions: str, tools: Sequence[Tool]) -> str:
     return instructions + TOOL_PROMPT % _without_tags(json.dumps(tools, ensure_ascii=False, sort_keys=True))
 
 
-def tool_responses(results: Sequence[dict[str, Any]], call_ids: Sequence[str]) -> list[str]:
+def tool_responses(
+    results: Sequence[dict[str, Any]], call_ids: Sequence[str], check_time: CheckTime = no_deadline
+) -> list[str]:
     """One block for each call, in the order of the calls. Results without ids are taken in that order."""
+    awaited = set(call_ids)
     blocks: dict[str, str] = {}
     for index, result in enumerate(results):
         label = f"tool_results[{index}]"
-        positional = call_ids[index] if index < len(call_ids) else None
-        call_id = result.get("call_id") or result.get("tool_call_id") or result.get("id") or positional
-        if call_id not in call_ids:
-            raise ValueError(f"{label} answers {show(call_id)}, but the continuation waits for {', '.join(call_ids)}.")
+        call_id = result.get("call_id") or result.get("tool_call_id") or result.get("id")
+        if not call_id and index < len(call_ids):
+            call_id = call_ids[index]
+        if not isinstance(call_id, str) or call_id not in awaited:
+            problem = f"{label} answers {show(call_id)}, but the continuation waits for {', '.join(call_ids)}."
+            raise Refusal(problem, ONE_EACH)
         if call_id in blocks:
-            raise ValueError(f"{label} answers {call_id} a second time. Send one result for each call.")
-        if not (outputs := [result[key] for key in ("output", "content") if key in result]):
-            raise ValueError(f'{label} has no output. Send {{"call_id": "{call_id}", "output": ...}}.')
-        blocks[str(call_id)] = _response(outputs[0], f"{label}.output")
-    if missing := [call_id for call_id in call_ids if call_id not in blocks]:
-        raise ValueError(f"tool_results has nothing for {', '.join(missing)}. Send one result for each call.")
+            raise Refusal(f"{label} answers {call_id} a second time.", ONE_EACH)
+        if "output" not in result and "content" not in result:
+            raise Refusal(f"{label} has no output.", f'Send {{"call_id": "{call_id}", "output": ...}}.')
+        output = result.get("output", result.get("content"))
+        blocks[call_id] = _response(output, f"{label}.output", check_time)
+    missing = [call_id for call_id in call_ids if call_id not in blocks]
+    if missing:
+        raise Refusal(f"tool_results has nothing for {', '.join(missing)}.", ONE_EACH)
     return [blocks[call_id] for call_id in call_ids]
 
 
-def _response(output: Any, label: str) -> str:
-    if isinstance(output, str):  # OpenAI clients send JSON as text.
-        try:
-            _require_json(parsed := json.loads(output), label)
-            output = parsed
-        except (ValueError, RecursionError):
-            pass
-    _require_json(output, label)
-    return f"<TOOL_RESPONSE>{_without_tags(json.dumps([output], separators=(',', ':')))}</TOOL_RESPONSE>"
+def _response(output: Any, label: str, check_time: CheckTime) -> str:
+    if isinstance(output, str):
+        output = _json_or_text(output)
+    _require_json(output, label, check_time)
+    compact = json.dumps([output], separators=(",", ":"))
+    return f"<TOOL_RESPONSE>{_without_tags(compact)}</TOOL_RESPONSE>"
+
+
+def _json_or_text(text: str) -> Any:
+    """OpenAI's clients send JSON as text."""
+    try:
+        value = json.loads(text)
+        _require_json(value, "output", no_deadline)
+    except (ValueError, RecursionError):
+        return text
+    return value
 
 
 def _without_tags(json_text: str) -> str:
@@ -88,16 +116,26 @@ def _without_tags(json_text: str) -> str:
     return TAG_START.sub(r"\\u003c", json_text)
 
 
-def _require_json(value: Any, label: str) -> None:
+def _require_json(value: Any, label: str, check_time: CheckTime) -> None:
     level = [value]
     for _ in range(MAX_DEPTH):
-        containers = [
-            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
-        ]
-        level = [item for container in containers for item in container]
+        level = _members(level, check_time)
+        if not level:
+            break
     if level:
-        raise ValueError(f"{label} is nested more than {MAX_DEPTH} deep. Flatten it.")
+        raise Refusal(f"{label} is nested more than {MAX_DEPTH} deep.", "Flatten it.")
     try:
         json.dumps(value, ensure_ascii=False, allow_nan=False, sort_keys=True).encode()
     except (ValueError, TypeError):
-        raise ValueError(f"{label} holds NaN, infinity or invalid Unicode. Send plain JSON.") from None
+        raise Refusal(f"{label} holds NaN, infinity or invalid Unicode.", "Send plain JSON.") from None
+
+
+def _members(values: list[Any], check_time: CheckTime) -> list[Any]:
+    members: list[Any] = []
+    for value in values:
+        check_time()
+        if isinstance(value, dict):
+            members += value.values()
+        elif isinstance(value, list):
+            members += value
+    return members

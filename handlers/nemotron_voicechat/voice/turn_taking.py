@@ -21,11 +21,15 @@ class Floor:
     def advance(self, text_id: int, function_id: int, *, is_word: bool) -> None:
         self.frame += 1
         self.call_ended = self.in_call and function_id == self.ids.end_of_call
-        self.in_call = function_id == self.ids.start_of_call or (self.in_call and not self.call_ended)
+        if function_id == self.ids.start_of_call:
+            self.in_call = True
+        elif self.call_ended:
+            self.in_call = False
         if self.speaking_since is None and (is_word or text_id == self.ids.bos):
             self.speaking_since = self.frame
         elif self.speaking_since is not None and text_id == self.ids.eos:
-            self.last_turn, self.speaking_since = (self.speaking_since, self.frame), None
+            self.last_turn = (self.speaking_since, self.frame)
+            self.speaking_since = None
 
     def answered(self, input_ends: int, result_ends: int = 0) -> bool:
         """Whether the model has had its say. The arguments are the first frames after all input and after a result.

@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -12,6 +13,7 @@ import transformers
 
 from common import adapter, stack
 from common.audio import decode_audio
+from common.errors import Refusal
 from support import ROOT, import_file
 from support.hub import Hub
 from support.media import b64, in_process, sound_file, tone
@@ -292,3 +294,17 @@ def test_the_demo_takes_a_raw_body_and_says_what_it_is(load_endpoint, endpoint, 
     reply = served.post(WAV, "audio/wav", {"think_mode": "false", "temperature": "0", "max_new_tokens": "12"})
     assert reply == ask(endpoint, think_mode=False)
     assert "non-commercial" in (ROOT / "handlers/audio_flamingo/ENDPOINT.md").read_text()
+
+
+def test_the_time_limit_holds_while_the_sound_is_decoded(endpoint, monkeypatch):
+    (request,), _ = endpoint._parser.parse({"inputs": AUDIO})
+    open_sound = av.open
+
+    def slow_open(*arguments, **options):
+        request.deadline = 0
+        return open_sound(*arguments, **options)
+
+    monkeypatch.setattr(av, "open", slow_open)
+    with pytest.raises(Refusal, match="audio_base64") as caught:
+        endpoint.prepare(request)
+    assert caught.value.kind == "time-limit"

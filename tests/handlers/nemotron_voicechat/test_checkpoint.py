@@ -72,7 +72,7 @@ def test_the_file_is_streamed(tiny):
 
             yield mock.Mock(wraps=file, get_tensor=get_tensor)
 
-    with mock.patch("voice_checkpoint.safe_open", watched):
+    with mock.patch("voice.checkpoint.safe_open", watched):
         start(tiny)
     assert max(held) == 1
     assert not any("rnnt" in name for name in reads)

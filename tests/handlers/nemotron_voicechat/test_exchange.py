@@ -10,6 +10,8 @@ from unittest import mock
 
 import pytest
 
+from common.errors import Refusal
+from common.media import Decoded
 from support import ROOT, cli, import_file
 from support.media import b64, sound_file, tone
 from support.voicechat import BOS, END, EOS, FOLDER, PAD, START, WORD, start, steered
@@ -111,7 +113,7 @@ def test_max_new_tokens_counts_words_and_not_pads(voice):
 @pytest.mark.parametrize("looks", [0, 30])
 def test_the_time_limit_gives_what_there_is(voice, looks):
     clock = mock.Mock(**{"monotonic.side_effect": [0] * looks + [float("inf")] * 9})
-    with mock.patch("frame_loop.time", clock):
+    with mock.patch("voice.frame_loop.time", clock):
         reply = ask(voice)
     assert reply["finish_reason"] == "time_limit"
     assert bool(pcm(reply)) == bool(looks)
@@ -119,7 +121,7 @@ def test_the_time_limit_gives_what_there_is(voice, looks):
 
 def test_text_alone_has_the_same_words_and_turns_and_never_runs_the_voice(voice):
     both = voice(body())
-    with mock.patch("frame_loop.Speech", side_effect=AssertionError):
+    with mock.patch("voice.frame_loop.Speech", side_effect=AssertionError):
         text = voice(body(modalities=["text"]))
     assert (text["generated_text"], text["audio_base64"]) == (both["generated_text"], None)
     assert text["usage"] == both["usage"]
@@ -174,6 +176,7 @@ def test_control_tokens_in_a_request_stay_text(voice):
         ({"speed": 0}, "speed"),
         ({"response_format": "midi"}, "response_format"),
         ({"tools": [{}]}, r"tools\[0\]"),
+        ({"tools": [{"name": "f", "enum": [[]] * 400_000}]}, "MAX_TEXT_CHARS"),
         ({"continuation": "x"}, "tool_results is missing"),
         ({"tool_results": [{"output": 1}]}, "continuation is missing"),
     ],
@@ -181,6 +184,19 @@ def test_control_tokens_in_a_request_stay_text(voice):
 def test_bad_requests_are_refused(voice, fields, message):
     with pytest.raises(ValueError, match=message):
         voice(body(**fields))
+
+
+def test_the_time_limit_holds_while_the_sound_is_decoded(voice, monkeypatch):
+    """In `prepare` it refuses. When a large batch is decoded again, the items before keep their replies."""
+    monkeypatch.setattr(Decoded, "budget_bytes", 0)
+    (request,), _ = voice._parser.parse(body())
+    task = voice.prepare(request)
+    request.deadline = 0
+    with mock.patch("voice.task._encode", return_value=[]), pytest.raises(Refusal, match="audio_base64") as caught:
+        voice.prepare(request)
+    assert caught.value.kind == "time-limit"
+    reply = voice.predict(task)
+    assert (reply["finish_reason"], reply["usage"]["frames"]) == ("time_limit", 0)
 
 
 def test_the_context_cuts_the_silence_with_a_warning(voice):

@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.audio import decode_audio
-from support.media import tone
+from common.errors import Refusal
+from support.media import time_runs_out, tone
 from voice.continuation import Continuation
 from voice.encoding import encode_audio
 from voice.tool_protocol import read_tools, system_prompt, tool_responses
@@ -36,8 +37,9 @@ STATE = Continuation(
 
 def test_a_continuation_of_format_1_opens_and_a_newer_one_is_refused():
     assert Continuation.decode(FORMAT_1, None) == STATE
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    with pytest.raises(Refusal, match=r"format 2.*Upgrade") as caught:
         Continuation.decode("2" + FORMAT_1[1:], None)
+    assert caught.value.kind == "newer-format"
 
 
 @given(st.integers(0, len(FORMAT_1) - 1), st.text(max_size=2))
@@ -125,6 +127,22 @@ def test_results_follow_the_order_of_the_calls():
 def test_results_must_answer_each_call_once(results, message):
     with pytest.raises(ValueError, match=message):
         tool_responses(results, ["c", "d"])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda check: read_tools([{"name": str(index)} for index in range(1000)], check),
+        lambda check: read_tools([{"name": "f", "enum": [[]] * 1000}], check),
+        lambda check: tool_responses([{"output": ""}] * 1000, [str(index) for index in range(1000)], check),
+        lambda check: tool_responses([{"output": [0] * 1000}], ["c"], check),
+    ],
+    ids=["many tools", "a large tool", "many results", "a large result"],
+)
+def test_the_deadline_stops_the_reading_midway(read):
+    with pytest.raises(Refusal) as caught:
+        read(time_runs_out(after=500))
+    assert caught.value.kind == "time-limit"
 
 
 def pitch(samples, rate=22_050):
