@@ -88,6 +88,9 @@ def _stated_size(data: bytes) -> int:
         return _chunk_end(data, b"data", "little")
     if magic == b"RIFX":
         return _chunk_end(data, b"data", "big")
+    if magic == b"RF64":
+        (size,) = struct.unpack_from("<q", data, 20)  # 0 or -1 from a pipe.
+        return size
     if magic == b"FORM":
         return _chunk_end(data, b"SSND", "big")
     if magic == b"OggS":

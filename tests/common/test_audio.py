@@ -211,6 +211,7 @@ def index_first(tmp_path):
 NO_XING = {"write_xing": "0"}
 FRAGMENTS = {"movflags": "empty_moov", "frag_duration": "500000"}
 WHOLE = {name: sound_file(tone(4, rate), rate, *encoding) for name, (rate, *encoding) in ENCODINGS.items()}
+WHOLE["rf64"] = sound_file(tone(4), options={"rf64": "always"})
 WHOLE["aiff"] = sound_file(tone(4), 16_000, "aiff", "pcm_s16be")
 WHOLE["mp3 with no Xing header"] = sound_file(tone(4, 44_100), 44_100, "mp3", "libmp3lame", options=NO_XING)
 WHOLE["fragmented mp4"] = sound_file(tone(4), 16_000, "mp4", "aac", options=FRAGMENTS)
