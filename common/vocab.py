@@ -1,9 +1,15 @@
 """Whether a tokenizer and a model agree. Pure functions, shared by start-up and `handlerkit check`."""
 
+import copy
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from .errors import Fault
+from .literal import LiteralText
+from .literal import control_token_ids as control_token_ids
+
+__all__ = ["require_none", "row_faults", "sentencepiece_faults", "special_token_faults"]
 
 
 def row_faults(vocab: Mapping[str, int], rows: int, config_size: int | None = None) -> list[Fault]:
@@ -98,21 +104,13 @@ def id_list(ids: int | Sequence[int] | None) -> list[int]:
 
 
 def encode_text(tokenizer: Any, text: str, control_ids: Collection[int] | None = None) -> list[int]:
-    """The ids of a user's text, with none added, in which a control token such as `</s>` is only text."""
+    """`LiteralText.encode` as one call, which leaves the tokenizer as it is."""
     if control_ids is None:
         control_ids = control_token_ids(tokenizer)
-    ids: list[int] = tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
-    if not any(index in control_ids for index in ids):
-        return ids
-    # SentencePiece vocabularies also hold control tokens as ordinary pieces. Those are spelled in two parts.
-    spelled: list[int] = []
-    for index in ids:
-        token = tokenizer.convert_ids_to_tokens(index) if index in control_ids else ""
-        parts = (token[:1], token[1:]) if len(token) > 1 else ()
-        spelled += [each for part in parts for each in encode_text(tokenizer, part, control_ids)] or [index]
-    return spelled
+    return _literal_text(tokenizer, len(tokenizer), frozenset(control_ids)).encode(text)
 
 
-def control_token_ids(tokenizer: Any) -> frozenset[int]:
-    added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-    return frozenset((added | set(tokenizer.all_special_ids)) - {tokenizer.unk_token_id})
+@functools.lru_cache(maxsize=4)
+def _literal_text(tokenizer: Any, _size: int, control_ids: frozenset[int]) -> LiteralText:
+    """The size is in the cache's key, since a copy lacks the tokens that are added later."""
+    return LiteralText(copy.deepcopy(tokenizer), also=tokenizer.convert_ids_to_tokens(sorted(control_ids)))

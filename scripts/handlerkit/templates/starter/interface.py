@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from common.env import ModelSettings
+from common.errors import Refusal
 from common.fields import field
 from common.request import GenerationRequest
 
@@ -22,4 +23,4 @@ class Request(GenerationRequest):
 
     def __post_init__(self) -> None:
         if not self.prompt.strip():
-            raise ValueError("prompt is blank. Send some text in inputs.")
+            raise Refusal("prompt is blank.", "Send some text in inputs.")
