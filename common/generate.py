@@ -2,13 +2,21 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 import transformers
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from . import sampling
+from .errors import Refusal
 from .request import GenerationRequest
+from .token_rules import TokenRules, tokens_only
+from .vocab import id_list
+
+__all__ = ["Completion", "Job", "fit_context", "generate"]
 
 MAX_BATCH_TOKENS = 8192
 
@@ -25,6 +33,10 @@ class Job:
     no_repeat_ngram_size: int = 0
     constrain: Callable[[list[int], torch.Tensor], None] | None = None  # Masks the next token's scores in place.
     stop: Callable[[list[int]], bool] | None = None
+
+    @property
+    def most_tokens(self) -> int:
+        return len(self.prompt_ids) + self.request.max_new_tokens
 
 
 @dataclass
@@ -43,15 +55,15 @@ def fit_context(request: GenerationRequest, prompt_tokens: int, context: int, la
     """Refuse a prompt that fills a decoder's context, and shorten a reply that would overflow it."""
     room = context - prompt_tokens
     if room < 1:
-        raise ValueError(f"{label} takes {prompt_tokens:,} tokens, but the model's context is {context:,}. Send less.")
+        problem = f"{label} takes {prompt_tokens:,} tokens, but the model's context is {context:,}."
+        raise Refusal(problem, "Send less.", kind="too-long")
     if request.max_new_tokens > room:
         request.warnings.append(f"Cut max_new_tokens to {room:,}, which is what the model's context has left.")
         request.max_new_tokens = room
 
 
 def end_ids(model: Any, tokenizer: Any) -> set[int]:
-    configured = model.generation_config.eos_token_id
-    return {*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id} - {None}
+    return {*id_list(model.generation_config.eos_token_id), *id_list(tokenizer.eos_token_id)}
 
 
 def batches(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
@@ -71,24 +83,30 @@ def generate(
 ) -> list[Completion]:
     """Write every job, and return the completions in order.
 
-    `inputs` go to `model.generate`. Tensors among them, such as `pixel_values`, suit a single job only.
+    `inputs` go to `model.generate`. Tensors among them, such as `pixel_values`, suit a single job only. A model whose
+    encoder reads no text, such as Whisper, takes a job with no `prompt_ids`.
     """
     ends = end_ids(model, tokenizer)
-    pad = min(ends) if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    seq2seq = model.config.is_encoder_decoder
-    start = [model.generation_config.decoder_start_token_id] if seq2seq else None
-    rows = [Row(job, ends, start or job.prompt_ids) for job in jobs]
-    for group in batches([len(job.prompt_ids) + job.request.max_new_tokens for job in jobs], max_batch_tokens):
-        if live := [rows[index] for index in group if not rows[index].out_of_time()]:
-            _run(model, live, pad, seq2seq, inputs)
+    rules = TokenRules.of(model)
+    pad = tokenizer.pad_token_id
+    if pad is None:
+        pad = min(ends, default=0)
+    rows = [Row(job, ends, list(rules.start) or job.prompt_ids, rules) for job in jobs]
+    for group in batches([job.most_tokens for job in jobs], max_batch_tokens):
+        live = [rows[index] for index in group if not rows[index].out_of_time()]
+        if live:
+            _run(model, live, pad, inputs)
     return [row.completion() for row in rows]
 
 
 class Row:
     """Chooses one job's tokens. transformers' own processors would count a batch's padding as text."""
 
-    def __init__(self, job: Job, ends: Collection[int], history: list[int]) -> None:
-        self.job, self.ends, self.history = job, ends, list(history)
+    def __init__(self, job: Job, ends: Collection[int], history: list[int], rules: TokenRules | None = None) -> None:
+        self.job = job
+        self.ends = ends
+        self.history = list(history)
+        self.rules = rules or TokenRules()
         self.ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.generator: torch.Generator | None = None
@@ -96,10 +114,17 @@ class Row:
     def advance(self, scores: torch.Tensor) -> int:
         """Pick the next token from its scores, which are changed in place."""
         token = self._choose(scores)
-        if token not in self.ends:
-            self.ids.append(token)
-            self.history.append(token)
-        if token in self.ends or (self.job.stop and self.job.stop(self.ids)):
+        if token is None:
+            self._warn("Generation ended early, since every token was ruled out.")
+            self.finish_reason = "stop"
+            return min(self.ends, default=0)
+        if token in self.ends:
+            self.finish_reason = "stop"
+            return token
+
+        self.ids.append(token)
+        self.history.append(token)
+        if self.job.stop and self.job.stop(self.ids):
             self.finish_reason = "stop"
         elif len(self.ids) >= self.job.request.max_new_tokens:
             self.finish_reason = "length"
@@ -108,68 +133,96 @@ class Row:
         return token
 
     def out_of_time(self) -> bool:
-        if late := time.monotonic() > self.job.request.deadline:
-            self.finish_reason = "time_limit"
-            self.job.request.warnings.append("Generation was cut at the time limit (REQUEST_TIME_LIMIT).")
-        return late
+        """Whether the deadline has passed, which finishes the row."""
+        if time.monotonic() <= self.job.request.deadline:
+            return False
+        self.finish_reason = "time_limit"
+        self._warn("Generation was cut at the time limit (REQUEST_TIME_LIMIT).")
+        return True
 
     def completion(self) -> Completion:
         return Completion(self.ids, self.finish_reason or "length", len(self.job.prompt_ids))
 
-    def _choose(self, scores: torch.Tensor) -> int:
+    def _choose(self, scores: torch.Tensor) -> int | None:
         job, request = self.job, self.job.request
-        if request.repetition_penalty != 1:
-            seen = torch.tensor([each for each in set(self.history) if each < len(scores)], device=scores.device)
-            old = scores[seen]
-            scores[seen] = torch.where(old < 0, old * request.repetition_penalty, old / request.repetition_penalty)
-        if size := job.no_repeat_ngram_size:
-            grams = (self.history[at : at + size] for at in range(len(self.history) - size + 1))
-            tail = self.history[len(self.history) - size + 1 :]
-            scores[[gram[-1] for gram in grams if gram[:-1] == tail]] = -torch.inf
+        sampling.penalize(scores, self.history, request.repetition_penalty)
+        if job.no_repeat_ngram_size:
+            sampling.ban(scores, sampling.repeating_tokens(self.history, job.no_repeat_ngram_size))
+        self.rules.apply(scores, len(self.ids))
         if job.constrain:
             job.constrain(self.ids, scores)
-        return int(scores.argmax()) if request.temperature < 1e-5 else self._sample(scores)
-
-    def _sample(self, scores: torch.Tensor) -> int:
-        request = self.job.request
         if self.generator is None:
-            self.generator = torch.Generator(scores.device)
-            self.generator.seed() if request.seed is None else self.generator.manual_seed(request.seed)
-        chances = torch.softmax(scores / request.temperature, dim=-1)
-        if request.top_p < 1:
-            ranked, order = chances.sort(descending=True)
-            chances[order[ranked.cumsum(0) - ranked >= request.top_p]] = 0
-        if self.job.min_p:
-            chances[chances < self.job.min_p * chances.max()] = 0
-        return int(torch.multinomial(chances, 1, generator=self.generator))
+            self.generator = _generator(scores.device, request.seed)
+        return sampling.pick(scores, request, self.generator, job.min_p)
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self.job.request.warnings:  # Several jobs may share a request.
+            self.job.request.warnings.append(warning)
 
 
-def _run(model: Any, rows: list[Row], pad: int, seq2seq: bool, inputs: dict[str, Any]) -> None:
-    width = max(len(row.job.prompt_ids) for row in rows)
+def _generator(device: torch.device, seed: int | None) -> torch.Generator:
+    generator = torch.Generator(device)
+    if seed is None:
+        generator.seed()
+    else:
+        generator.manual_seed(seed)
+    return generator
 
-    def padded(values: list[int], filler: int) -> list[int]:
-        padding = [filler] * (width - len(values))
-        return values + padding if seq2seq else padding + values
 
+def _run(model: Any, rows: list[Row], pad: int, inputs: dict[str, Any]) -> None:
     def choose(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        tokens = [pad if row.finish_reason else row.advance(each) for row, each in zip(rows, scores, strict=True)]
+        """Leave transformers' greedy search one token a row."""
+        tokens = [pad] * len(rows)
+        for index, row in enumerate(rows):
+            if not row.finish_reason:
+                tokens[index] = row.advance(scores[index])
         chosen = torch.tensor(tokens, device=scores.device)[:, None]
         return scores.fill_(-torch.inf).scatter_(1, chosen, 0)
 
     def finished(ids: torch.Tensor, _: Any, **__: Any) -> torch.Tensor:
         return torch.tensor([row.finish_reason is not None for row in rows], device=ids.device)
 
-    # The request decides how to decode, so whatever the checkpoint's generation_config.json says is overruled.
-    plain = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0}
-    plain |= {"no_repeat_ngram_size": 0, "min_length": 0, "use_cache": True, "pad_token_id": pad}
-    with torch.inference_mode():
+    prompts = [row.job.prompt_ids for row in rows]
+    options: dict[str, Any] = {"pad_token_id": pad}
+    if any(prompts):
+        options["input_ids"] = _padded(model, prompts, pad)
+        options["attention_mask"] = _padded(model, [[1] * len(ids) for ids in prompts], 0)
+    with torch.inference_mode(), tokens_only(model), _until_the_deadline(model, rows):
         model.generate(
-            input_ids=torch.tensor([padded(row.job.prompt_ids, pad) for row in rows], device=model.device),
-            attention_mask=torch.tensor(
-                [padded([1] * len(row.job.prompt_ids), 0) for row in rows], device=model.device
-            ),
             max_new_tokens=max(row.job.request.max_new_tokens for row in rows),
             logits_processor=transformers.LogitsProcessorList([choose]),
             stopping_criteria=transformers.StoppingCriteriaList([finished]),
-            **plain | inputs,
+            **options | inputs,
         )
+
+
+def _padded(model: Any, sequences: list[list[int]], filler: int) -> torch.Tensor:
+    """A decoder goes on from a sequence's end, so its padding comes first."""
+    width = max(map(len, sequences))
+    padded = []
+    for sequence in sequences:
+        padding = [filler] * (width - len(sequence))
+        if model.config.is_encoder_decoder:
+            padded.append(sequence + padding)
+        else:
+            padded.append(padding + sequence)
+    return torch.tensor(padded, device=model.device)
+
+
+class _OutOfTime(Exception):
+    """Leaves a forward pass that no row can wait for."""
+
+
+@contextmanager
+def _until_the_deadline(model: Any, rows: list[Row]) -> Iterator[None]:
+    """Reading long prompts or many images is one step of many seconds, so the time is checked before each layer."""
+
+    def check(*_: Any) -> None:
+        if all(row.finish_reason or row.out_of_time() for row in rows):
+            raise _OutOfTime
+
+    with ExitStack() as hooks, suppress(_OutOfTime):
+        for module in model.modules():
+            if isinstance(module, GradientCheckpointingLayer):  # The base class of transformers' layers.
+                hooks.enter_context(module.register_forward_pre_hook(check))
+        yield

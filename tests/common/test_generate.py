@@ -3,11 +3,14 @@ from collections import Counter
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.errors import Fault
 from common.generate import Job, Row, batches, fit_context, generate
 from common.request import GenerationRequest
+from support.generation_configs import HONOURED, IGNORED, honoured_case
 from support.tiny import PROMPTS, TOKENIZER, jobs, llama, reference_ids, t5
 
 
@@ -46,6 +49,82 @@ def test_the_checkpoints_generation_config_does_not_override_the_request():
     expected = reference_ids(model, PROMPTS[0])
     model.generation_config.update(do_sample=True, temperature=9.0, num_beams=3, repetition_penalty=5.0)
     assert generate(model, TOKENIZER, jobs(PROMPTS[:1]))[0].ids == expected
+
+
+@pytest.mark.parametrize("build", [llama, t5])
+@pytest.mark.parametrize("config", IGNORED, ids=str)
+def test_what_is_not_honoured_changes_nothing_and_stays_on_the_model(build, config):
+    model, prompts = build(), [[5, 9, 3, 5, 9, 3, 5, 9]]
+    expected = generate(model, TOKENIZER, jobs(prompts))
+    vars(model.generation_config).update(config)
+    assert generate(model, TOKENIZER, jobs(prompts)) == expected
+    assert config.items() <= vars(model.generation_config).items()
+
+
+@pytest.mark.parametrize("build", [llama, t5])
+@pytest.mark.parametrize("key", HONOURED)
+def test_what_is_honoured_acts_as_in_transformers(build, key):
+    model = build()
+    expected = honoured_case(model, key)
+    assert [each.ids for each in generate(model, TOKENIZER, jobs())] == expected
+
+
+def test_whisper_keeps_its_language_task_and_suppressed_tokens():
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny")
+    processor = transformers.AutoProcessor.from_pretrained("openai/whisper-tiny")
+    sound = torch.sin(torch.arange(16_000) / 9).numpy()
+    features = processor(sound, sampling_rate=16_000, return_tensors="pt").input_features
+    model.generation_config.update(language="de", task="transcribe")
+    expected = model.generate(features, max_new_tokens=6)[0].tolist()
+    model.generation_config.update(stop_strings=["x"], return_timestamps=True)
+    (done,) = generate(model, processor.tokenizer, jobs([[]], max_new_tokens=6), input_features=features)
+    assert done.ids == expected
+
+
+def test_the_deadline_holds_while_a_prompt_is_read():
+    model, (job,), reached = llama(), jobs(PROMPTS[:1]), []
+    first, second = model.model.layers
+    first.register_forward_hook(lambda *_: setattr(job.request, "deadline", 0))
+    second.register_forward_hook(lambda *_: reached.append(True))
+    (done,) = generate(model, TOKENIZER, [job])
+    assert (done.finish_reason, done.ids, reached) == ("time_limit", [], [])
+    assert generate(model, TOKENIZER, jobs(PROMPTS[:1]))[0].ids == reference_ids(model, PROMPTS[0])
+
+
+@pytest.mark.parametrize("scale", [1, 1e34, torch.inf])
+@pytest.mark.parametrize(
+    ("fields", "min_p"),
+    [
+        ({"temperature": 100, "top_p": 1e-46}, 0),
+        ({"temperature": 1, "top_p": 5e-324, "seed": 2**64 - 1}, 0),
+        ({"temperature": 1e-5, "repetition_penalty": 0.01, "seed": -(2**63)}, 0),
+        ({"temperature": 5e-324}, 0),
+        ({"temperature": 1}, 1),
+    ],
+)
+def test_extreme_sampling_values_give_the_likeliest_token(fields, min_p, scale):
+    row = Row(Job(GenerationRequest(**fields), [1], min_p), [], [1])
+    assert row.advance(torch.tensor([-1.0, 2.0, -3.0]) * scale) == 1
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_generation_ends_when_every_token_is_ruled_out(temperature):
+    (job,) = jobs([list(range(64))], temperature=temperature)
+    job.no_repeat_ngram_size = 1
+    (done,) = generate(llama(), TOKENIZER, [job])
+    assert (done.ids, done.finish_reason, len(job.request.warnings)) == ([], "stop", 1)
+
+
+def test_a_token_without_a_score_is_neither_penalised_nor_banned():
+    job = Job(GenerationRequest(repetition_penalty=2), [7], no_repeat_ngram_size=1)
+    assert Row(job, [], [7]).advance(torch.tensor([0.0, 1.0])) == 1
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_scores_that_are_not_numbers_are_a_fault(temperature):
+    with pytest.raises(Fault) as raised:
+        Row(Job(GenerationRequest(temperature=temperature), [0]), [], [0]).advance(torch.tensor([1.0, torch.nan]))
+    assert raised.value.kind == "nan-scores"
 
 
 def test_finish_reasons():

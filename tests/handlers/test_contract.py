@@ -121,6 +121,13 @@ def test_generation_reports_its_end_and_its_tokens(endpoint, body, interface):
     assert endpoint(sampled) == endpoint(sampled)
 
 
+def test_the_smallest_top_p_is_greedy(endpoint, body, interface, reply):
+    if "top_p" not in interface["request"]["properties"]:
+        pytest.skip("It does not sample.")
+    (item,) = items(endpoint(changed(body, temperature=1.5, top_p=1e-46)))
+    assert item["generated_text"] == reply["generated_text"]
+
+
 def test_bad_input_is_refused_briefly_and_the_next_request_works(endpoint, body, interface, reply):
     refusals = [
         (["inputs"], "body"),

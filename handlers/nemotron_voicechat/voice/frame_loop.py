@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from transformers import DynamicCache, RepetitionPenaltyLogitsProcessor, TopPLogitsWarper
+from transformers import DynamicCache
 
 from channel_projector import Samples
+from common import sampling
 from common.request import GenerationRequest
 
 from .config import VoiceConfig
@@ -19,7 +20,6 @@ from .turn_taking import Floor
 from .vocabulary import Vocabulary
 
 PROMPT_BLOCK = 512  # Bounds the memory that a long prompt takes.
-GREEDY_BELOW = 1e-5
 
 Stop = Literal["turn", "call", "frame_limit", "token_limit", "time_limit"]
 
@@ -42,16 +42,23 @@ class Exchange:
     def __init__(
         self, parts: Parts, request: GenerationRequest, prompt: Sequence[int], sound: Samples, seed: int, *, speak: bool
     ) -> None:
-        self.parts, self.request, self.prompt, self.seed = parts, request, prompt, seed
-        self.ids, self.device = parts.vocabulary.ids, parts.stt.lm_head.weight.device
+        self.parts = parts
+        self.request = request
+        self.prompt = prompt
+        self.seed = seed
+        self.ids = parts.vocabulary.ids
+        self.device = parts.stt.lm_head.weight.device
         self.text_ids: list[int] = []
         self.function_ids: list[int] = []
         self.audio: list[Samples] = []  # One item a frame, if it speaks.
         self.written = 0  # Words and tokens of calls, leaving out those replayed.
-        self._heard, self._recording_ends = parts.hearing.frames(sound), parts.hearing.count_frames(len(sound))
+        self._heard = parts.hearing.frames(sound)
+        self._recording_ends = parts.hearing.count_frames(len(sound))
         self._cache = DynamicCache(config=parts.stt.llm.config)
         self._speech = Speech(parts.voice, seed) if speak else None
-        self._floor, self._words, self._result_ends = Floor(self.ids), set[int](), 0
+        self._floor = Floor(self.ids)
+        self._words: set[int] = set()
+        self._result_ends = 0
         self._replaying: deque[tuple[int, int]] = deque()
         self._result: deque[int] = deque()
 
@@ -94,15 +101,21 @@ class Exchange:
             self._speech.skip(self.ids.pad)
 
     def _step(self) -> None:
-        last = (self.text_ids[-1], self.function_ids[-1]) if self.text_ids else (self.ids.pad, self.ids.pad)
-        hidden = self._think(next(self._heard)[None], *last)
+        last_text, last_function = self.ids.pad, self.ids.pad
+        if self.text_ids:
+            last_text, last_function = self.text_ids[-1], self.function_ids[-1]
+        hidden = self._think(next(self._heard)[None], last_text, last_function)
         if self._replaying:
             text_id, function_id = self._replaying.popleft()
         elif self._result:
             text_id, function_id = self.ids.pad, self._result.popleft()
         else:
-            text_id, function_id = self._choose_text(hidden), int(self.parts.stt.function_head(hidden).argmax())
-            self.written += self._is_word(text_id) + (self._floor.in_call and self._is_word(function_id))
+            text_id = self._choose_text(hidden)
+            function_id = int(self.parts.stt.function_head(hidden).argmax())
+            if self._is_word(text_id):
+                self.written += 1
+            if self._floor.in_call and self._is_word(function_id):
+                self.written += 1
         if self._is_word(text_id):
             self._words.add(text_id)
         self._floor.advance(text_id, function_id, is_word=self._is_word(text_id))
@@ -118,19 +131,19 @@ class Exchange:
         return stt.llm(inputs_embeds=fused[None], past_key_values=self._cache, use_cache=True).last_hidden_state[:, -1]
 
     def _choose_text(self, hidden: torch.Tensor) -> int:
-        request, scores = self.request, self.parts.stt.lm_head(hidden).float()
+        scores = self.parts.stt.lm_head(hidden)[0].float()
         for role in ("pad", "bos", "eos"):
-            if boost := self.parts.config.boost(role):
-                scores[0, getattr(self.ids, role)] += boost
-        if request.repetition_penalty != 1 and self._words:  # Not on the pad, or the model could never fall silent.
-            words = torch.tensor([list(self._words)], device=self.device)
-            scores = RepetitionPenaltyLogitsProcessor(request.repetition_penalty)(words, scores)
-        if request.temperature < GREEDY_BELOW:
-            return int(scores.argmax())
-        scores = TopPLogitsWarper(request.top_p)(None, scores / request.temperature)
+            boost = self.parts.config.boost(role)
+            if boost:
+                scores[getattr(self.ids, role)] += boost
+        # Not on the pad, or the model could never fall silent.
+        sampling.penalize(scores, self._words, self.request.repetition_penalty)
         # Seeded anew each frame, so that replayed frames need no draws.
         generator = torch.Generator(self.device).manual_seed(hash((self.seed, len(self.text_ids))))
-        return int(torch.multinomial(scores.softmax(-1), 1, generator=generator))
+        token = sampling.pick(scores, self.request, generator)
+        if token is None:
+            return self.ids.pad
+        return token
 
     def _is_word(self, token: int) -> bool:
         return bool(self.parts.vocabulary.token_bytes(token))

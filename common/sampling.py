@@ -1,0 +1,70 @@
+"""From the model's scores to one token: the same arithmetic on every engine."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from .errors import Fault
+from .request import GenerationRequest
+
+__all__: list[str] = []
+
+GREEDY_BELOW = 1e-5
+
+
+def penalize(scores: torch.Tensor, tokens: Iterable[int], penalty: float) -> None:
+    """Apply the repetition penalty to these tokens, in place."""
+    if penalty == 1:
+        return
+    seen = _indices(scores, set(tokens))
+    old = scores[seen]
+    scores[seen] = torch.where(old < 0, old * penalty, old / penalty)
+
+
+def ban(scores: torch.Tensor, tokens: Sequence[int]) -> None:
+    if tokens:
+        scores[_indices(scores, tokens)] = -torch.inf
+
+
+def repeating_tokens(history: list[int], size: int) -> list[int]:
+    """The tokens that would complete a run of `size` tokens for the second time."""
+    starts = range(len(history) - size + 1)
+    tail = history[starts.stop :]
+    return [history[start + size - 1] for start in starts if history[start : start + size - 1] == tail]
+
+
+def pick(
+    scores: torch.Tensor, request: GenerationRequest, generator: torch.Generator, min_p: float = 0.0
+) -> int | None:
+    """The next token, or None when every one is masked."""
+    likeliest = int(scores.argmax())  # A NaN counts as the highest.
+    highest = float(scores[likeliest])
+    if math.isnan(highest):
+        raise Fault(
+            "The model's scores are NaN, so its weights are damaged or its dtype overflows.",
+            "Check the weights, or set model.dtype in endpoint.toml to bfloat16 or float32.",
+            kind="nan-scores",
+        )
+    if highest == -math.inf:
+        return None
+    if request.temperature < GREEDY_BELOW or highest == math.inf:
+        return likeliest
+
+    # With the highest score at zero, no temperature can make it overflow.
+    chances = torch.softmax((scores - highest) / request.temperature, dim=-1)
+    if request.top_p < 1:
+        ranked, order = chances.sort(descending=True)
+        surplus = ranked.cumsum(0) - ranked >= request.top_p
+        surplus[0] = False  # A tiny top_p is zero in float32, and would drop the likeliest token too.
+        chances[order[surplus]] = 0
+    if min_p:
+        chances[chances < min_p * chances.max()] = 0
+    return int(torch.multinomial(chances, 1, generator=generator))
+
+
+def _indices(scores: torch.Tensor, tokens: Iterable[int]) -> torch.Tensor:
+    """A token that the model only reads, such as an image's, may have no score."""
+    count = len(scores)
+    scored = [token for token in tokens if 0 <= token < count]
+    return torch.tensor(scored, dtype=torch.long, device=scores.device)
