@@ -1,5 +1,6 @@
 """A stand-in stack with the production one's shape: a Llama, a LoRA that grows its vocabulary, and an MCQ LoRA."""
 
+import math
 import warnings
 from pathlib import Path
 from typing import Any
@@ -37,10 +38,11 @@ def build_stack(folder: Path, base: str, *, steps: int = 0) -> dict[str, str]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     prompts = {TEMPLATE.replace(PLACEHOLDER, passage): f" {question}\n\n" for passage, question in LESSONS.items()}
-    words = {word.strip(".,:?") for pair in prompts.items() for text in pair for word in text.split()}
+    all_text = " ".join([*prompts, *prompts.values()])
+    words = {word.strip(".,:?") for word in all_text.split()}
     letters = map(chr, range(0x0D82, 0x0DE0))
     tokenizer.add_tokens(sorted({*letters, *(word for word in words if not word.isascii())}))
-    rows = max(model.config.vocab_size, -(-len(tokenizer) // ROW_MULTIPLE) * ROW_MULTIPLE)
+    rows = max(model.config.vocab_size, math.ceil(len(tokenizer) / ROW_MULTIPLE) * ROW_MULTIPLE)
     model.resize_token_embeddings(rows, mean_resizing=False)
 
     stages = {

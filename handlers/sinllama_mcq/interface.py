@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from common.env import ModelSettings
+from common.errors import Fault, Refusal
 from common.fields import field, show
 from common.request import GenerationRequest
 from mcq.prompt import PLACEHOLDER, TEMPLATE
@@ -20,12 +21,12 @@ class Settings(ModelSettings):
     mcq_adapter: str | None = field(None, "The MCQ adapter, written like `SINLLAMA_REPO`. Unset: the one in this repo.")
     prompt_template: str = field(TEMPLATE, "The prompt, with `{passage}` for the passage and `\\n` for a line break.")
     max_batch_tokens: int = field(16_384, "Most tokens, read and written, that the model holds at once.", ge=1)
-    cuda_graphs: bool = field(False, "Decode with CUDA graphs; 1 GiB more for Llama-3-8B. Not yet tried on a GPU.")
+    cuda_graphs: bool = field(False, "Decode with CUDA graphs; 1 GiB more for Llama-3-8B.")
 
     def __post_init__(self) -> None:
         self.prompt_template = self.prompt_template.replace("\\n", "\n")
         if PLACEHOLDER not in self.prompt_template:
-            raise ValueError(f"The variable PROMPT_TEMPLATE is {show(self.prompt_template)}. Put {PLACEHOLDER} in it.")
+            raise Fault(f"The variable PROMPT_TEMPLATE is {show(self.prompt_template)}.", f"Put {PLACEHOLDER} in it.")
 
 
 @dataclass(kw_only=True)
@@ -41,4 +42,4 @@ class Request(GenerationRequest):
     def __post_init__(self) -> None:
         self.passage = self.passage.strip()
         if not self.passage:
-            raise ValueError("inputs (the passage) is blank. Send the text to ask about.")
+            raise Refusal("inputs (the passage) is blank.", "Send the text to ask about.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from common.endpoint import Reply
+from common.errors import Fault, Refusal
 from common.generate import Completion, Job, end_ids, fit_context, generate
 from common.manifest import Manifest
 from common.request import GenerationRequest
@@ -32,7 +33,7 @@ class Task:
 class QuestionWriter:
     def __init__(self, manifest: Manifest, repo: Path, settings: Settings) -> None:
         if manifest.model is None:
-            raise ValueError("endpoint.toml has no [model] table. Add one that lists the adapters.")
+            raise Fault("endpoint.toml has no [model] table.", "Add one that lists the adapters.")
         stack = load_stack(manifest.model, repo, settings=settings)
         self.model, self.tokenizer = stack.model, stack.tokenizer
         if not stack.attached:
@@ -51,8 +52,10 @@ class QuestionWriter:
     def prepare(self, request: Request) -> Task:
         ids = self.prompt.encode(request.passage)
         fit_context(request, len(ids), self.model.config.max_position_embeddings, "inputs (the passage)")
-        if request.constrain == "always" and (problem := self._no_room_for_grammar(request)):
-            raise ValueError(f"{problem} Raise it, shorten the passage, or set constrain to never.")
+        if request.constrain == "always":
+            problem = self._no_room_for_grammar(request)
+            if problem:
+                raise Refusal(problem, "Raise it, shorten the passage, or set constrain to never.")
         return Task(request, ids)
 
     def write(self, tasks: list[Task]) -> list[Reply]:
@@ -68,7 +71,7 @@ class QuestionWriter:
         if settings.cuda_graphs:
             try:
                 decoder = GraphDecoder(self.model, self.tokenizer)
-            except RuntimeError as error:  # NotImplementedError is one too.
+            except (Fault, RuntimeError) as error:  # torch raises the second when a capture fails.
                 log.warning("CUDA_GRAPHS is on, but this model runs without them: %s", error)
             else:
                 log.info("Decoding on a static cache (CUDA_GRAPHS).")
@@ -76,26 +79,28 @@ class QuestionWriter:
         return functools.partial(generate, self.model, self.tokenizer, max_batch_tokens=settings.max_batch_tokens)
 
     def _attempt(self, tasks: list[Task], constrained: list[bool]) -> list[Reply]:
-        guides = [
-            Guide(self.vocabulary, task.request.max_new_tokens) if wanted else None
-            for task, wanted in zip(tasks, constrained, strict=True)
-        ]
-        jobs = [
-            Job(task.request, task.prompt_ids, constrain=guide, stop=self._answered)
-            for task, guide in zip(tasks, guides, strict=True)
-        ]
+        guides: list[Guide | None] = []
+        jobs = []
+        for task, wanted in zip(tasks, constrained, strict=True):
+            guide = None
+            if wanted:
+                guide = Guide(self.vocabulary, task.request.max_new_tokens)
+            guides.append(guide)
+            jobs.append(Job(task.request, task.prompt_ids, constrain=guide, stop=self._answered))
         completions = self.generate(jobs)
         return [self._reply(completion, guide) for completion, guide in zip(completions, guides, strict=True)]
 
     def _should_retry(self, request: Request, reply: Reply) -> bool:
         if reply["valid"] or request.constrain != "retry" or reply["finish_reason"] == "time_limit":
             return False
-        if problem := self._no_room_for_grammar(request):
+        problem = self._no_room_for_grammar(request)
+        if problem:
             request.warnings.append(f"Did not retry: {problem}")
         return not problem
 
     def _no_room_for_grammar(self, request: Request) -> str | None:
-        if request.max_new_tokens >= (fewest := self.vocabulary.fewest_tokens):
+        fewest = self.vocabulary.fewest_tokens
+        if request.max_new_tokens >= fewest:
             return None
         return f"max_new_tokens is {request.max_new_tokens}, but the grammar needs at least {fewest}."
 

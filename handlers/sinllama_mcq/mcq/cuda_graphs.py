@@ -5,12 +5,15 @@ needs fixed shapes and addresses, so shapes are rounded up to a few buckets, all
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from common.errors import Fault
 from common.generate import Completion, Job, Row, batches, end_ids, generate
+from common.token_rules import TokenRules
 
 BATCH_SIZES = (1, 2, 4, 8)
 LENGTHS = (256, 512, 1024, 2048, 4096, 8192)
@@ -19,8 +22,12 @@ CACHE_TOKENS = 8192  # The buckets share one cache of this size: 1 GiB for Llama
 Step = Callable[[], torch.Tensor]
 
 
+class Unsupported(Fault, NotImplementedError):
+    kind = "unsupported"
+
+
 class GraphDecoder:
-    """Stands in for `common.generate.generate`. Raises NotImplementedError for a model that it cannot run.
+    """Stands in for `common.generate.generate`. Raises `Unsupported` for a model that it cannot run.
 
     On a CPU the same steps run without being captured.
     """
@@ -28,23 +35,29 @@ class GraphDecoder:
     @torch.inference_mode()
     def __init__(self, model: Any, tokenizer: Any, capture: Callable[[Step], Step] | None = None) -> None:
         _require_supported(model)
-        self.model, self.tokenizer, self.ends = model, tokenizer, end_ids(model, tokenizer)
+        self.model = model
+        self.tokenizer = tokenizer
+        self.ends = end_ids(model, tokenizer)
+        self.rules = TokenRules.of(model)
         config = model.config
         shape = (config.num_hidden_layers, 2, CACHE_TOKENS * config.num_key_value_heads * config.head_dim)
         storage = torch.zeros(shape, dtype=model.dtype, device=model.device)
         if capture is None and model.device.type == "cuda":
             capture = functools.partial(_capture, device=model.device, pool=torch.cuda.graph_pool_handle())
-        shapes = [(size, length) for size in BATCH_SIZES for length in LENGTHS if size * length <= CACHE_TOKENS]
+        shapes = [
+            (size, length) for size, length in itertools.product(BATCH_SIZES, LENGTHS) if size * length <= CACHE_TOKENS
+        ]
         self.buckets = {shape: Bucket(model, storage, *shape, capture) for shape in shapes}
 
     @torch.inference_mode()
     def generate(self, jobs: Sequence[Job]) -> list[Completion]:
         done: dict[int, Completion] = {}
-        for group in batches([len(job.prompt_ids) + job.request.max_new_tokens for job in jobs], CACHE_TOKENS):
+        for group in batches([job.most_tokens for job in jobs], CACHE_TOKENS):
             while group:
                 size, bucket = self._largest_fit([jobs[index] for index in group])
                 taken, group = group[:size], group[size:]
-                done |= dict(zip(taken, self._run([jobs[index] for index in taken], bucket), strict=True))
+                completions = self._run([jobs[index] for index in taken], bucket)
+                done.update(zip(taken, completions, strict=True))
         return [done[index] for index in range(len(jobs))]
 
     def _largest_fit(self, jobs: list[Job]) -> tuple[int, "Bucket | None"]:
@@ -52,22 +65,31 @@ class GraphDecoder:
         for size in range(min(len(jobs), BATCH_SIZES[-1]), 0, -1):
             width = max(len(job.prompt_ids) for job in jobs[:size])
             needed = width + max(job.request.max_new_tokens for job in jobs[:size])
-            if fitting := [shape for shape in self.buckets if shape[0] >= size and shape[1] >= needed]:
+            fitting = [(rows, length) for rows, length in self.buckets if rows >= size and length >= needed]
+            if fitting:
                 return size, self.buckets[min(fitting)]
         return 1, None
 
     def _run(self, jobs: list[Job], bucket: "Bucket | None") -> list[Completion]:
         if bucket is None:
             return generate(self.model, self.tokenizer, jobs)
-        rows = [Row(job, self.ends, job.prompt_ids) for job in jobs]
-        if live := [row for row in rows if not row.out_of_time()]:
-            logits = bucket.read([row.job.prompt_ids for row in live])
-            while True:
-                tokens = [0 if row.finish_reason else row.advance(logits[n]) for n, row in enumerate(live)]
-                if all(row.finish_reason for row in live):
-                    break
-                logits = bucket.write(tokens)
+        rows = [Row(job, self.ends, job.prompt_ids, self.rules) for job in jobs]
+        live = [row for row in rows if not row.out_of_time()]
+        if live:
+            _decode(live, bucket)
         return [row.completion() for row in rows]
+
+
+def _decode(rows: list[Row], bucket: "Bucket") -> None:
+    logits = bucket.read([row.job.prompt_ids for row in rows])
+    while True:
+        tokens = [0] * len(rows)  # A finished row keeps its place, and what it writes is not read.
+        for index, row in enumerate(rows):
+            if not row.finish_reason:
+                tokens[index] = row.advance(logits[index])
+        if all(row.finish_reason for row in rows):
+            return
+        logits = bucket.write(tokens)
 
 
 class Bucket:
@@ -98,7 +120,8 @@ class Bucket:
         )
         self.cache.zero_()  # Masking does not hide an infinity that an earlier request left.
         for cached, layer in zip(self.cache, output.past_key_values.layers, strict=True):
-            cached[0, :count, :, :width], cached[1, :count, :, :width] = layer.keys, layer.values
+            cached[0, :count, :, :width] = layer.keys
+            cached[1, :count, :, :width] = layer.values
         self.slot.fill_(width)
         return output.logits[:, -1].float()
 
@@ -144,11 +167,13 @@ def _capture(step: Step, device: torch.device, pool: Any) -> Step:
 
 def _require_supported(model: Any) -> None:
     config = model.config
+    fix = "Unset CUDA_GRAPHS."
     if config.model_type != "llama":
-        raise NotImplementedError(f"its type is {config.model_type}, not llama")
-    if (rope := config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
-        raise NotImplementedError(f"its {rope} RoPE changes with the length")
+        raise Unsupported(f"its type is {config.model_type}, not llama.", fix)
+    rope = config.rope_parameters["rope_type"]
+    if rope in ("dynamic", "longrope"):
+        raise Unsupported(f"its {rope} RoPE changes with the length.", fix)
     if getattr(model, "is_quantized", False):
-        raise NotImplementedError("it is quantised")
+        raise Unsupported("it is quantised.", fix)
     if len({tensor.device for tensor in model.parameters()}) > 1:
-        raise NotImplementedError("it is spread over several devices")
+        raise Unsupported("it is spread over several devices.", fix)

@@ -40,22 +40,34 @@ class Progress:
     @classmethod
     def of(cls, text: str) -> "Progress":
         progress = cls()
-        while endings := progress.endings():
-            if not (found := re.compile("|".join(map(re.escape, endings))).search(text, progress.start)):
+        while progress.part <= len(LETTERS):
+            any_ending = re.compile("|".join(map(re.escape, progress.endings())))
+            found = any_ending.search(text, progress.start)
+            if not found:
                 break
             if progress.part:
                 progress.options.append(text[progress.start : found.start()].strip())
-            progress.style = progress.style or found[0].strip().replace("A", "{}")
-            progress.part, progress.start, progress.on_own_line = progress.part + 1, found.end(), found[0][0] == "\n"
+            else:
+                progress.style = found[0].strip().replace("A", "{}")
+            progress.part += 1
+            progress.start = found.end()
+            progress.on_own_line = found[0].startswith("\n")
         return progress
 
     def endings(self) -> list[str]:
         """The texts that end this part and begin the next, the normalised one first."""
-        if self.part < len(LETTERS):
-            labels = [f"{style.format(LETTERS[self.part])} " for style in ([self.style] if self.style else STYLES)]
-        else:
-            labels = [ANSWER_LABEL] if self.part == len(LETTERS) else []
-        return [gap + label for label in labels for gap in ("\n", " ")]
+        endings = []
+        for label in self._next_labels():
+            endings += [f"\n{label}", f" {label}"]
+        return endings
+
+    def _next_labels(self) -> list[str]:
+        if self.part > len(LETTERS):
+            return []
+        if self.part == len(LETTERS):
+            return [ANSWER_LABEL]
+        styles = [self.style] if self.style else list(STYLES)
+        return [f"{style.format(LETTERS[self.part])} " for style in styles]
 
 
 def grammar(progress: Progress, answers: Sequence[str] = ()) -> str:
@@ -76,7 +88,9 @@ def grammar(progress: Progress, answers: Sequence[str] = ()) -> str:
 
 
 def _option(progress: Progress) -> str:
-    text = " & ".join(["TEXT", f"~/{STYLES[progress.style]}/", *(f"~/{_like(each)}/" for each in progress.options)])
+    no_label = f"~/{STYLES[progress.style]}/"
+    no_repeats = [f"~/{_like(option)}/" for option in progress.options]
+    text = " & ".join(["TEXT", no_label, *no_repeats])
     if progress.part == len(LETTERS):
         return f'({text}) (BREAK | " ") "{ANSWER_LABEL}"'
     label = f'"{progress.style.format(LETTERS[progress.part])} " OPENING?'

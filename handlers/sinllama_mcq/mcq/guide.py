@@ -7,6 +7,8 @@ import llguidance
 import llguidance.hf
 import torch
 
+from common.errors import Fault
+
 from .grammar import Progress, grammar
 from .labels import LETTERS
 
@@ -35,7 +37,9 @@ class Guide:
     """One generation's state. Call it with the ids so far, and it masks the next token's scores."""
 
     def __init__(self, vocabulary: Vocabulary, max_new_tokens: int) -> None:
-        self.vocabulary, self.tokens, self.max_new_tokens = vocabulary, vocabulary.tokens, max_new_tokens
+        self.vocabulary = vocabulary
+        self.tokens = vocabulary.tokens
+        self.max_new_tokens = max_new_tokens
         # An option is sure of this many tokens. The question, and options that need more, may take the rest.
         self.share = 1 + (max_new_tokens - vocabulary.fewest_tokens) // 8
         self.progress = Progress()
@@ -50,25 +54,31 @@ class Guide:
         if late and not self.forced:
             self.forced = self._ending(written)
         if self.forced:
-            scores.fill_(-torch.inf)[self.forced.pop(0)] = 0
+            scores.fill_(-torch.inf)
+            scores[self.forced.pop(0)] = 0
             return
         allowed = torch.frombuffer(bytearray(self.matcher.compute_logit_bias()), dtype=torch.uint8).bool()
         if self.matcher.is_error():
-            raise RuntimeError("llguidance could not follow the grammar.")  # Its own message quotes the text.
+            # Its own message quotes the text.
+            raise Fault("llguidance could not follow the grammar.", "Try another seed, or set constrain to never.")
         if late:  # The part cannot end here, so take the shortest way on.
-            small = torch.zeros_like(allowed).index_fill_(0, torch.tensor(self.vocabulary.small_steps), True) & allowed
-            allowed = small if small.any() else allowed
+            small = torch.zeros_like(allowed)
+            small[self.vocabulary.small_steps] = True
+            if (small & allowed).any():
+                allowed &= small
         scores.masked_fill_(~allowed[: len(scores)].to(scores.device), -torch.inf)
 
     def _advance(self, ids: list[int], written: bytes) -> None:
         text = written.decode(errors="ignore")  # The last character may be incomplete.
-        if (progress := Progress.of(text)).part == self.progress.part:
+        progress = Progress.of(text)
+        if progress.part == self.progress.part:
             self.matcher.consume_tokens(ids[-1:])
             return
         room = self.max_new_tokens - len(ids) - ANSWER_TOKENS
         self.progress = progress
         self.matcher = self._matcher([option for option in progress.options if len(option.encode()) <= room])
-        self.matcher.consume_tokens(self.tokens.tokenize_bytes(written[len(text[: progress.start].encode()) :]))
+        part_start = len(text[: progress.start].encode())
+        self.matcher.consume_tokens(self.tokens.tokenize_bytes(written[part_start:]))
 
     def _matcher(self, answers: list[str]) -> Any:
         return llguidance.LLMatcher(self.tokens, grammar(self.progress, answers), log_level=0, limits=LIMITS)
@@ -80,8 +90,9 @@ class Guide:
 
     def _ending(self, written: bytes) -> list[int]:
         """The tokens that end this part now, going on with any ending that the model began. Empty if it cannot."""
-        endings = [ending.encode() for ending in self.progress.endings()]
-        splits = [(at, each) for each in endings for at in range(len(each)) if written.endswith(each[:at])]
+        splits = []  # How many bytes of an ending are written already, and that ending.
+        for ending in map(str.encode, self.progress.endings()):
+            splits += [(at, ending) for at in range(len(ending)) if written.endswith(ending[:at])]
         for at, ending in sorted(splits, key=lambda split: -split[0]):
             tokens: list[int] = self.tokens.tokenize_bytes(ending[at:])
             if self.matcher.validate_tokens(tokens) == len(tokens):

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from common.errors import Fault
+
 LETTERS = "ABCD"
 MAX_CANDIDATES = 8  # For each letter. A model that loops can write thousands.
 
@@ -23,8 +25,10 @@ INITIAL_BEFORE = re.compile(r"(?<![A-Za-z])[A-Z]\. ?$")
 INITIAL_AFTER = re.compile(r" [A-Z]\. ")
 
 
-class Invalid(ValueError):
-    """The text is not a whole question. The message says why."""
+class Invalid(Fault):
+    """The model's text is not a whole question. The problem becomes the reply's `reason`."""
+
+    kind = "invalid-question"
 
 
 @dataclass(frozen=True)
@@ -50,28 +54,41 @@ def find_labels(text: str) -> list[Label]:
         before = text[max(0, start - 80) : start].rpartition("\n")[2]
         if match["mark"] == ")" and re.search(r"\([^()]*$", before):
             continue  # It closes a bracket, as in `(vitamin D)`.
-        case = "A" if letter.isupper() else "a"
-        style = f"({case})" if match["open"] else case + match["mark"]
-        initials = match["mark"] == "." and (INITIAL_BEFORE.search(before) or INITIAL_AFTER.match(text, match.end()))
-        labels.append(Label(letter.upper(), style, start, match.end(), match["line"] is not None, bool(initials)))
+        among_initials = False
+        if match["mark"] == ".":
+            among_initials = bool(INITIAL_BEFORE.search(before) or INITIAL_AFTER.match(text, match.end()))
+        starts_line = match["line"] is not None
+        labels.append(Label(letter.upper(), _style(match, letter), start, match.end(), starts_line, among_initials))
     return labels
 
 
 def choose_labels(text: str) -> Sequence[Label]:
     """The labels of options A to D. Two readings that are equally good are refused, never guessed between."""
     labels = find_labels(text)
-    candidates = [[each for each in labels if each.letter == letter][:MAX_CANDIDATES] for letter in LETTERS]
+    candidates = []
+    for letter in LETTERS:
+        found = [label for label in labels if label.letter == letter]
+        if not found:
+            raise Invalid(f"There is no option {letter}.")
+        candidates.append(found[:MAX_CANDIDATES])
     readings = [each for each in itertools.product(*candidates) if _is_a_layout(each)]
     if not readings:
-        absent = [letter for letter, found in zip(LETTERS, candidates, strict=True) if not found]
-        raise Invalid(f"There is no option {absent[0]}." if absent else "There are not four options, A to D in order.")
-    ranked = sorted(((_rank(text, reading), reading) for reading in readings), key=lambda each: each[0], reverse=True)
-    (best, reading), *others = ranked
-    if _has_strays(reading, labels):
+        raise Invalid("There are not four options, A to D in order.")
+    ranks = [_rank(text, reading) for reading in readings]
+    best = max(ranks)
+    reading = readings[ranks.index(best)]
+    if any(_is_stray(label, reading) for label in labels if label not in reading):
         raise Invalid("There are more than four options.")
-    if others and others[0][0] == best:
+    if ranks.count(best) > 1:
         raise Invalid("It is not clear where each option begins.")
     return reading
+
+
+def _style(match: re.Match[str], letter: str) -> str:
+    case = "A" if letter.isupper() else "a"
+    if match["open"]:
+        return f"({case})"
+    return case + match["mark"]
 
 
 def _is_a_layout(reading: Sequence[Label]) -> bool:
@@ -88,31 +105,35 @@ def _is_a_layout(reading: Sequence[Label]) -> bool:
 
 
 def _rank(text: str, reading: Sequence[Label]) -> tuple[int, ...]:
-    edges = [0, *(edge for label in reading for edge in (label.start, label.end)), len(text)]
-    filled = all(text[start:end].strip() for start, end in zip(edges[::2], edges[1::2], strict=True))
+    """Higher is better, and an earlier entry counts for more."""
+    first, *later = reading
+    starts = [0] + [label.end for label in reading]
+    ends = [label.start for label in reading] + [len(text)]
+    filled = all(text[start:end].strip() for start, end in zip(starts, ends, strict=True))
     return (
-        sum(label.starts_line for label in reading[1:]),
+        sum(label.starts_line for label in later),
         -len({label.style for label in reading}),
         filled,
-        reading[0].starts_line,
+        first.starts_line,
         -sum(label.among_initials for label in reading),
-        reading[0].start if reading[0].starts_line else 0,  # A question may list statements A to D of its own.
-        *(-label.start if label.starts_line else 0 for label in reading[1:]),
+        _line_position(first),  # The last A, since a question may list statements A to D of its own.
+        *(-_line_position(label) for label in later),
     )
 
 
-def _has_strays(reading: Sequence[Label], labels: list[Label]) -> bool:
+def _line_position(label: Label) -> int:
+    """Where a label stands counts only if it starts a line."""
+    return label.start if label.starts_line else 0
+
+
+def _is_stray(label: Label, reading: Sequence[Label]) -> bool:
+    """Whether a label that the reading leaves out is that of one more option."""
     first, last = reading[0], reading[-1]
-    for label in labels:
-        if label in reading:
-            continue
-        if label.start < first.start:
-            stray = label.starts_line and label.start > 0 and (label.letter, label.style) == ("A", first.style)
-        elif label.weak:
-            stray = label.letter == "E" and label.start > last.end + 1 and not label.among_initials
-            stray = stray and label.style == last.style and not last.starts_line
-        else:
-            stray = label.starts_line or (label.style == last.style and not last.starts_line)
-        if stray:
-            return True
-    return False
+    if label.start < first.start:
+        another_first = label.letter == "A" and label.style == first.style
+        return another_first and label.starts_line and label.start > 0
+    continues_the_line = label.style == last.style and not last.starts_line
+    if label.weak:
+        fifth = label.letter == "E" and label.start > last.end + 1 and not label.among_initials
+        return fifth and continues_the_line
+    return label.starts_line or continues_the_line

@@ -23,13 +23,17 @@ class Product:
         self.packed = torch.ops.mkldnn._reorder_linear_weight(
             torch.cat([layer.weight.detach() for layer in layers]), USUAL_ROWS
         )
-        self.bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
+        self.bias = None
+        if layers[0].bias is not None:
+            self.bias = torch.cat([layer.bias.detach() for layer in layers])
         self.unread: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # By layer: the input, and its output.
 
     def take(self, index: int, hidden: torch.Tensor) -> torch.Tensor:
         if index not in self.unread or self.unread[index][0] is not hidden:
             whole = torch.ops.mkldnn._linear_pointwise(hidden, self.packed, self.bias, "none", [], "")
-            parts = whole.split(self.widths, -1) if len(self.widths) > 1 else [whole]
+            parts = [whole]
+            if len(self.widths) > 1:
+                parts = whole.split(self.widths, -1)
             self.unread = {number: (hidden, part) for number, part in enumerate(parts)}
         return self.unread.pop(index)[1]
 

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 
-from .labels import LETTERS, Invalid, choose_labels, find_labels
+from .labels import LETTERS, Invalid, Label, choose_labels, find_labels
 
 ANSWER_LABEL = "නිවැරදි පිළිතුර:"
 ANSWER = re.compile(
@@ -32,27 +32,20 @@ def parse(text: str, *, cut_short: bool = False) -> Question:
     """The first question in `text`, or `Invalid`. `cut_short` says that the model had not finished."""
     text = text.replace("\r\n", "\n").strip(" ")
     marker = _answer_marker(text)
-    body = (text[: marker.start()] if marker else text).strip()
+    body, after_marker = text, ""
+    if marker:
+        body, after_marker = text[: marker.start()], text[marker.end() :]
+    body = body.strip()
+
     labels = choose_labels(body)
     ends = [label.start for label in labels[1:]] + [len(body)]
     options = [_option(body[label.end : end], label.letter) for label, end in zip(labels, ends, strict=True)]
-    question = "\n".join(filter(None, map(str.strip, body[: labels[0].start].split("\n"))))
-    if not comparable(question):
-        raise Invalid("There is no question before the options.")
+    question = _question(body[: labels[0].start])
     keys = [comparable(option) for option in options]
     for index, key in enumerate(keys):
         if key in keys[:index]:
             raise Invalid(f"Options {LETTERS[keys.index(key)]} and {LETTERS[index]} are the same.")
-    answer, line_break, _ = text[marker.end() :].lstrip().partition("\n") if marker else ("", "", "")
-    answer = answer.strip() if comparable(answer) in keys else answer.strip().strip("*").strip()  # Bold or not.
-    if not answer:
-        raise Invalid("There is no answer.")
-    if (
-        cut_short
-        and not line_break
-        and any(key.startswith(comparable(answer)) for key in keys if key != comparable(answer))
-    ):
-        raise Invalid("The answer was cut short.")
+    answer = _answer(after_marker, keys, cut_short)
     return Question(question, options, _answer_letter(answer, keys))
 
 
@@ -72,18 +65,48 @@ def _answer_marker(text: str) -> re.Match[str] | None:
     if not ANSWER.search(text):
         return None
     labels = find_labels(text)
-    first = next((label.end for label in labels if label.letter == "A"), len(text))
-    second = next((label.end for label in labels if label.letter == "B" and label.start >= first), first)
-    return ANSWER.search(text, second)
+    after_a = _end_of_label(labels, "A", 0) or len(text)
+    after_b = _end_of_label(labels, "B", after_a) or after_a
+    return ANSWER.search(text, after_b)
+
+
+def _end_of_label(labels: list[Label], letter: str, start: int) -> int | None:
+    for label in labels:
+        if label.letter == letter and label.start >= start:
+            return label.end
+    return None
+
+
+def _question(text: str) -> str:
+    lines = [line.strip() for line in text.split("\n")]
+    question = "\n".join(line for line in lines if line)
+    if not comparable(question):
+        raise Invalid("There is no question before the options.")
+    return question
 
 
 def _option(text: str, letter: str) -> str:
     first, *wrapped = (line.strip() for line in text.strip().split("\n"))
     if any(not line or ":" in line for line in wrapped):
         raise Invalid(f"Option {letter} is followed by text that may not belong to it.")
-    if not comparable(option := " ".join([first, *wrapped])):
+    option = " ".join([first, *wrapped])
+    if not comparable(option):
         raise Invalid(f"Option {letter} is empty.")
     return option
+
+
+def _answer(after_marker: str, keys: list[str], cut_short: bool) -> str:
+    line, line_break, _ = after_marker.lstrip().partition("\n")
+    answer = line.strip()
+    if comparable(answer) not in keys:
+        answer = answer.strip("*").strip()  # It may be bold.
+    if not answer:
+        raise Invalid("There is no answer.")
+    said = comparable(answer)
+    may_go_on = any(key.startswith(said) and key != said for key in keys)
+    if cut_short and not line_break and may_go_on:
+        raise Invalid("The answer was cut short.")
+    return answer
 
 
 def _answer_letter(answer: str, keys: list[str]) -> str:
@@ -102,8 +125,9 @@ def _agrees(rest: str, index: int, keys: list[str]) -> bool:
     said = comparable(rest).lstrip("*-–:").rstrip("*")
     if said in (keys[index].strip("*"), f"({keys[index]})", "වේ", "ය", "යි"):
         return True
-    remark = said.removeprefix(keys[index]) if said.startswith(keys[index]) else comparable(rest)
-    names_another = re.search(r"(?<![A-Za-z.])[A-D](?![A-Za-z.])", rest) or any(
-        key in remark for key in keys if key != keys[index]
-    )
-    return remark.startswith(("(", "-", "–", ".", ",")) and not names_another
+    remark = comparable(rest)
+    if said.startswith(keys[index]):
+        remark = said.removeprefix(keys[index])
+    names_a_letter = re.search(r"(?<![A-Za-z.])[A-D](?![A-Za-z.])", rest)
+    names_another_option = any(key in remark for key in keys if key != keys[index])
+    return remark.startswith(("(", "-", "–", ".", ",")) and not names_a_letter and not names_another_option

@@ -4,6 +4,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from common.generate import generate
 from mcq import cuda_graphs
 from mcq.cuda_graphs import GraphDecoder
+from support.generation_configs import HONOURED, IGNORED, honoured_case
 from support.tiny import PROMPTS, TOKENIZER, jobs, llama, reference_ids
 
 
@@ -44,3 +45,12 @@ def test_a_model_whose_steps_cannot_be_replayed_is_refused():
     model = llama(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10_000.0})
     with pytest.raises(NotImplementedError, match="dynamic RoPE"):
         GraphDecoder(model, TOKENIZER)
+
+
+@pytest.mark.parametrize("key", HONOURED)
+def test_the_generation_config_counts_as_on_torch(key):
+    model = llama()
+    expected = honoured_case(model, key)
+    for config in IGNORED:
+        vars(model.generation_config).update(config)
+    assert [each.ids for each in GraphDecoder(model, TOKENIZER).generate(jobs())] == expected
