@@ -6,7 +6,7 @@ from typing import Any, Literal
 from common.env import ModelSettings
 from common.fields import field
 from common.request import GenerationRequest
-from t5.prompting import SYSTEM_PROMPT
+from t5.system_prompt import SYSTEM_PROMPT
 
 
 @dataclass(kw_only=True)

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from .graph import Graph
 log = logging.getLogger("handlerkit")
 
 PARTS = ("encoder.safetensors", "decoder.safetensors")
+CHECKSUMS = "checksums.txt"
 CONVERTER = ("int8.py", "graph.py", "conversion.py")
 KEPT_CONVERSIONS = 4
 
@@ -32,11 +34,12 @@ def load_graphs(model: Any, *, int8: bool) -> list[Graph]:
     except ValueError:
         return build_graphs(model, quantized=True)
     folder = cache / _fingerprint(model)
-    if folder.is_dir():
-        try:
+    if _is_intact(folder):
+        with suppress(OSError):  # Another replica may be clearing the cache.
             return [_read(folder / part) for part in PARTS]
-        except (OSError, SafetensorError):
-            shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        log.warning("The cached conversion in %s is damaged, so it is made again.", folder)
+        shutil.rmtree(folder, ignore_errors=True)
     graphs = build_graphs(model, quantized=True)
     try:
         _store(graphs, folder)
@@ -57,6 +60,22 @@ def _fingerprint(model: Any) -> str:
     return digest.hexdigest()[:32]
 
 
+def _is_intact(folder: Path) -> bool:
+    """safetensors checks only its header, and damaged weights would give wrong answers with no error."""
+    try:
+        return (folder / CHECKSUMS).read_bytes() == _checksums(folder)
+    except OSError:
+        return False
+
+
+def _checksums(folder: Path) -> bytes:
+    lines = []
+    for part in PARTS:
+        with (folder / part).open("rb") as file:
+            lines.append(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {part}\n")
+    return "".join(lines).encode()
+
+
 def _read(path: Path) -> Graph:
     arrays = load_file(path)
     return Graph(arrays.pop("nodes").tobytes(), arrays)
@@ -64,9 +83,11 @@ def _read(path: Path) -> Graph:
 
 def _store(graphs: list[Graph], folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".draft-") as scratch:
-        (draft := Path(scratch, "graphs")).mkdir()
+        draft = Path(scratch, "graphs")
+        draft.mkdir()
         for graph, part in zip(graphs, PARTS, strict=True):
             save_file({"nodes": np.frombuffer(graph.nodes, np.uint8), **graph.weights}, draft / part)
+        (draft / CHECKSUMS).write_bytes(_checksums(draft))
         draft.rename(folder)
     newest_first = sorted(folder.parent.glob("[!.]*"), key=lambda each: each.stat().st_mtime, reverse=True)
     for old in newest_first[KEPT_CONVERSIONS:]:

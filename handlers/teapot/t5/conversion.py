@@ -25,7 +25,10 @@ def build_graphs(model: Any, *, quantized: bool) -> list[Graph]:
 
 class _Builder:
     def __init__(self, model: Any, quantized: bool) -> None:
-        self.model, self.config, self.quantized, self.add = model, model.config, quantized, GraphWriter()
+        self.model = model
+        self.config = model.config
+        self.quantized = quantized
+        self.add = GraphWriter()
 
     def encoder(self) -> Graph:
         """(embeddings [1, n, d], position bias) -> the encoded prompt [1, n, d]."""
@@ -42,12 +45,15 @@ class _Builder:
         add, stack, config = self.add, self.model.decoder, self.config
         hidden = add.input("b", 1, config.d_model)
         bias = add.input(1, config.num_heads, 1, "t")
-        mask, encoded, present = add.input("b", 1, "n"), add.input("b", "n", config.d_model), []
+        mask = add.input("b", 1, "n")
+        encoded = add.input("b", "n", config.d_model)
+        present = []
         for attend, cross, feed in (block.layer for block in stack.block):
             past = [add.input("b", config.num_heads, "past", config.d_kv) for _ in ("key", "value")]
             hidden, *grown = self._self_attention(attend, hidden, bias, past)
             present += grown
-            hidden = self._feed_forward(feed, self._cross_attention(cross, hidden, encoded, mask))
+            hidden = self._cross_attention(cross, hidden, encoded, mask)
+            hidden = self._feed_forward(feed, hidden)
         hidden = self._norm(stack.final_layer_norm, hidden)
         if config.scale_decoder_outputs:
             hidden = add("Mul", hidden, np.float32(config.d_model**-0.5))
@@ -70,11 +76,14 @@ class _Builder:
 
         That is the same product in another order. It is less work for a short answer, and needs no cache.
         """
-        add, cross, heads, width = self.add, layer.EncDecAttention, self.config.num_heads, self.config.d_kv
+        add, cross = self.add, layer.EncDecAttention
+        heads, width = self.config.num_heads, self.config.d_kv
         key, value = (part.weight.float().reshape(heads, width, -1) for part in (cross.k, cross.v))
 
         def by_head(rows: Value, weight: Any) -> Value:
-            return add("Transpose", add("MatMul", add("Transpose", rows, perm=[1, 0, 2]), weight), perm=[1, 0, 2])
+            heads_first = add("Transpose", rows, perm=[1, 0, 2])
+            product = add("MatMul", heads_first, weight)
+            return add("Transpose", product, perm=[1, 0, 2])
 
         (query,) = self._linears(self._norm(layer.layer_norm, hidden), cross.q)
         query = by_head(add("Reshape", query, [0, heads, width]), key)
@@ -83,10 +92,15 @@ class _Builder:
         return add("Add", hidden, *self._linears(add("Reshape", mixed, [0, 1, -1]), cross.o))
 
     def _feed_forward(self, layer: Any, hidden: Value) -> Value:
-        dense, normed = layer.DenseReluDense, self._norm(layer.layer_norm, hidden)
-        inner, *gate = self._linears(normed, *([dense.wi_0, dense.wi_1] if self.config.is_gated_act else [dense.wi]))
-        inner = ACTIVATIONS[self.config.dense_act_fn](self.add, inner)
-        inner = self.add("Mul", inner, *gate) if gate else inner
+        dense = layer.DenseReluDense
+        activate = ACTIVATIONS[self.config.dense_act_fn]
+        normed = self._norm(layer.layer_norm, hidden)
+        if self.config.is_gated_act:
+            inner, gate = self._linears(normed, dense.wi_0, dense.wi_1)
+            inner = self.add("Mul", activate(self.add, inner), gate)
+        else:
+            (inner,) = self._linears(normed, dense.wi)
+            inner = activate(self.add, inner)
         # A few of these channels are huge, and one int8 scale for a token would round the others away.
         return self.add("Add", hidden, *self._linears(inner, dense.wo, outliers=True))
 

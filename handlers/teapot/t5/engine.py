@@ -9,21 +9,22 @@ from numpy.lib.stride_tricks import sliding_window_view
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from common.generate import Completion, Job, Row, batches
+from common.token_rules import TokenRules
 
 from .cache import load_graphs
 from .conversion import ACTIVATIONS
-from .graph import Session
+from .graph import Session, Unsupported
 
 MAX_BATCH_TOKENS = 4096
 
 
 class T5Engine:
-    """Raises NotImplementedError for a model that it cannot run. It keeps no reference to the torch model."""
+    """Raises `Unsupported` for a model that it cannot run. It keeps no reference to the torch model."""
 
     def __init__(self, model: Any, ends: Collection[int], *, int8: bool) -> None:
         _require_supported(model)
         self.config, self.ends = model.config, ends
-        self.start = model.generation_config.decoder_start_token_id
+        self.rules = TokenRules.of(model)
         self.embeddings = _copy(model.shared.weight)
         self.position_tables = {
             stack: _copy(getattr(model, stack).block[0].layer[0].SelfAttention.relative_attention_bias.weight.T)
@@ -32,23 +33,22 @@ class T5Engine:
         self.encoder, self.decoder = map(Session, load_graphs(model, int8=int8))
 
     def generate(self, jobs: Sequence[Job]) -> list[Completion]:
-        rows = [Row(job, self.ends, [self.start]) for job in jobs]
-        for group in batches([len(job.prompt_ids) + job.request.max_new_tokens for job in jobs], MAX_BATCH_TOKENS):
-            if live := [rows[index] for index in group if not rows[index].out_of_time()]:
-                self._decode(live, *self._encode([row.job.prompt_ids for row in live]))
+        rows = [Row(job, self.ends, list(self.rules.start), self.rules) for job in jobs]
+        for group in batches([job.most_tokens for job in jobs], MAX_BATCH_TOKENS):
+            live, states = [], []
+            for index in group:  # The encoder is bound by arithmetic, so a batch would only add padding.
+                if not rows[index].out_of_time():
+                    live.append(rows[index])
+                    states.append(self._encode(jobs[index].prompt_ids))
+            if live:
+                self._decode(live, *_padded(states))
         return [row.completion() for row in rows]
 
-    def _encode(self, prompts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
-        """The padding mask and the encoded prompts."""
-        width = max(map(len, prompts))
-        mask = np.zeros((len(prompts), 1, width), np.float32)
-        encoded = np.zeros((len(prompts), width, self.config.d_model), np.float32)
-        for index, ids in enumerate(prompts):  # The encoder is bound by arithmetic, so a batch would only add padding.
-            by_distance = self._bias("encoder", 1 - len(ids), len(ids))
-            bias = sliding_window_view(by_distance, len(ids), axis=1)[None, :, ::-1].copy()
-            (encoded[index, : len(ids)],) = self.encoder(self.embeddings[ids][None], bias)
-            mask[index, :, len(ids) :] = np.finfo(np.float32).min
-        return mask, encoded
+    def _encode(self, ids: list[int]) -> np.ndarray:
+        by_distance = self._bias("encoder", 1 - len(ids), len(ids))
+        bias = sliding_window_view(by_distance, len(ids), axis=1)[None, :, ::-1].copy()
+        (encoded,) = self.encoder(self.embeddings[ids][None], bias)
+        return encoded[0]
 
     def _decode(self, rows: list[Row], mask: np.ndarray, encoded: np.ndarray) -> None:
         empty = np.zeros((len(rows), self.config.num_heads, 0, self.config.d_kv), np.float32)
@@ -62,7 +62,8 @@ class T5Engine:
                     row.advance(scores[0])
             live = [index for index, row in enumerate(rows) if not row.finish_reason]
             if len(live) <= len(rows) // 2:  # Dropping rows copies the rest, so it waits until that pays.
-                rows, past = [rows[index] for index in live], [each[live] for each in past]
+                rows = [rows[index] for index in live]
+                past = [each[live] for each in past]
                 mask, encoded = mask[live], encoded[live]
 
     def _bias(self, stack: str, start: int, stop: int) -> np.ndarray:
@@ -70,6 +71,17 @@ class T5Engine:
         sizes = (self.config.relative_attention_num_buckets, self.config.relative_attention_max_distance)
         buckets = T5Attention._relative_position_bucket(torch.arange(start, stop), stack == "encoder", *sizes)
         return self.position_tables[stack].take(buckets.numpy(), axis=1)
+
+
+def _padded(states: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The padding mask, and the encoded prompts as one array."""
+    longest = max(map(len, states))
+    mask = np.zeros((len(states), 1, longest), np.float32)
+    encoded = np.zeros((len(states), longest, states[0].shape[1]), np.float32)
+    for index, state in enumerate(states):
+        encoded[index, : len(state)] = state
+        mask[index, :, len(state) :] = np.finfo(np.float32).min
+    return mask, encoded
 
 
 def _copy(weight: torch.Tensor) -> np.ndarray:
@@ -80,14 +92,14 @@ def _copy(weight: torch.Tensor) -> np.ndarray:
 def _require_supported(model: Any) -> None:
     config = model.config
     if config.model_type != "t5":
-        raise NotImplementedError(f"its type is {config.model_type}, not t5")
+        raise Unsupported(f"its type is {config.model_type}, not t5.")
     if config.dense_act_fn not in ACTIVATIONS:
-        raise NotImplementedError(f"its activation is {config.dense_act_fn}")
+        raise Unsupported(f"its activation is {config.dense_act_fn}.")
     if model.device.type != "cpu":
-        raise NotImplementedError(f"it is on {model.device}")
+        raise Unsupported(f"it is on {model.device}.")
     if getattr(model, "is_quantized", False):
-        raise NotImplementedError("it is already quantised")
+        raise Unsupported("it is already quantised.")
     if not all(torch.equal(part.embed_tokens.weight, model.shared.weight) for part in (model.encoder, model.decoder)):
-        raise NotImplementedError("its encoder and decoder have different embeddings")
+        raise Unsupported("its encoder and decoder have different embeddings.")
     if any("lora_" in name for name, _ in model.named_parameters()):
-        raise NotImplementedError("it has an adapter that is not merged")
+        raise Unsupported("it has an adapter that is not merged.")

@@ -2,10 +2,12 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal
 
+from common.errors import Fault, Refusal
 from common.fields import Spec, field, show
 
 NUMBER = re.compile(
@@ -35,47 +37,72 @@ class Field:
     @property
     def question(self) -> str:
         words = re.sub(r"(?<=[a-z])(?=[A-Z])|[_\s-]+", " ", self.name).strip().lower()
-        asked = self.description.strip()
-        if not asked.endswith("?"):
-            subject = f"{words} ({asked})" if asked else words
-            asked = f"{subject}?" if self.type == "boolean" else f"What is the {subject}?"
-        return f"Answer yes or no: {asked}" if self.type == "boolean" else asked
+        description = self.description.strip()
+        subject = f"{words} ({description})" if description else words
+        if description.endswith("?"):
+            question = description
+        elif self.type == "boolean":
+            question = f"{subject}?"
+        else:
+            question = f"What is the {subject}?"
+        if self.type == "boolean":
+            return f"Answer yes or no: {question}"
+        return question
 
     def read(self, answer: str) -> Value:
         """The answer as this field's type, or None if it holds no such value or several."""
         if self.type == "string":
             return answer.strip() or None
         if self.type == "boolean":
-            return ANSWERS.get(next(iter(re.findall(r"\w+", answer.lower())), ""))
+            return _boolean(answer.lower())
         number = _number(answer.lower())
         if number is None or not math.isfinite(number):
             return None
         if self.type == "number":
             return float(number)
-        # The server's serialiser refuses an integer beyond 64 bits.
-        return int(number) if number == int(number) and abs(number) < 2**63 else None
+        if number != int(number) or abs(number) >= 2**63:  # The server's serialiser refuses one beyond 64 bits.
+            return None
+        return int(number)
 
 
 def parse_fields(declared: dict[str, Any] | list[Any], most: int) -> list[Field]:
     """Accepts `{name: type}`, `{name: {type, description}}`, and a list of names or of `{name, type, description}`."""
     if not 0 < len(declared) <= most:
-        raise ValueError(f"fields has {len(declared):,} entries, but must have 1 to {most} (MAX_BATCH_ITEMS).")
-    if isinstance(declared, dict):
-        tables = {
-            f"fields[{show(name)}]": {**(each if isinstance(each, dict) else {"type": each}), "name": name}
-            for name, each in declared.items()
-        }
-    else:
-        tables = {f"fields[{n}]": {"name": each} if isinstance(each, str) else each for n, each in enumerate(declared)}
+        problem = f"fields has {len(declared):,} entries, but must have 1 to {most} (MAX_BATCH_ITEMS)."
+        raise Refusal(problem, "Send that many.")
     parsed: dict[str, Field] = {}
-    for label, table in tables.items():
+    for label, table in _tables(declared):
         if isinstance(table, dict):
             table = {key: value for key, value in table.items() if value is not None}
-        each = Spec(type=Field).parse(table, label)
+        try:
+            each = Spec(type=Field).parse(table, label)
+        except Fault as fault:
+            raise Refusal(fault.problem, fault.fix) from None
         if not each.name.strip() or each.name in parsed:
-            raise ValueError(f"{label} has the blank or repeated name {show(each.name)}. Give each field its own.")
+            raise Refusal(f"{label} has the blank or repeated name {show(each.name)}.", "Give each field its own.")
         parsed[each.name] = each
     return list(parsed.values())
+
+
+def _tables(declared: dict[str, Any] | list[Any]) -> Iterator[tuple[str, Any]]:
+    """What errors call each field, and the field in its longest form."""
+    if isinstance(declared, dict):
+        for name, table in declared.items():
+            if not isinstance(table, dict):
+                table = {"type": table}
+            yield f"fields[{show(name)}]", {**table, "name": name}
+    else:
+        for index, table in enumerate(declared):
+            if isinstance(table, str):
+                table = {"name": table}
+            yield f"fields[{index}]", table
+
+
+def _boolean(text: str) -> bool | None:
+    first_word = re.search(r"\w+", text)
+    if not first_word:
+        return None
+    return ANSWERS.get(first_word[0])
 
 
 def _number(text: str) -> Decimal | None:

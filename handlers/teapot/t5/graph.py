@@ -10,6 +10,7 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 
+from common.errors import Fault
 from common.machine import cpu_threads
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read at import, and reporting is on by default.
@@ -21,6 +22,15 @@ Value = str  # The name of a graph's input, or of a node's output.
 FUSED_DOMAIN = "com.microsoft"
 FUSED_OPERATORS = {"FastGelu", "FusedMatMul", "Gelu", "MatMulIntegerToFloat", "MultiHeadAttention", "QuickGelu"}
 LARGEST_INLINE_CONSTANT = 4096  # In elements. The optimiser must be able to read shapes and axes.
+
+
+class Unsupported(Fault):
+    """ONNX Runtime cannot run this model, so torch must."""
+
+    kind = "unsupported"
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem, "Set ENGINE to torch to skip this attempt.")
 
 
 @dataclass
@@ -49,7 +59,7 @@ class GraphWriter:
 
     def several(self, count: int, operator: str, *operands: Any, **attributes: Any) -> list[Value]:
         """Add a node with `count` outputs. An operand is a value, a constant, or None for an optional one left out."""
-        names = [each if isinstance(each, Value) else "" if each is None else self._constant(each) for each in operands]
+        names = [self._name(operand) for operand in operands]
         outputs = [f"{operator}{len(self.nodes)}.{number}" for number in range(count)]
         domain = FUSED_DOMAIN if operator in FUSED_OPERATORS else ""
         self.nodes.append(helper.make_node(operator, names, outputs, domain=domain, **attributes))
@@ -61,9 +71,18 @@ class GraphWriter:
         versions = [helper.make_opsetid("", 17), helper.make_opsetid(FUSED_DOMAIN, 1)]
         return Graph(helper.make_model(graph, opset_imports=versions, ir_version=9).SerializeToString(), self.weights)
 
+    def _name(self, operand: Any) -> str:
+        if operand is None:
+            return ""
+        if isinstance(operand, Value):
+            return operand
+        return self._constant(operand)
+
     def _constant(self, value: Any) -> Value:
         name = f"constant{len(self.constants)}"
-        array = value.detach().contiguous().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
+        if isinstance(value, torch.Tensor):
+            value = value.detach().contiguous().numpy()
+        array = np.asarray(value)
         if array.size <= LARGEST_INLINE_CONSTANT:
             tensor = numpy_helper.from_array(array, name)
         else:
@@ -88,7 +107,7 @@ class Session:
         try:
             self.session = onnxruntime.InferenceSession(graph.nodes, options, ["CPUExecutionProvider"])
         except Exception as error:  # Its errors have no base class of their own.
-            raise RuntimeError(str(error)) from error
+            raise Unsupported(str(error)) from error
         self.session.disable_fallback()  # That would build the session again, from weights that are gone.
         self.names = [each.name for each in self.session.get_inputs()]
 

@@ -2,9 +2,11 @@
 
 import math
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 MAX_CHUNK_TOKENS = 64
 SENTENCE_END = re.compile(r"[.!?][\"'\u201d)\]]*(?=\s)|(?=\n)")
@@ -16,7 +18,7 @@ K1, B = 1.2, 0.75  # BM25's usual constants.
 NEIGHBOUR_SHARE = 0.3  # An answer is often in the sentence next to the one that names its subject.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Chunk:
     document: int
     start: int
@@ -33,10 +35,12 @@ def split(document: int, text: str, offsets: Sequence[tuple[int, int]], most: in
             last_word_end = index
         if end in sentence_ends or index == len(offsets) - 1:
             last = index
-        elif index - first + 1 >= most:
-            last = index if last_word_end is None else last_word_end
-        else:
+        elif index - first + 1 < most:
             continue
+        elif last_word_end is None:
+            last = index
+        else:
+            last = last_word_end
         yield Chunk(document, offsets[first][0], offsets[last][1], last - first + 1)
         first, last_word_end = last + 1, None
 
@@ -44,48 +48,69 @@ def split(document: int, text: str, offsets: Sequence[tuple[int, int]], most: in
 class Index:
     """BM25 over the chunks of one context."""
 
-    def __init__(self, documents: Sequence[str], chunks: Sequence[Chunk]) -> None:
-        self.chunks = chunks
-        self.terms = [Counter(_terms(documents[chunk.document][chunk.start : chunk.end])) for chunk in chunks]
-        self.frequency = Counter(term for terms in self.terms for term in terms)
-        self.mean_tokens = sum(chunk.tokens for chunk in chunks) / max(1, len(chunks))
+    def __init__(self, documents: Sequence[str], chunks: Iterable[Chunk]) -> None:
+        self.chunks: list[Chunk] = []
+        self.postings: dict[str, list[tuple[int, int]]] = defaultdict(list)  # A term's chunks, and its count in each.
+        for index, chunk in enumerate(chunks):
+            self.chunks.append(chunk)
+            terms = Counter(_terms(documents[chunk.document][chunk.start : chunk.end]))
+            for term, count in terms.items():
+                self.postings[term].append((index, count))
+        self.sizes = np.array([chunk.tokens for chunk in self.chunks], dtype=int)
+        self.mean_size = self.sizes.sum() / max(1, len(self.chunks))
+        self.next_is_neighbour = np.diff([chunk.document for chunk in self.chunks]) == 0
+        self._term_scores: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     def best(self, question: str, budget: int) -> list[Chunk]:
         """The best chunks that fit in `budget` tokens, best first. Of equals, the earlier wins."""
-        asked = set(_terms(question, skip=QUESTION_WORDS))
-        own = [self._score(asked, index) for index in range(len(self.chunks))]
+        waiting = np.argsort(-self._scores(question), kind="stable")
+        kept: list[Chunk] = []
+        while True:
+            waiting = waiting[self.sizes[waiting] <= budget]
+            if not len(waiting):
+                return kept
+            taken = waiting[self.sizes[waiting].cumsum() <= budget]
+            kept += [self.chunks[index] for index in taken]
+            budget -= self.sizes[taken].sum()
+            waiting = waiting[len(taken) :]
 
-        def with_neighbours(index: int) -> float:
-            near = [at for at in (index - 1, index + 1) if 0 <= at < len(own)]
-            shared = [own[at] for at in near if self.chunks[at].document == self.chunks[index].document]
-            return own[index] + NEIGHBOUR_SHARE * max(shared, default=0)
+    def _scores(self, question: str) -> np.ndarray:
+        own = np.zeros(len(self.chunks))
+        asked = {term for term in _terms(question, skip=QUESTION_WORDS) if term in self.postings}
+        for term in sorted(asked):  # Sorted, so that every replica rounds the sum alike.
+            holders, scores = self._score(term)
+            own[holders] += scores
+        before, after = np.zeros_like(own), np.zeros_like(own)
+        before[1:] = np.where(self.next_is_neighbour, own[:-1], 0)
+        after[:-1] = np.where(self.next_is_neighbour, own[1:], 0)
+        return own + NEIGHBOUR_SHARE * np.maximum(before, after)
 
-        kept = []
-        for index in sorted(range(len(own)), key=with_neighbours, reverse=True):
-            if self.chunks[index].tokens <= budget:
-                kept.append(self.chunks[index])
-                budget -= kept[-1].tokens
-        return kept
-
-    def _score(self, asked: set[str], index: int) -> float:
-        terms, score = self.terms[index], 0.0
-        damping = K1 * (1 - B + B * self.chunks[index].tokens / self.mean_tokens)
-        for term in sorted(asked & terms.keys()):  # Sorted, so that every replica rounds the sum alike.
-            rarity = math.log(1 + (len(self.chunks) - self.frequency[term] + 0.5) / (self.frequency[term] + 0.5))
-            score += rarity * terms[term] * (K1 + 1) / (terms[term] + damping)
-        return score
+    def _score(self, term: str) -> tuple[np.ndarray, np.ndarray]:
+        """The chunks that hold a term, and what it adds to each."""
+        if term not in self._term_scores:
+            holders, counts = np.array(self.postings[term]).T
+            rarity = math.log(1 + (len(self.chunks) - len(holders) + 0.5) / (len(holders) + 0.5))
+            damping = K1 * (1 - B + B * self.sizes[holders] / self.mean_size)
+            self._term_scores[term] = holders, rarity * counts * (K1 + 1) / (counts + damping)
+        return self._term_scores[term]
 
 
-def merge(chunks: Sequence[Chunk], documents: Sequence[str]) -> list[Chunk]:
+def merge(chunks: Iterable[Chunk], documents: Sequence[str]) -> list[Chunk]:
     """The chunks in reading order, with neighbours joined."""
     merged: list[Chunk] = []
-    for chunk in sorted(chunks, key=lambda each: (each.document, each.start)):
-        last = merged[-1] if merged else None
-        if last and last.document == chunk.document and not documents[last.document][last.end : chunk.start].strip():
-            merged[-1] = Chunk(last.document, last.start, max(last.end, chunk.end), last.tokens + chunk.tokens)
-        else:
-            merged.append(chunk)
+    for chunk in sorted(chunks):
+        if merged and _adjoin(merged[-1], chunk, documents):
+            last = merged.pop()
+            chunk = Chunk(last.document, last.start, max(last.end, chunk.end), last.tokens + chunk.tokens)
+        merged.append(chunk)
     return merged
+
+
+def _adjoin(first: Chunk, second: Chunk, documents: Sequence[str]) -> bool:
+    if first.document != second.document:
+        return False
+    between = documents[first.document][first.end : second.start]
+    return not between.strip()
 
 
 def _terms(text: str, skip: frozenset[str] = frozenset()) -> list[str]:

@@ -1,93 +1,144 @@
-"""Prompts that fit the model's input, whatever the length of the context."""
+"""Prompts that fit the model's input, whatever the length of the context.
+
+However many fields or batch items share a long text, it is tokenised once.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
-from common.vocab import control_token_ids, encode_text
+from common.errors import Refusal
+from common.literal import LiteralText
+from common.request import Request
 
 from . import passages
+from .documents import Documents
 
-# A model input, so the wording is exact.
-HOW_TO_REFUSE = (
-    "If the context does not answer the question, reply exactly: 'I am sorry but I don't have any information on that'."
-)
-SYSTEM_PROMPT = (
-    "You are Teapot, an open-source AI assistant optimized for low-end devices, providing short, accurate responses "
-    f"without hallucinating while excelling at information extraction and text summarization. {HOW_TO_REFUSE}"
-)
+# Prose has about four. A longer text that still fits is mostly blanks, or characters that the vocabulary lacks.
+MAX_CHARACTERS_A_TOKEN = 16
+
+
+@dataclass
+class Part:
+    """The ids of one text in a long prompt."""
+
+    ids: list[int]
 
 
 @dataclass
 class Prompt:
-    ids: list[int]
-    kept: list[passages.Chunk] | None = None  # None when the whole context fits.
+    ids: list[int]  # At most the model's limit: the end, where the whole is longer.
+    tokens: int  # Of the whole.
+    kept: list[passages.Chunk] = field(default_factory=list)  # Empty when the whole context fits.
+    shared: list[Part | Documents] = field(default_factory=list)  # Held for the other prompts of the request.
 
 
 class Prompter:
     def __init__(self, tokenizer: Any, limit: int) -> None:
-        self.tokenizer, self.limit = tokenizer, limit
-        self._control_ids = control_token_ids(tokenizer)
+        self.tokenizer = tokenizer
+        self.limit = limit
+        self.long_text = limit * MAX_CHARACTERS_A_TOKEN
+        self._literal = LiteralText(tokenizer)
+        # Weak, so that an entry lasts only as long as the prompts of the request that sent it.
+        self._parts: WeakValueDictionary[str, Part] = WeakValueDictionary()
+        self._documents: WeakValueDictionary[tuple[str, ...], Documents] = WeakValueDictionary()
 
     def encode(self, text: str) -> list[int]:
-        return [*encode_text(self.tokenizer, text, self._control_ids), self.tokenizer.eos_token_id]
+        return [*self._literal.encode(text), self.tokenizer.eos_token_id]
 
-    def keep_end(self, text: str, warnings: list[str]) -> Prompt:
-        ids = self.encode(text)
-        if len(ids) > self.limit:
-            warnings.append(
-                f"The prompt has {len(ids):,} tokens, so it was cut to its last {self.limit}. "
+    def join(self, texts: Sequence[str], request: Request) -> Prompt:
+        """The texts as one prompt. Only a long one is tokenised in parts, since a tokenizer may join their edges."""
+        if sum(map(len, texts)) <= self.long_text:
+            ids = self.encode("".join(texts))
+            return Prompt(ids[-self.limit :], len(ids))
+        parts = [self._part(text, request) for text in texts]
+        ids = []
+        for part in parts:
+            ids += part.ids[-self.limit :]
+        ids.append(self.tokenizer.eos_token_id)
+        tokens = sum(len(part.ids) for part in parts) + 1
+        return Prompt(ids[-self.limit :], tokens, shared=list(parts))
+
+    def keep_end(self, text: str, request: Request) -> Prompt:
+        prompt = self.join([text], request)
+        if prompt.tokens > self.limit:
+            request.warnings.append(
+                f"The prompt has {prompt.tokens:,} tokens, so it was cut to its last {self.limit}. "
                 "Send {context, question} to keep the parts that matter."
             )
-        return Prompt(ids[-self.limit :])
+        return prompt
+
+    def documents(self, texts: Sequence[str]) -> Documents:
+        key = tuple(texts)
+        documents = self._documents.get(key)
+        if documents is None:
+            documents = self._documents[key] = Documents(self.tokenizer, key)
+        return documents
+
+    def _part(self, text: str, request: Request) -> Part:
+        part = self._parts.get(text)
+        if part is None:
+            request.require_time("Reading the text")
+            part = self._parts[text] = Part(self._literal.encode(text))
+        return part
 
 
 class Context:
-    """One request's documents. They are chunked at most once, however many questions are asked."""
+    """One item's documents and system prompt, of which any number of questions may be asked."""
 
-    def __init__(self, prompter: Prompter, documents: Sequence[str], system_prompt: str) -> None:
-        self.prompter, self.documents, self.system_prompt = prompter, documents, system_prompt
+    def __init__(
+        self, prompter: Prompter, documents: Sequence[str], system_prompt: str, request: Request | None = None
+    ) -> None:
+        self.prompter = prompter
+        self.documents = prompter.documents(documents)
+        self.request = request or Request()
+        self._system_line = f"\n{system_prompt}"
         self._too_long = False
 
     def ask(self, question: str, label: str) -> Prompt:
+        ending = [self._system_line, f"\n{question}\n"]
+        prompt = self._with_everything(ending) or self._with_the_best(ending, question, label)
+        prompt.shared.append(self.documents)
+        return prompt
+
+    def _with_everything(self, ending: list[str]) -> Prompt | None:
+        limit, whole = self.prompter.limit, self.documents.joined
+        if len(whole) > self.prompter.long_text and self.documents.count_tokens(self.request) > limit:
+            self._too_long = True
+        if self._too_long:
+            return None
+        prompt = self.prompter.join([whole, *ending], self.request)
+        if prompt.tokens > limit:
+            self._too_long = True
+            return None
+        return prompt
+
+    def _with_the_best(self, ending: list[str], question: str, label: str) -> Prompt:
         limit = self.prompter.limit
-        if not self._too_long and len(ids := self._encode(self.documents, question)) <= limit:
-            return Prompt(ids)
-        self._too_long = True
-        fixed = len(self._encode([], question))
-        kept = self._index(limit - fixed).best(question, limit - fixed) if fixed < limit else []
+        fixed = self.prompter.join(ending, self.request)
+        budget = limit - fixed.tokens
+        kept = []
+        if budget > 0:
+            kept = self.documents.index(budget, self.request).best(question, budget)
         while kept:  # A chunk may take a token more in its new surroundings.
-            merged = passages.merge(kept, self.documents)
-            if len(ids := self._encode([self.text(chunk) for chunk in merged], question)) <= limit:
-                return Prompt(ids, merged)
+            self.request.require_time("Reading the context")
+            merged = passages.merge(kept, self.documents.texts)
+            prompt = self.prompter.join([*self._lines(kept, merged), *ending], self.request)
+            if prompt.tokens <= limit:
+                prompt.kept = merged
+                return prompt
             kept.pop()
-        raise ValueError(
-            f"{label} and system_prompt take {fixed:,} of the model's {limit} tokens, which leaves no room for the "
-            "context. They are never cut, so shorten them."
+        raise Refusal(
+            f"{label} and system_prompt take {fixed.tokens:,} of the model's {limit} tokens, which leaves no room for "
+            "the context.",
+            "They are never cut, so shorten them.",
+            kind="too-long",
         )
 
-    def text(self, chunk: passages.Chunk) -> str:
-        return self.documents[chunk.document][chunk.start : chunk.end]
-
-    def _encode(self, documents: Sequence[str], question: str) -> list[int]:
-        context = "\n".join(documents)
-        return self.prompter.encode(f"{context}\n{self.system_prompt}\n{question}\n")
-
-    def _index(self, budget: int) -> passages.Index:
-        # A long question leaves little room, and the chunks must be small enough for it.
-        return self._usual_index if budget >= 2 * passages.MAX_CHUNK_TOKENS else self._new_index(max(1, budget // 2))
-
-    @cached_property
-    def _usual_index(self) -> passages.Index:
-        return self._new_index(passages.MAX_CHUNK_TOKENS)
-
-    def _new_index(self, chunk_tokens: int) -> passages.Index:
-        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
-        offsets = self.prompter.tokenizer(list(self.documents), **options)["offset_mapping"]
-        chunks = [
-            chunk
-            for number, text in enumerate(self.documents)
-            for chunk in passages.split(number, text, offsets[number], chunk_tokens)
-        ]
-        return passages.Index(self.documents, chunks)
+    def _lines(self, kept: list[passages.Chunk], merged: list[passages.Chunk]) -> list[str]:
+        chunks = merged
+        if sum(chunk.end - chunk.start for chunk in merged) > self.prompter.long_text:
+            chunks = sorted(kept)  # Other questions keep other neighbours, and can share only the single chunks.
+        first, *later = map(self.documents.text, chunks)
+        return [first, *(f"\n{text}" for text in later)]

@@ -8,8 +8,10 @@ import torch
 import transformers
 
 from support import ROOT
+from support.generation_configs import HONOURED, IGNORED, honoured_case
 from support.tiny import PROMPTS, jobs, reference_ids, t5
 from t5 import int8
+from t5.cache import load_graphs
 from t5.engine import T5Engine
 from t5.graph import GraphWriter, Session
 
@@ -38,6 +40,31 @@ def test_the_graphs_write_what_transformers_does(config):
         for job in batch
     ]
     assert [each.ids for each in T5Engine(model, {1}, int8=False).generate(batch)] == expected
+
+
+@pytest.mark.parametrize("key", HONOURED)
+def test_the_generation_config_counts_as_on_torch(key):
+    model = t5()
+    expected = honoured_case(model, key)
+    for config in IGNORED:
+        vars(model.generation_config).update(config)
+    assert [each.ids for each in T5Engine(model, {1}, int8=False).generate(jobs())] == expected
+
+
+def test_no_prompt_is_encoded_after_the_deadline():
+    engine, batch, encoded = T5Engine(t5(), {1}, int8=False), jobs(), []
+    encoder, request = engine.encoder, batch[0].request
+    for job in batch:
+        job.request = request
+
+    def slow_encoder(*inputs):
+        encoded.append(inputs)
+        request.deadline = 0
+        return encoder(*inputs)
+
+    engine.encoder = slow_encoder
+    assert {each.finish_reason for each in engine.generate(batch)} == {"time_limit"}
+    assert (len(encoded), len(request.warnings)) == (1, 1)
 
 
 def in_int8(hidden, weight, rotated=False):
@@ -98,6 +125,22 @@ def test_a_conversion_is_reused_only_for_the_same_weights_and_only_when_whole(ca
     assert written(0) == first
 
 
+def overwrite(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-4096] + bytes(4096))
+
+
+@pytest.mark.parametrize("damage", [overwrite, os.remove, lambda path: path.write_bytes(b"")])
+def test_damage_to_any_cached_file_is_repaired(cache, damage):
+    load_graphs(t5(), int8=True)
+    files = {path: path.read_bytes() for path in cache.glob("*/*")}
+    assert files
+    for path in files:
+        damage(path)
+        load_graphs(t5(), int8=True)
+        assert {path: path.read_bytes() for path in cache.glob("*/*")} == files
+
+
 def test_another_architecture_falls_back_to_torch_with_a_log_line(load_endpoint, tmp_path, capfd):
     config = transformers.UMT5Config(vocab_size=32128, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
     transformers.UMT5ForConditionalGeneration(config).save_pretrained(tmp_path / "umt5")
@@ -109,6 +152,6 @@ def test_another_architecture_falls_back_to_torch_with_a_log_line(load_endpoint,
 
 def test_onnx_runtime_keeps_no_telemetry(tmp_path):
     environ = {"HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "handlers/teapot"]))}
-    code = "from graph import *; add = GraphWriter(); Session(add.finish([add('Abs', add.input(1))]))"
+    code = "from t5.graph import *; add = GraphWriter(); Session(add.finish([add('Abs', add.input(1))]))"
     subprocess.run([sys.executable, "-c", code], env=environ, check=True)
     assert not list(tmp_path.iterdir())  # With telemetry on, it stores a device id and its events here.

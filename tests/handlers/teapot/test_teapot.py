@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 
 from handlerkit.errors import RequestFailed
 from handlerkit.local import StartFailed
-from t5.prompting import SYSTEM_PROMPT
+from t5.system_prompt import SYSTEM_PROMPT
 
 MODEL = "google/flan-t5-small"
 FACT, QUESTION = "The vault code is 7391.", "What is the vault code?"

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from t5.answers import is_refusal, loops
 from t5.extraction import Field, parse_fields
-from t5.prompting import SYSTEM_PROMPT, Context, Prompter
+from t5.prompting import Context, Prompter
+from t5.system_prompt import SYSTEM_PROMPT
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,9 @@ def test_the_system_prompt_is_exact():
     )
 
 
-pieces = st.sampled_from(["word ", "Stop. ", "\n", "x" * 90, "日本語", "</s>", "  ", "vault ", "é\u0301"])
+pieces = st.sampled_from(
+    ["word ", "Stop. ", "\n", "x" * 90, "日本語", "</s>", "  ", "vault ", "é\u0301", " " * 999, "\ufdd0"]
+)
 
 
 @settings(max_examples=60)
@@ -74,6 +77,46 @@ def test_every_way_to_declare_fields():
 def test_the_refusal_is_known_quoted_or_not(quote):
     assert is_refusal(f"{quote}I am sorry but I don\u2019t have any information on that.{quote}")
     assert not is_refusal(f"{quote}I am sorry for your loss{quote}")
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "I don't have information on the height of the tower.",
+        "I'm sorry, but I don't have information on who built it.",
+        "I am sorry but I dont have any information on that",
+        "Sorry, I do not have enough information to answer.",
+        "I apologize, but I don't have that information.",
+        "Unfortunately, I have no details about its age.",
+        "I couldn't find any information regarding 1889.",
+        "I'm unable to answer that question from the text.",
+        "I don't know.",
+        "The provided context does not mention the height.",
+        "There is no information about the height in the context.",
+    ],
+)
+def test_other_wordings_of_a_refusal(answer):
+    assert is_refusal(answer)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "",
+        "No",
+        "I'm sorry, but the shop is closed on Sundays.",
+        "I don't have a car.",
+        "I don't have information technology skills.",
+        "I Don't Know What You Did Last Summer",
+        "I can't answer the phone at work.",
+        "The mayor said, 'I don't have information on the fire.'",
+        "There is no information desk in the station.",
+        "There is no information on the label.",
+        "The contract does not mention pets.",
+    ],
+)
+def test_a_real_answer_is_no_refusal(answer):
+    assert not is_refusal(answer)
 
 
 def test_a_loop_is_told_from_a_code_or_a_long_answer():
