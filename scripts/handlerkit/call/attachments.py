@@ -43,7 +43,10 @@ def add_attachment_options(parser: argparse.ArgumentParser) -> None:
 
 
 def content_type(data: bytes) -> str | None:
-    return next((name for signature, name in SIGNATURES.items() if re.match(signature, data, re.DOTALL)), None)
+    for signature, name in SIGNATURES.items():
+        if re.match(signature, data, re.DOTALL):
+            return name
+    return None
 
 
 class Attachments:
@@ -51,11 +54,16 @@ class Attachments:
 
     def __init__(self, images: list[Path], audio: list[Path], handler: Handler | None = None) -> None:
         self._handler = handler
-        self._files = {
-            kind: [_read(path) for path in paths] for kind, paths in (("image", images), ("audio", audio)) if paths
-        }
-        self._interface = describe(handler) if handler and self._files else None
-        self._declared: dict[str, Any] = self._interface["request"]["properties"] if self._interface else {}
+        self._files: dict[str, list[bytes]] = {}
+        for kind, paths in (("image", images), ("audio", audio)):
+            if paths:
+                self._files[kind] = [_read(path) for path in paths]
+        self._interface = None
+        if handler and self._files:
+            self._interface = describe(handler)
+        self._declared: dict[str, Any] = {}
+        if self._interface:
+            self._declared = self._interface["request"]["properties"]
         self._fields: dict[str, Any] = {}
         self._replaced: set[str] = set()
         for kind, files in self._files.items():
@@ -71,17 +79,23 @@ class Attachments:
                 output.note(f"The rest of the request is {self._handler.examples[0].name}. Give a FILE to change it.")
             return read_requests(self._handler.examples[0])
         if self._files:
-            alone = sum(map(len, self._files.values())) == 1 and not self._interface
-            return [Line(1, NO_BODY if alone else {"inputs": {}})]
-        lack = f"{self._handler.name} has no examples/*.json" if self._handler else "There is nothing to send"
-        raise UsageError(f"{lack}. Give a request file, or - for standard input.")
+            file_count = sum(len(files) for files in self._files.values())
+            if file_count == 1 and not self._interface:
+                return [Line(1, NO_BODY)]
+            return [Line(1, {"inputs": {}})]
+        fix = "Give a request file, or - for standard input."
+        if self._handler:
+            raise UsageError(f"{self._handler.name} has no examples/*.json.", fix)
+        raise UsageError("There is nothing to send.", fix)
 
     def encode(self, body: Any) -> tuple[bytes, str]:
         """The bytes to post, and their content type."""
         if body is NO_BODY:
             [(kind, [data])] = self._files.items()
             return data, content_type(data) or f"{kind}/x-{kind}"
-        return json.dumps(self._attach(body) if self._fields else body).encode(), request_rules.JSON
+        if self._fields:
+            body = self._attach(body)
+        return json.dumps(body).encode(), request_rules.JSON
 
     def fingerprint(self, body: Any) -> str:
         """Equal for requests that say the same, however their file was laid out."""
@@ -93,17 +107,17 @@ class Attachments:
         if self._interface:
             fields = {name: field for name, field in self._declared.items() if field.get("x-media") == kind}
         if not fields:
-            raise UsageError(f"The handler declares no {kind} field. Leave out --{kind}.")
-        types = {name: [each.get("type") for each in field.get("anyOf", [field])] for name, field in fields.items()}
-        single = [name for name in fields if types[name] != ["array"]]
-        several = [name for name in fields if "array" in types[name]]
+            raise UsageError(f"The handler declares no {kind} field.", f"Leave out --{kind}.")
+        single = [name for name, field in fields.items() if _types(field) != ["array"]]
+        several = [name for name, field in fields.items() if "array" in _types(field)]
         if len(values) == 1 and single:
             self._fields[single[0]] = values[0]
         elif several:
             self._fields[several[0]] = values
         else:
-            raise UsageError(f"--{kind} was given {len(values)} times, but a request takes one such file. Give one.")
-        self._replaced |= {*fields, *(alias for field in fields.values() for alias in field.get("x-aliases", []))}
+            raise UsageError(f"--{kind} was given {len(values)} times, but a request takes one such file.", "Give one.")
+        for name, field in fields.items():
+            self._replaced.update([name, *field.get("x-aliases", [])])
 
     def _attach(self, body: Any) -> Any:
         if not isinstance(body, dict):
@@ -111,20 +125,33 @@ class Attachments:
         body = _without(body, self._replaced)
         if isinstance(body.get("parameters"), dict):
             body["parameters"] = _without(body["parameters"], self._replaced)
-        inputs = {} if body.get("inputs") is None else body["inputs"]
-        items = [self._attach_to_item(item) for item in (inputs if isinstance(inputs, list) else [inputs])]
+        inputs = body.get("inputs")
+        if inputs is None:
+            inputs = {}
+        if isinstance(inputs, list):
+            items = [self._attach_to_item(item) for item in inputs]
+            body["inputs"] = items
+        else:
+            items = [self._attach_to_item(inputs)]
+            body["inputs"] = items[0]
         if not all(isinstance(item, dict) for item in items):
             body |= self._fields  # Bare text has no place for them, but the top level serves every item.
-        return body | {"inputs": items if isinstance(inputs, list) else items[0]}
+        return body
 
     def _attach_to_item(self, item: Any) -> Any:
         if isinstance(item, dict):
             return _without(item, self._replaced) | self._fields
-        if isinstance(item, str) and (found := content_type(decode_base64(item))):
-            return self._fields if found.split("/")[0] in self._files else item
+        media_type = None
+        if isinstance(item, str):
+            media_type = content_type(decode_base64(item))
+        if media_type:
+            kind = media_type.partition("/")[0]
+            return self._fields if kind in self._files else item
         # Where a bare `inputs` would be taken for the file, text beside a file can only be the question.
         if any(self._declared.get(name, {}).get("x-bare") for name in self._replaced):
-            return next(({name: item} | self._fields for name in ("text", "prompt") if name in self._declared), item)
+            for name in ("text", "prompt"):
+                if name in self._declared:
+                    return {name: item} | self._fields
         return item
 
 
@@ -136,13 +163,17 @@ def decode_base64(text: str) -> bytes:
         return b""
 
 
+def _types(field: dict[str, Any]) -> list[str | None]:
+    return [option.get("type") for option in field.get("anyOf", [field])]
+
+
 def _read(path: Path) -> bytes:
     try:
         data = path.expanduser().read_bytes()
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Give the path of a file.") from None
+        raise UsageError(f"Cannot read {path}: {error.strerror}.", "Give the path of a file.") from None
     if not data:
-        raise UsageError(f"{path} is empty. Give a file that holds an image or audio.")
+        raise UsageError(f"{path} is empty.", "Give a file that holds an image or audio.")
     return data
 
 

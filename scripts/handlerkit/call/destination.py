@@ -2,13 +2,16 @@
 
 import argparse
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from huggingface_hub import InferenceEndpoint
 
 from .. import hub
 from ..common import env
 from ..errors import Failure, UsageError
 from ..hub.endpoints import add_endpoint_options, find_endpoint, own_endpoint
 from ..hub.urls import origin, parse_url
+from ..redact import remember
 from ..workspace import Handler
 
 
@@ -34,29 +37,40 @@ def find_destination(
     target: Handler | str, namespace: str | None = None, name: str | None = None, token_variable: str | None = None
 ) -> Destination:
     """The Hub token goes only to an endpoint that the API lists as the user's. No URL earns it by its looks."""
-    token = env.read(token_variable) if token_variable else None
-    if token_variable and not token:
-        raise UsageError("The variable that --token-env names is not set. Give a variable's name, not the token.")
+    token = _named_token(token_variable)
     if isinstance(target, Handler):
-        endpoint = find_endpoint(target, namespace, name)
-    elif namespace or name:
-        raise UsageError("--namespace and --endpoint find a handler's endpoint. Leave them out when you give a URL.")
-    elif own := own_endpoint(target):
-        endpoint = own
-    else:
-        url = parse_url(target)
+        return _at_endpoint(find_endpoint(target, namespace, name), token)
+    if namespace or name:
+        raise UsageError("--namespace and --endpoint find a handler's endpoint.", "Leave them out when you give a URL.")
+    url = parse_url(target)
+    remember(url.password)
+    endpoint = own_endpoint(target)
+    if endpoint is None:
         return Destination(target, origin(url) + url.path.rstrip("/"), token)
+    return replace(_at_endpoint(endpoint, token), url=target)
 
+
+def _named_token(variable: str | None) -> str | None:
+    if not variable:
+        return None
+    token = env.read(variable)
+    if not token:
+        raise UsageError("The variable that --token-env names is not set.", "Give a variable's name, not the token.")
+    remember(token)
+    return token
+
+
+def _at_endpoint(endpoint: InferenceEndpoint, token: str | None) -> Destination:
     title = f"{endpoint.namespace}/{endpoint.name}"
     if endpoint.status == "paused":
-        raise Failure(f"{title} is paused, and requests do not wake it. Resume it in the dashboard, or deploy again.")
+        fix = "Resume it in the dashboard, or deploy again."
+        raise Failure(f"{title} is paused, and requests do not wake it.", fix, kind="paused")
     if endpoint.status == "failed":
-        raise Failure(f"{title} failed to start. Read its logs in the dashboard, then deploy again or roll back.")
+        raise Failure(f"{title} failed to start.", "Read its logs in the dashboard, then deploy again or roll back.")
     if not endpoint.url:
-        raise Failure(f"{title} has no URL yet, since it is still being made. Try again when it is running.")
+        raise Failure(f"{title} has no URL yet, since it is still being made.", "Try again when it is running.")
+    revision = endpoint.revision or "main"
+    scaling = endpoint.raw.get("compute", {}).get("scaling", {})
     return Destination(
-        target if isinstance(target, str) else endpoint.url,
-        f"{title} at {(endpoint.revision or 'main')[:12]}",
-        token or hub.token(),
-        endpoint.raw.get("compute", {}).get("scaling", {}).get("maxReplica") or 1,
+        endpoint.url, f"{title} at {revision[:12]}", token or hub.token(), scaling.get("maxReplica") or 1
     )

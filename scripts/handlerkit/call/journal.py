@@ -11,7 +11,9 @@ import threading
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from ..common.errors import require_format
 from ..errors import Failure
+from .out_file import has_content
 
 FORMAT = 1
 
@@ -25,8 +27,8 @@ class Journal:
         self._lock = threading.Lock()
         # Deleting the output is the natural way to start again.
         fresh = earlier == "drop" or not out.exists()
-        if not fresh and out.stat().st_size and not (self.path.exists() and self.path.stat().st_size):
-            raise Failure(f"{out} exists, and has no journal to go on from. Choose another --out, or add --restart.")
+        if not fresh and has_content(out) and not has_content(self.path):
+            raise Failure(f"{out} exists, and has no journal to go on from.", "Choose another --out, or add --restart.")
         self._file = self.path.open("a+b")
         try:
             self._claim(out)
@@ -35,8 +37,8 @@ class Journal:
             last_target = self._read()
             if self._offsets and last_target != target and earlier != "keep":
                 raise Failure(
-                    f"{out} holds replies from {last_target}, but this is {target}. Add --restart to send every "
-                    "line again, or --resume to keep those replies."
+                    f"{out} holds replies from {last_target}, but this is {target}.",
+                    "Add --restart to send every line again, or --resume to keep those replies.",
                 )
             if last_target != target:
                 self._append({"format": FORMAT, "target": target})
@@ -69,7 +71,7 @@ class Journal:
             try:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise Failure(f"Another call is writing {out}. Wait for it, or choose another --out.") from None
+                raise Failure(f"Another call is writing {out}.", "Wait for it, or choose another --out.") from None
 
     def _read(self) -> str | None:
         """Index the replies, and return the target that the last run named."""
@@ -79,15 +81,12 @@ class Journal:
                 break
             try:
                 record = json.loads(line)
-                if "format" not in record:
-                    self._offsets[record["key"]] = offset
-                elif record["format"] > FORMAT:
-                    raise Failure(
-                        f"{self.path} has format {record['format']}, but this code reads up to {FORMAT}. "
-                        "Upgrade handlerkit, or add --restart."
-                    )
-                else:
+                if "format" in record:
+                    fix = "Upgrade handlerkit, or add --restart."
+                    require_format(self.path, record["format"], FORMAT, fix, error=Failure)
                     target = record["target"]
+                else:
+                    self._offsets[record["key"]] = offset
             except (ValueError, LookupError, TypeError):
                 pass  # A damaged line costs one request, which is sent again.
             offset += len(line)

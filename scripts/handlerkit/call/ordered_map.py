@@ -14,7 +14,8 @@ def map_in_order(work: Callable[[T], R], items: Sequence[T], concurrency: int) -
 
     After an exception no more work is begun. That under way is finished, and the first exception is then raised.
     """
-    pending, taking, stop = iter(enumerate(items)), threading.Lock(), threading.Event()
+    pending = enumerate(items)
+    taking, stop = threading.Lock(), threading.Event()
     finished: queue.SimpleQueue[tuple[int, R] | None] = queue.SimpleQueue()
     errors: list[BaseException] = []
 
@@ -25,7 +26,8 @@ def map_in_order(work: Callable[[T], R], items: Sequence[T], concurrency: int) -
                     taken = next(pending, None)
                 if taken is None:
                     break
-                finished.put((taken[0], work(taken[1])))
+                index, item = taken
+                finished.put((index, work(item)))
         except BaseException as error:
             errors.append(error)
             stop.set()
@@ -38,10 +40,12 @@ def map_in_order(work: Callable[[T], R], items: Sequence[T], concurrency: int) -
     due = 0
     try:
         while workers:
-            if (result := finished.get()) is None:
+            done = finished.get()
+            if done is None:  # A worker has left.
                 workers -= 1
                 continue
-            early[result[0]] = result[1]
+            index, result = done
+            early[index] = result
             while due in early:
                 yield early.pop(due)
                 due += 1

@@ -28,7 +28,7 @@ class AudioSaver:
         if path.endswith(("/", os.sep)) or self._path.is_dir():
             self._path /= "reply"
         if self._path.exists() and any(self._path.samefile(each) for each in keep):
-            raise UsageError(f"--save-audio would overwrite the input {self._path}. Choose another name.")
+            raise UsageError(f"--save-audio would overwrite the input {self._path}.", "Choose another name.")
         self._path.parent.mkdir(parents=True, exist_ok=True)  # Now, so that a bad path costs no request.
 
     def __call__(self, reply: Any, line_number: int) -> Any:
@@ -36,7 +36,9 @@ class AudioSaver:
         tag = f"-{line_number}" if self._many_lines else ""
         if not isinstance(reply, list):
             return self._save(reply, tag)
-        return [self._save(item, tag + (f"-{index}" if len(reply) > 1 else "")) for index, item in enumerate(reply)]
+        if len(reply) == 1:
+            return [self._save(reply[0], tag)]
+        return [self._save(item, f"{tag}-{index}") for index, item in enumerate(reply)]
 
     def warn_if_unused(self) -> None:
         if self._path and not self._saved:
@@ -46,10 +48,24 @@ class AudioSaver:
         if self._path is None or not isinstance(item, dict):
             return item
         for key in AUDIO_KEYS:
-            if isinstance(item.get(key), str) and (data := decode_base64(item[key])):
-                kind = (content_type(data) or "audio/bin").split("/")[1].replace("mpeg", "mp3")
-                path = self._path.with_name(self._path.stem + tag + (self._path.suffix or f".{kind}"))
-                path.write_bytes(data)
-                self._saved = True
-                return {name: value for name, value in item.items() if name != key} | {"audio_file": str(path)}
+            if not isinstance(item.get(key), str):
+                continue
+            data = decode_base64(item[key])
+            if not data:
+                continue
+            suffix = self._path.suffix or _suffix_for(data)
+            path = self._path.with_name(f"{self._path.stem}{tag}{suffix}")
+            path.write_bytes(data)
+            self._saved = True
+            rest = {name: value for name, value in item.items() if name != key}
+            return rest | {"audio_file": str(path)}
         return item
+
+
+def _suffix_for(data: bytes) -> str:
+    found = content_type(data)
+    if found is None:
+        return ".bin"
+    if found == "audio/mpeg":
+        return ".mp3"
+    return "." + found.partition("/")[2]

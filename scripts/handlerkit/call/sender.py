@@ -13,6 +13,7 @@ from .. import output
 from ..container import request_rules
 from ..errors import Failure, RequestFailed
 from ..hub.urls import origin, parse_url
+from ..redact import redact
 
 DEFAULT_WAIT = 600.0
 DEFAULT_TIMEOUT = 600.0
@@ -20,11 +21,19 @@ NOT_READY = (429, 502, 503)
 CONNECTION_TRIES = 3
 MAX_REDIRECTS = 5
 LONGEST_PAUSE = 5.0
-PAUSED = re.compile(r"endpoint is paused", re.IGNORECASE)
+# The proxy's whole message, and its only sign of a pause. A handler's refusal may well quote a part of it.
+PAUSED = re.compile(r"(Bad Request: )?(The )?endpoint is paused(, ask a maintainer.*|\.)?", re.IGNORECASE)
+_MESSAGE_CHARS = 200
+_MAY_CALL = (
+    'Use a token that may call it: a fine-grained one needs "Make calls to Inference Endpoints" '
+    "(inference.endpoints.infer.write), which managing them does not include."
+)
 
 
 class Unavailable(Failure):
-    """The fault is not the request's, so the next one would fail too."""
+    """There was no reply, and no refusal of this request in particular, so the next one may well fail too."""
+
+    kind = "unavailable"
 
 
 class Sender:
@@ -46,18 +55,23 @@ class Sender:
         return self.post(json.dumps(body).encode(), request_rules.JSON)
 
     def post(self, content: bytes, content_type: str) -> Any:
-        """The reply. Raises RequestFailed if this request was refused, and Unavailable if any would be."""
+        """The reply. Raises RequestFailed if this request was refused, and Unavailable otherwise."""
         deadline, pause = time.monotonic() + self._wait, 0.25
         while True:
             response = self._follow(content, content_type, max(0.0, deadline - time.monotonic()))
-            if response.is_error and PAUSED.search(response.text):
-                raise Unavailable(f"{self._name} is paused, and requests do not wake it. Resume it, or deploy again.")
+            if response.is_error and PAUSED.fullmatch(_message(response)):
+                raise Unavailable(
+                    f"{self._name} is paused, and requests do not wake it.",
+                    "Resume it, or deploy again.",
+                    kind="paused",
+                )
             if response.status_code not in NOT_READY:
                 return self._reply(response)
-            if (left := deadline - time.monotonic()) <= 0:
+            left = deadline - time.monotonic()
+            if left <= 0:
                 raise Unavailable(
-                    f"{self._name} was not ready after {self._wait:g} s ({_describe(response)}). "
-                    "Read the endpoint's logs, or give it longer."
+                    f"{self._name} was not ready after {self._wait:g} s ({_describe(response)}).",
+                    "Read the endpoint's logs, or give it longer.",
                 )
             if self._announced.acquire(blocking=False):
                 output.note(f"Waiting up to {self._wait:g} s for {self._name} to wake ({_describe(response)})")
@@ -83,7 +97,7 @@ class Sender:
             if response.status_code not in (307, 308) or response.next_request is None:
                 return response
             url = response.next_request.url
-        raise Unavailable(f"{self._name} redirected more than {MAX_REDIRECTS} times. Give the endpoint's own URL.")
+        raise Unavailable(f"{self._name} redirected more than {MAX_REDIRECTS} times.", "Give the endpoint's own URL.")
 
     def _send(self, url: httpx2.URL, content: bytes, content_type: str, wait: float) -> httpx2.Response:
         headers = {"Content-Type": content_type, "Accept": request_rules.JSON}
@@ -96,37 +110,54 @@ class Sender:
             time.sleep(attempt / 2)
             try:
                 return self._client.post(url, content=content, headers=headers, timeout=timeout)
-            except httpx2.ReadTimeout:
-                raise Unavailable(
-                    f"{self._name} gave no answer in {wait + self._timeout:.0f} s. Send less work, or give it longer."
-                ) from None
+            except (httpx2.ReadTimeout, httpx2.WriteTimeout):
+                problem = f"{self._name} gave no answer in {wait + self._timeout:.0f} s."
+                raise Unavailable(problem, "Send less work, or give it longer.", kind="no-answer") from None
             except httpx2.LocalProtocolError:  # Its message would quote the header.
-                raise Unavailable("The token cannot be sent in a header. Remove any line break from it.") from None
+                raise Unavailable("The token cannot be sent in a header.", "Remove any line break from it.") from None
             except httpx2.RequestError as error:
-                cause = str(error) or type(error).__name__
-        raise Unavailable(f"Cannot reach {origin(url)}: {cause}. Check the URL, and that the server is running.")
+                last_error = error
+        raise _connection_failure(origin(url), last_error)
 
     def _reply(self, response: httpx2.Response) -> Any:
-        status, problem = response.status_code, f"{self._name} answered {_describe(response)}."
         if response.is_success:
             try:
                 return response.json()
             except ValueError:
-                raise Unavailable(f"{problem} That is not JSON, so check that the URL is an endpoint's.") from None
+                pass
+        status, problem = response.status_code, f"{self._name} answered {_describe(response)}."
+        if response.is_success:
+            raise Unavailable(f"{problem} That is not JSON.", "Check that the URL is an endpoint's.")
+        if status in (401, 403) and self._token:
+            raise Unavailable(problem, _MAY_CALL, kind="forbidden")
         if status in (401, 403):
-            fix = "Use a token that may call it." if self._token else "The Hub token goes only to your own endpoints."
-            raise Unavailable(f"{problem} {fix}")
+            fix = "The Hub token goes only to your own endpoints. Name a token for this one with --token-env."
+            raise Unavailable(problem, fix, kind="forbidden")
+        if status == 504:  # A proxy's time-out, which a dead server behind it earns for every request.
+            raise Unavailable(problem, "Send less work, or read the endpoint's logs.", kind="no-answer")
+        if response.next_request:
+            raise Unavailable(f"{problem} It points to {origin(response.next_request.url)}.", "Check the URL.")
         if status < 400 or status in (404, 405):
-            moved = f" It points to {origin(response.next_request.url)}." if response.next_request else ""
-            raise Unavailable(f"{problem}{moved} Check the URL.")
-        raise RequestFailed(_message(response) if status == 400 else _describe(response))
+            raise Unavailable(problem, "Check the URL.")
+        if status == 400:
+            raise RequestFailed(_message(response))
+        raise RequestFailed(_describe(response))
+
+
+def _connection_failure(name: str, error: httpx2.RequestError) -> Unavailable:
+    cause = str(error).rstrip(".") or type(error).__name__
+    if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
+        fix = "Check the URL, and that the server is running."
+        return Unavailable(f"Cannot reach {name}: {cause}.", fix, kind="unreachable")
+    return Unavailable(f"{name} broke the connection: {cause}.", "Read the server's log.", kind="no-answer")
 
 
 def _message(response: httpx2.Response) -> str:
     try:
         return str(response.json()["error"])
     except (ValueError, LookupError, TypeError):
-        return " ".join(response.text[:200].split()) or response.reason_phrase
+        text = redact(" ".join(response.text.split()))  # Before the cut, which could leave half a secret.
+        return text[:_MESSAGE_CHARS] or response.reason_phrase
 
 
 def _describe(response: httpx2.Response) -> str:

@@ -2,10 +2,8 @@
 
 import argparse
 import json
-import math
 import sys
 from collections.abc import Iterable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TextIO
 
@@ -14,9 +12,11 @@ from ..call.attachments import Attachments, add_attachment_options
 from ..call.batch import Outcome, send_all
 from ..call.destination import add_destination_options, find_destination, is_url
 from ..call.journal import Journal
+from ..call.out_file import has_content, open_out
 from ..call.saved_audio import AudioSaver, add_save_option
+from ..call.seconds import seconds
 from ..call.sender import DEFAULT_TIMEOUT, DEFAULT_WAIT, Sender, Unavailable
-from ..errors import UsageError
+from ..errors import Failure, UsageError
 from ..workspace import find_handler
 
 MAX_CONCURRENCY = 256
@@ -31,8 +31,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     earlier("--restart", dest="earlier", action="store_const", const="drop", help="replace --out, sending every line")
     earlier("--resume", dest="earlier", action="store_const", const="keep", help="go on though the endpoint changed")
     add("--concurrency", metavar="N", type=int, help="requests at once (default: two a replica, and at least 4)")
-    add("--wait", metavar="SECONDS", type=_seconds, default=DEFAULT_WAIT, help="for it to wake (default: %(default)g)")
-    add("--timeout", metavar="SECONDS", type=_seconds, default=DEFAULT_TIMEOUT, help="a reply (default: %(default)g)")
+    add("--wait", metavar="SECONDS", type=seconds, default=DEFAULT_WAIT, help="for it to wake (default: %(default)g)")
+    add("--timeout", metavar="SECONDS", type=seconds, default=DEFAULT_TIMEOUT, help="a reply (default: %(default)g)")
     add_attachment_options(parser)
     add_save_option(parser)
     add_destination_options(parser)
@@ -47,25 +47,35 @@ def run(args: argparse.Namespace) -> int:
     destination = find_destination(handler or args.target, args.namespace, args.endpoint, args.token_env)
     concurrency = args.concurrency or min(max(4, 2 * destination.max_replicas), MAX_CONCURRENCY)
 
-    with ExitStack() as stack:
-        sender = Sender(destination.url, token=destination.token, wait=args.wait, timeout=args.timeout)
-        stack.enter_context(sender)
-        journal, replies = None, sys.stdout
+    with Sender(destination.url, token=destination.token, wait=args.wait, timeout=args.timeout) as sender:
         if args.out:
             args.out.parent.mkdir(parents=True, exist_ok=True)
-            journal = stack.enter_context(Journal(args.out, destination.label, args.earlier))
-            replies = stack.enter_context(args.out.open("w", encoding="utf-8", errors="backslashreplace"))
-        try:
-            failures = _write(send_all(sender, lines, attachments, journal, concurrency), replies, save_audio)
-        except (Unavailable, KeyboardInterrupt):
-            if args.out:
-                output.note("The replies so far are kept. To go on, run the command again, without --restart.")
-            raise
+            with Journal(args.out, destination.label, args.earlier) as journal:
+                outcomes = send_all(sender, lines, attachments, journal, concurrency)
+                failures = _write_file(outcomes, args.out, save_audio, len(lines))
+        else:
+            outcomes = send_all(sender, lines, attachments, None, concurrency)
+            failures = _write(outcomes, sys.stdout, save_audio)
     save_audio.warn_if_unused()
-    if args.out or len(lines) > 1:
-        retry = " Running it again retries the rest." if failures and args.out else ""
-        output.note(f"Answered {len(lines) - failures:,} of {len(lines):,}.{retry}")
-    return int(failures > 0)
+    summary = f"Answered {len(lines) - failures:,} of {len(lines):,}."
+    if args.out and failures:
+        output.note(f"{summary} Running it again retries the rest.")
+    elif args.out or len(lines) > 1:
+        output.note(summary)
+    return 1 if failures else 0
+
+
+def _write_file(outcomes: Iterable[Outcome], out: Path, save_audio: AudioSaver, total: int) -> int:
+    replaces = has_content(out)
+    try:
+        with open_out(out) as replies:
+            failures = _write(outcomes, replies, save_audio)
+            if replaces and failures == total:
+                raise Failure(f"Every request failed, so {out} was left as it was.", "Correct the cause first.")
+    except (Unavailable, KeyboardInterrupt):
+        output.note("The replies so far are kept. To go on, run the command again, without --restart.")
+        raise
+    return failures
 
 
 def _write(outcomes: Iterable[Outcome], replies: TextIO, save_audio: AudioSaver) -> int:
@@ -82,22 +92,14 @@ def _write(outcomes: Iterable[Outcome], replies: TextIO, save_audio: AudioSaver)
 
 def _check_options(args: argparse.Namespace) -> None:
     if args.concurrency is not None and not 1 <= args.concurrency <= MAX_CONCURRENCY:
-        raise UsageError(f"--concurrency is {args.concurrency}, but must be from 1 to {MAX_CONCURRENCY}.")
+        raise UsageError(
+            f"--concurrency is {args.concurrency}, but must be from 1 to {MAX_CONCURRENCY}.", "Give such a number."
+        )
     if args.earlier and not args.out:
-        raise UsageError("--resume and --restart are about an output file. Name it with --out FILE.")
+        raise UsageError("--resume and --restart are about an output file.", "Name it with --out FILE.")
     if args.out and args.out.exists():
         if not args.out.is_file():
-            raise UsageError(f"--out is {args.out}, which is not a plain file. Give a file's name.")
+            raise UsageError(f"--out is {args.out}, which is not a plain file.", "Give a file's name.")
         inputs = [Path(args.file or "-"), *args.image, *args.audio]
         if any(path.exists() and path.samefile(args.out) for path in inputs):
-            raise UsageError(f"--out would overwrite the input {args.out}. Choose another name.")
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds <= 86_400:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 86400")
-    return seconds
+            raise UsageError(f"--out would overwrite the input {args.out}.", "Choose another name.")

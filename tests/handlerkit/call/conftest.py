@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from handlerkit import redact
 from handlerkit.cli import main
 from support.loopback import Refusal, Service, route
 
@@ -56,6 +57,7 @@ def other():
 def tool(cloud, capsys, tmp_path, monkeypatch):
     """Runs handlerkit in this process, in an empty folder, signed in to the loopback Hub."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(redact, "_known", set())  # Or one test's secrets would be hidden in the next one's output.
 
     def run(*arguments):
         code = main([str(each) for each in arguments])
