@@ -18,6 +18,9 @@ ONE = "/v2/endpoint/([^/]+)/([^/]+)"
 class Endpoints(Service):
     """An update replaces `env` and `secrets` whole. Names put in `lose` vanish from the next request that has them."""
 
+    page_size = 20
+    types = ("private", "authenticated", "public")
+
     def __init__(self, hub):
         super().__init__()
         self.hub, self.endpoints, self.lose = hub, {}, set()
@@ -43,12 +46,19 @@ class Endpoints(Service):
     @route("GET", "/v2/endpoint/([^/]+)")
     def _list(self, request, namespace):
         _require_member(request, namespace)
-        return {"items": [each.describe() for each in self.endpoints.values() if each.namespace == namespace]}
+        items = [each.describe() for each in self.endpoints.values() if each.namespace == namespace]
+        start = int(request.query.get("cursor", 0))
+        end = start + self.page_size
+        return {"items": items[start:end], "nextCursor": str(end) if end < len(items) else None}
 
     @route("POST", "/v2/endpoint/([^/]+)")
     def _create(self, request, namespace):
         require_write(request, namespace)
         settings = self._accept(request.json)
+        if settings["type"] not in self.types:
+            raise Refusal(400, "Bad Request: this type is not available")
+        if len(settings["name"]) > 32:
+            raise Refusal(400, "Bad Request: the name is too long")
         if (address := f"{namespace}/{settings['name']}") in self.endpoints:
             raise Refusal(409, f"Conflict: endpoint name already exists: {settings['name']}")
         self.endpoints[address] = HostedEndpoint(self.hub, namespace, settings)
@@ -61,7 +71,8 @@ class Endpoints(Service):
     @route("PUT", ONE)
     def _update(self, request, namespace, name):
         endpoint = self._open(request, namespace, name, write=True)
-        return endpoint.update(self._accept(_merge(copy.deepcopy(endpoint.settings), request.json)))
+        settings = _merge(copy.deepcopy(endpoint.settings), request.json)
+        return endpoint.update(self._accept(settings | {"type": endpoint.settings["type"]}))
 
     @route("DELETE", ONE)
     def _delete(self, request, namespace, name):

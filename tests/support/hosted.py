@@ -13,7 +13,7 @@ from handlerkit.container import request_rules
 from handlerkit.errors import RequestFailed
 from handlerkit.local.routes import create_app
 
-from .hub import DATE, account
+from .hub import DATE, MANAGER_TOKEN, account
 from .loopback import Refusal, Response, Service, route
 
 INHERITED = ("PATH", "HOME", "LANG", "LC_", "LD_", "TMP", "OMP_", "OPENBLAS_", "XDG_", "HANDLER_CACHE")
@@ -50,6 +50,7 @@ class HostedEndpoint(Service):
         super().__init__()
         self.hub, self.namespace, self.settings = hub, namespace, settings
         self.state, self.error, self.reports_late = "pending", None, False
+        self.updated_at = DATE
         self.gate = threading.Event()
         self.gate.set()
         self._replica, self._generation, self._starts = None, 0, []
@@ -63,7 +64,7 @@ class HostedEndpoint(Service):
                 **self.settings["model"],
                 "secrets": dict.fromkeys(self.settings["model"]["secrets"]),
             }
-            status = {"state": self.state, "errorMessage": self.error, "createdAt": DATE, "updatedAt": DATE}
+            status = {"state": self.state, "errorMessage": self.error, "createdAt": DATE, "updatedAt": self.updated_at}
             return self.settings | {"model": model, "healthRoute": "/health", "status": status | {"url": self.url}}
 
     def update(self, settings):
@@ -103,9 +104,7 @@ class HostedEndpoint(Service):
 
     @route("GET POST", "/.*")
     def _proxy(self, request):
-        user, orgs, _ = account(request)
-        if self.settings["type"] != "public" and self.namespace not in (user, *orgs):
-            raise Refusal(403 if user else 401, "Unauthorized")
+        self._admit(request)
         with self.lock:
             if self.state == "scaledToZero":
                 self.start()
@@ -120,6 +119,15 @@ class HostedEndpoint(Service):
             request.method, request.path, params=request.query, content=request.body, headers=headers
         )
         return Response(reply.content, reply.status_code, {"Content-Type": reply.headers["Content-Type"]})
+
+    def _admit(self, request):
+        if self.settings["type"] == "public":
+            return
+        user, orgs, _ = account(request, required=True)
+        if request.token == MANAGER_TOKEN:
+            raise Refusal(403, "Forbidden")
+        if self.settings["type"] == "private" and self.namespace not in (user, *orgs):
+            raise Refusal(403, "Forbidden")
 
     def _boot(self, generation, model):
         self.gate.wait()

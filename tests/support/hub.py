@@ -23,7 +23,9 @@ from .loopback import Refusal, Response, Service, route
 
 USER, ORG = "tester", "acme"
 WRITE_TOKEN, READ_TOKEN, STRANGER_TOKEN = "hf_loopback_write", "hf_loopback_read", "hf_loopback_stranger"
+MANAGER_TOKEN = "hf_loopback_manager"  # Like WRITE_TOKEN, but it may not call endpoints.
 ACCOUNTS = {
+    MANAGER_TOKEN: (USER, [ORG], "write"),
     WRITE_TOKEN: (USER, [ORG], "write"),
     READ_TOKEN: (USER, [ORG], "read"),
     STRANGER_TOKEN: ("stranger", [], "write"),

@@ -1,8 +1,8 @@
 """The command-line options that `deploy` and `rollback` share."""
 
 import argparse
-import math
 
+from ..call.seconds import positive_seconds
 from ..hub.endpoints import add_endpoint_options
 from .run import Options
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
         metavar="SECONDS",
-        type=_seconds,
+        type=positive_seconds,
         default=DEFAULT_TIMEOUT,
         help="how long the endpoint may take to start (default: %(default)g)",
     )
@@ -27,13 +27,3 @@ def options_from(args: argparse.Namespace) -> Options:
     return Options(
         namespace=args.namespace, endpoint=args.endpoint, timeout=args.timeout, yes=args.yes, dry_run=args.dry_run
     )
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 86_400:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and up to 86400")
-    return seconds

@@ -1,8 +1,8 @@
 """One change to an endpoint: shown, agreed to, made, and undone if it does not work."""
 
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from huggingface_hub import InferenceEndpoint
@@ -10,10 +10,14 @@ from huggingface_hub import InferenceEndpoint
 from .. import output
 from ..common.manifest import Hardware
 from ..errors import Failure
-from .record import VARIABLE, previous_release, transition
-from .release import first_example
-from .rollout import ASLEEP, FAILED, PAUSED, WORKING, NotWorking, Rollout
-from .settings import SCALARS, Settings
+from . import plan
+from .incumbent import Verdict, judge
+from .record import deployed_release, transition, ways_back
+from .release import example_of
+from .rollout import ASLEEP, FAILED, PAUSED, WORKING, NotWorking, Rollout, just_updated
+from .settings import Settings
+
+_TRY_AGAIN = "Correct the cause, push and deploy again."
 
 
 @dataclass
@@ -22,6 +26,8 @@ class Change:
     endpoint: InferenceEndpoint | None  # As it is now; None if it is to be created.
     release: Settings
     hardware: Hardware  # For the cloud and region, which only a new endpoint can choose.
+    access: str = "private"  # Likewise.
+    alternatives: Sequence[Settings] = ()  # To try in turn if `release` does not work.
 
     @cached_property
     def current(self) -> Settings | None:
@@ -33,6 +39,7 @@ class Change:
 
     @cached_property
     def wanted(self) -> Settings:
+        """As planned. `make` keeps it at the settings that it last put on the endpoint."""
         return transition(self.current, self.release, working=self.state in WORKING)
 
     @property
@@ -41,95 +48,135 @@ class Change:
         return self.wanted != self.current or bool(self.rollout.secrets) or self.state in FAILED
 
     def show(self) -> None:
-        if self.endpoint is None:
-            output.result(f"Create {self.rollout.label} on {self.hardware.vendor} {self.hardware.region}")
-        else:
-            verb = "Update" if self.sends_settings else "Nothing to change in"
-            resumed = ", to be resumed" if self.state == PAUSED else ""
-            output.result(f"{verb} {self.rollout.label} ({self.state}{resumed})")
-        output.table([("", name, value) for name, value in self._rows()])
+        output.result(self._title())
+        current = self.current or self.wanted
+        access = self.endpoint.type if self.endpoint else self.access
+        rows = [
+            plan.access_row(access),
+            *plan.setting_rows(current, self.wanted),
+            *plan.variable_rows(current, self.wanted, ours=self.release.env),
+            *plan.secret_rows(self.wanted, sent=self.rollout.secrets),
+        ]
+        output.table([("", name, self.rollout.hide(value)) for name, value in rows])
 
     def confirm(self) -> None:
         wanted = self.wanted
-        until = "it is paused" if wanted.min_replica else f"it has been idle for {wanted.scale_to_zero_timeout} minutes"
+        until = f"it has been idle for {wanted.scale_to_zero_timeout} minutes"
+        if wanted.min_replica:
+            until = "it is paused"
         output.note(
             f"This bills {self.rollout.namespace} for up to {wanted.max_replica} x {wanted.instance_type} "
             f"{wanted.instance_size}, until {until}. Go ahead? [y/N]"
         )
         answer = sys.stdin.readline() if sys.stdin else ""
+        if not answer:
+            raise Failure("Nothing was changed.", "To go ahead without being asked, add --yes.", kind="declined")
         if answer.strip().lower() not in ("y", "yes"):
-            raise Failure(f"Nothing was changed.{'' if answer else ' To go ahead without being asked, add --yes.'}")
-        now = self.rollout.fetch()
-        if (Settings.of(now) if now else None) != self.current:
-            raise Failure(f"{self.rollout.label} has changed since that plan was made. Run the command again.")
+            raise Failure("Nothing was changed.", kind="declined")
+        endpoint = self.rollout.fetch()
+        settings = Settings.of(endpoint) if endpoint else None
+        if settings != self.current:
+            raise Failure(f"{self.rollout.label} has changed since that plan was made.", "Run the command again.")
+        self.endpoint = endpoint  # Its state may have moved on while the question stood.
 
     def make(self) -> str:
         """Returns the URL of the working endpoint."""
-        if self.endpoint and self.endpoint.url and self.state == ASLEEP and not self.sends_settings:
-            return self.endpoint.url  # Waking it would cost money and show nothing new.
+        label, send = self.rollout.label, self.sends_settings
+        if self.endpoint and self.endpoint.url and self.state == ASLEEP and not send:
+            output.note(f"{label} is asleep, so it was not tested. `handlerkit call` wakes it with an example.")
+            return self.endpoint.url
+        same_release = self.wanted == self.current
+        if send:
+            self._record_the_way_back()
         try:
-            return self._put(self.wanted, self.endpoint, send=self.sends_settings)
-        except NotWorking as error:
-            output.note(f"error: {error}")
-            raise Failure(self._undo()) from None
+            try:
+                return self._put_first_that_works(self.endpoint, self.alternatives, send=send)
+            except NotWorking as error:
+                output.note(f"error: {error}")
+                raise self._undo(same_release) from None
         except KeyboardInterrupt:
-            output.note(f"{self.rollout.label} carries on, and may be billed. Deploy again to finish, or roll back.")
+            output.note(f"{label} carries on, and may be billed. Deploy again to finish, or roll back.")
             raise
 
-    def _put(self, settings: Settings, endpoint: InferenceEndpoint | None, *, send: bool = True) -> str:
-        rollout = self.rollout
-        snapshot = rollout.hub.snapshot(settings.repository, settings.revision)
-        example = first_example(rollout.hub, snapshot) if snapshot else None
+    def _title(self) -> str:
+        label = self.rollout.label
+        if self.endpoint is None:
+            return f"Create {label} on {self.hardware.vendor} {self.hardware.region}"
+        state = self.state
+        if state == PAUSED:
+            state = f"{state}, to be resumed"
+        if self.sends_settings:
+            return f"Update {label} ({state})"
+        return f"Nothing to change in {label} ({state})"
+
+    def _record_the_way_back(self) -> None:
+        """The deploy that put the current settings there may have been cut short, so they are tested first."""
+        if self.endpoint is None or self.current is None:
+            return
+        verdict = judge(self.rollout, self.endpoint)
+        current = replace(self.current, passed=verdict is Verdict.PASSED)
+        self.wanted = transition(current, self.release, working=verdict is not Verdict.FAILED)
+
+    def _put_first_that_works(
+        self, endpoint: InferenceEndpoint | None, alternatives: Sequence[Settings], *, send: bool = True
+    ) -> str:
+        for alternative in alternatives:
+            try:
+                return self._put(endpoint, send=send)
+            except NotWorking as error:
+                output.note(f"error: {error}")
+            self._turn_to(alternative)
+            endpoint, send = self.rollout.look(), True
+        return self._put(endpoint, send=send)
+
+    def _turn_to(self, release: Settings) -> None:
+        output.note(f"Returning to {release.label}")
+        self.wanted = transition(self.wanted, release, working=False)
+
+    def _put(self, endpoint: InferenceEndpoint | None, *, send: bool) -> str:
+        rollout, settings = self.rollout, self.wanted
+        example = rollout.patiently(lambda: example_of(rollout.hub, settings))
         if endpoint is None:
-            rollout.create(settings, self.hardware)
+            rollout.create(settings, self.hardware, self.access)
             return rollout.prove(settings, example, before=None)
-        answer = rollout.update(settings) if send else endpoint
+
+        answer = endpoint
+        if send:
+            answer = rollout.update(settings)
+        changed = send or just_updated(endpoint)
         if answer.status == PAUSED:
-            answer, send = rollout.resume(), True
-        stale = answer.status if send and answer.status == endpoint.status != ASLEEP else None
+            answer = rollout.resume()
+            changed = True
+        stale = None
+        if changed and answer.status == endpoint.status and answer.status != ASLEEP:
+            stale = answer.status
         return rollout.prove(settings, example, before=Settings.of(endpoint), stale=stale)
 
-    def _undo(self) -> str:
-        """Returns the sentence that says where that leaves the endpoint."""
-        label, back = self.rollout.label, self._fallback()
+    def _undo(self, same_release: bool) -> Failure:
+        """Returns the failure that says where that leaves the endpoint."""
+        label, releases = self.rollout.label, ways_back(self.wanted)
+        if same_release and self.state not in FAILED and deployed_release(self.wanted).passed:
+            releases = []  # This is itself the last release that passed.
         try:
-            if back and self.state != PAUSED:
-                output.note(f"Returning to {back.label}")
-                self._put(back, self.rollout.fetch() or self.endpoint)
-                return f"The update failed, and {label} is back on {back.label}."
-            if self.state not in (None, PAUSED, "failed"):  # It may still be serving, which a pause would end.
-                return f"{label} has no other revision to return to. Correct the cause, push and deploy again."
-            self.rollout.pause()
-            if back:
-                self.rollout.update(back)
-                return f"The update failed, and {label} is paused again, on {back.label}."
-            return f"{label} was paused, so that it is not billed. Correct the cause, push and deploy again."
+            if releases and self.state == PAUSED:
+                self.rollout.pause()
+                self._turn_to(releases[0])
+                self.rollout.update(self.wanted)
+                return Failure(
+                    f"The update failed, and {label} is paused again, on {self.wanted.label}.", kind="undone"
+                )
+            if releases:
+                self._turn_to(releases[0])
+                self._put_first_that_works(self.rollout.look(), releases[1:])
+                return Failure(f"The update failed, and {label} is back on {self.wanted.label}.", kind="undone")
+            if self.state in (None, PAUSED, "failed"):
+                self.rollout.pause()
+                return Failure(f"{label} was paused, so that it is not billed.", _TRY_AGAIN, kind="no-way-back")
+            # It may still be serving, which a pause would end.
+            return Failure(f"{label} has no other revision to return to.", _TRY_AGAIN, kind="no-way-back")
         except (Failure, ValueError) as error:
-            return f"Undoing that failed too, so {label} needs attention in the dashboard, and may be billed. {error}"
-
-    def _fallback(self) -> Settings | None:
-        if self.current is None:
-            return None
-        if self.state in WORKING:
-            return self.current if self.wanted != self.current else None
-        previous = previous_release(self.wanted)
-        return transition(self.wanted, previous, working=False) if previous else None
-
-    def _rows(self) -> Iterator[tuple[str, str]]:
-        wanted, current, hide = self.wanted, self.current or self.wanted, self.rollout.hide
-        for name in SCALARS:
-            old, new = getattr(current, name), getattr(wanted, name)
-            if new is not None:
-                yield name.replace("_", " "), _step(old, new)
-        for name in sorted((wanted.env.keys() | current.env.keys()) - {VARIABLE}):
-            old, new = current.env.get(name), wanted.env.get(name)
-            if name not in self.release.env:  # The dashboard's values are not ours to print.
-                yield f"variable {name}", "removed" if new is None else "kept"
-            else:
-                yield f"variable {name}", hide(_step(old, new))
-        for name in sorted(wanted.secrets):
-            yield f"secret {name}", "from this environment" if name in self.rollout.secrets else "kept"
-
-
-def _step(old: object, new: object) -> str:
-    return str(new) if old == new else f"{'unset' if old is None else old} -> {new}"
+            return Failure(
+                f"Undoing that failed too: {error}",
+                f"{label} needs attention in the dashboard, and may be billed.",
+                kind="undo-failed",
+            )

@@ -1,16 +1,22 @@
 """What a deploy remembers. It is kept in a variable of the endpoint, so that any machine can roll back.
 
-It is sent in the same request as the settings that it describes, so the two cannot part.
+It is sent in the same request as the settings that it describes, so the two cannot part. It cannot say whether those
+settings then passed, since writing it again would restart the replicas. The next change tests them instead.
 """
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
+from ..common.errors import require_format
 from ..errors import Failure
-from .settings import Settings
+from .settings import Settings, mismatches
 
 VARIABLE = "HANDLERKIT_DEPLOYMENT"
-FORMAT = 1
+FORMAT = 2
+_MAX_PASSED = 2  # The way back, and its own way back for when an update is undone.
+_MAX_UNTESTED = 3
 
 
 @dataclass(frozen=True)
@@ -18,10 +24,17 @@ class Record:
     revision: str | None = None  # The one that was deployed.
     variables: tuple[str, ...] = ()  # Those that a deploy set. The others come from the dashboard, and are kept.
     previous: Settings | None = None  # Its `env` holds only the variables that a rollback must set.
+    earlier: tuple[Settings, ...] = ()  # Those before it, newest first.
+
+    @property
+    def history(self) -> list[Settings]:
+        if self.previous is None:
+            return []
+        return [self.previous, *self.earlier]
 
     def to_text(self) -> str:
-        previous = self.previous and self.previous.arguments
-        document = {"format": FORMAT, "revision": self.revision, "variables": self.variables, "previous": previous}
+        history = [release.arguments | {"passed": release.passed} for release in self.history]
+        document = {"format": FORMAT, "revision": self.revision, "variables": self.variables, "history": history}
         return json.dumps(document, separators=(",", ":"), sort_keys=True)
 
 
@@ -30,56 +43,127 @@ def read_record(settings: Settings) -> Record:
     if VARIABLE not in settings.env:
         return Record()
     try:
-        match json.loads(settings.env[VARIABLE]):
-            case {"format": int(found)} if found > FORMAT:
-                raise Failure(
-                    f"The endpoint's {VARIABLE} has format {found}, but this version reads up to {FORMAT}. "
-                    "Upgrade handlerkit."
-                )
-            case {"format": 1, "revision": str(revision), "variables": list(names), "previous": None}:
-                return Record(revision, tuple(names))
-            case {
-                "format": 1,
-                "revision": str(revision),
-                "variables": list(names),
-                "previous": {"env": {}} as previous,
-            }:
-                return Record(revision, tuple(names), Settings(**previous))
-    except (ValueError, TypeError):
-        pass
-    raise Failure(f"The endpoint's variable {VARIABLE} is damaged. Delete it in the dashboard, then deploy again.")
+        return _parse(json.loads(settings.env[VARIABLE]))
+    except (ValueError, TypeError, LookupError):
+        raise Failure(
+            f"The endpoint's variable {VARIABLE} is damaged.",
+            "Delete it in the dashboard, then deploy again.",
+            kind="damaged-record",
+        ) from None
+
+
+def deployed_release(current: Settings) -> Settings:
+    """`current` with only the variables that a deploy set, and marked as passed if the record knows that."""
+    record = read_record(current)
+    ours = {name: value for name, value in current.env.items() if name in record.variables}
+    release = replace(current, env=ours)
+    passed = any(past.passed and _same(past, release) for past in record.history)
+    return replace(release, passed=passed)
+
+
+def ways_back(current: Settings) -> list[Settings]:
+    """The releases to try in turn: any that could not be tested, then the last one that passed."""
+    running = deployed_release(current)
+    found = []
+    for past in _history(current):
+        if _same(past, running):
+            continue
+        found.append(replace(past, secrets=current.secrets))
+        if past.passed:
+            break
+    return found
 
 
 def previous_release(current: Settings) -> Settings | None:
-    record = read_record(current)
-    if record.revision in (None, current.revision):
-        return record.previous and replace(record.previous, secrets=current.secrets)
-    # The revision has been changed in the dashboard since, so the one before it is the one that was deployed.
-    ours = {name: value for name, value in current.env.items() if name in record.variables}
-    return replace(current, revision=record.revision, env=ours)
+    releases = ways_back(current)
+    return releases[0] if releases else None
 
 
 def transition(current: Settings | None, release: Settings, *, working: bool = True) -> Settings:
     """The whole settings that take an endpoint from `current` to `release`, with the way back recorded.
 
-    Settings that were not `working` are nothing to come back to, so the release before them stays on record.
+    Settings that were not `working` are nothing to come back to, so they are left out of the history.
     """
     if current is None:
-        return _recorded(release, {}, None)
-    record = read_record(current)
+        return _recorded(release, {}, [])
     # A variable that has become a secret must leave both the plain ones and the record.
-    plain = {name: value for name, value in current.env.items() if name != VARIABLE and name not in release.secrets}
-    replaced = {name: value for name, value in plain.items() if name in record.variables or name in release.env}
-    kept = {name: value for name, value in plain.items() if name not in replaced}
-    unchanged = replace(release, env=kept | dict(release.env)).arguments == replace(current, env=plain).arguments
-    if unchanged and not current.env.keys() & release.secrets:
+    plain = _without(current, {VARIABLE, *release.secrets})
+    kept = _without(plain, {*read_record(current).variables, *release.env})
+
+    same_settings = replace(release, env={**kept.env, **release.env}).arguments == plain.arguments
+    exposes_secret = bool(current.env.keys() & release.secrets)
+    if same_settings and not exposes_secret and not current.passed:
         return replace(current, secrets=release.secrets)
-    previous = replace(current, env=replaced) if working else previous_release(current)
-    if previous:
-        previous = replace(previous, env={k: v for k, v in previous.env.items() if k not in release.secrets})
-    return _recorded(release, kept, None if previous and previous.arguments == release.arguments else previous)
+
+    history = _history(current)
+    if working:
+        history.insert(0, _without(plain, kept.env))
+    history = [_without(past, release.secrets) for past in history]
+    # An untested release gets its test now, and is not to be tried again if it fails.
+    history = [past for past in history if past.passed or not _same(past, release)]
+    return _recorded(release, dict(kept.env), _shortened(history))
 
 
-def _recorded(release: Settings, kept: dict[str, str], previous: Settings | None) -> Settings:
-    record = Record(release.revision, tuple(sorted(release.env)), previous)
-    return replace(release, env={**kept, **release.env, VARIABLE: record.to_text()})
+def _parse(document: Any) -> Record:
+    require_format(f"The endpoint's {VARIABLE}", document["format"], FORMAT, "Upgrade handlerkit.", error=Failure)
+    match document:
+        case {"format": 1, "previous": None}:
+            entries = []
+        case {"format": 1, "previous": previous}:
+            entries = [previous]  # It was recorded without a test.
+        case {"format": 2, "history": list()}:
+            entries = document["history"]
+        case _:
+            raise ValueError("no history")
+    history = [Settings(**entry) for entry in entries]
+    revision, variables = document["revision"], document["variables"]
+    if not isinstance(revision, str) or not isinstance(variables, list):
+        raise TypeError("no revision or variables")
+    if not all(isinstance(entry["env"], dict) for entry in entries):
+        raise TypeError("no variables in the history")
+    return _record(revision, variables, history)
+
+
+def _record(revision: str, variables: Iterable[str], history: list[Settings]) -> Record:
+    previous = history[0] if history else None
+    return Record(revision, tuple(sorted(variables)), previous, tuple(history[1:]))
+
+
+def _recorded(release: Settings, kept: dict[str, str], history: list[Settings]) -> Settings:
+    record = _record(release.revision, release.env, history)
+    return replace(release, env={**kept, **release.env, VARIABLE: record.to_text()}, passed=False)
+
+
+def _history(current: Settings) -> list[Settings]:
+    record = read_record(current)
+    if record.revision is None or record.revision == current.revision:
+        return record.history
+    # The revision has been changed in the dashboard since, so the one before it is the one that was deployed.
+    deployed = deployed_release(replace(current, revision=record.revision))
+    return [deployed, *record.history]
+
+
+def _shortened(history: list[Settings]) -> list[Settings]:
+    """Each release once, and few enough for a variable. Untested ones never push out one that passed."""
+    passed = [past for past in history if past.passed]
+    kept: list[Settings] = []
+    for past in history:
+        if any(_same(past, newer) for newer in kept):
+            continue
+        has_passed = any(_same(past, other) for other in passed)
+        passed_count = sum(newer.passed for newer in kept)
+        if passed_count == _MAX_PASSED:
+            break
+        if has_passed or len(kept) - passed_count < _MAX_UNTESTED:
+            kept.append(replace(past, passed=has_passed))
+    return kept
+
+
+def _same(past: Settings, other: Settings) -> bool:
+    """Secrets do not count, since no rollback restores them."""
+    return not any(mismatches(replace(past, secrets=frozenset()), other))
+
+
+def _without(settings: Settings, names: Iterable[str]) -> Settings:
+    dropped = set(names)
+    return replace(settings, env={name: value for name, value in settings.env.items() if name not in dropped})

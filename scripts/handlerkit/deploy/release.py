@@ -12,6 +12,7 @@ from ..hub import Hub
 from ..hub.snapshot import Snapshot, differing
 from ..push.job import Job
 from ..push.protected import CARD, HIDDEN, protection
+from ..redact import remember
 from ..workspace import Handler
 from ..workspace.request_file import parse_requests
 from .record import VARIABLE
@@ -22,24 +23,28 @@ MAX_NAMES_SHOWN = 8
 
 def read_secrets(handler: Handler) -> dict[str, str]:
     declared = handler.manifest.deploy
-    if clashes := sorted(declared.variables.keys() & set(declared.secrets)):
-        raise Failure(f"{', '.join(clashes)} is under both `variables` and `secrets` in endpoint.toml. Keep one.")
+    clashes = sorted(declared.variables.keys() & set(declared.secrets))
+    if clashes:
+        raise Failure(f"{', '.join(clashes)} is under both `variables` and `secrets` in endpoint.toml.", "Keep one.")
     if VARIABLE in (*declared.variables, *declared.secrets):
-        raise Failure(f"{VARIABLE} is where deploy keeps the previous revision. Remove it from endpoint.toml.")
+        raise Failure(f"{VARIABLE} is where deploy keeps the previous revision.", "Remove it from endpoint.toml.")
     secrets = {name: env.read(name) or "" for name in declared.secrets}
-    if missing := [name for name, value in secrets.items() if not value]:
+    remember(*secrets.values())
+    missing = [name for name, value in secrets.items() if not value]
+    if missing:
         raise Failure(
-            f"endpoint.toml names secrets that are not set here: {', '.join(missing)}. "
-            "Export each as an environment variable, and deploy again."
+            f"endpoint.toml names secrets that are not set here: {', '.join(missing)}.",
+            "Export each as an environment variable, and deploy again.",
         )
     return secrets
 
 
 def pushed_commit(hub: Hub, repo: str, revision: str | None) -> Snapshot:
-    if not (snapshot := hub.snapshot(repo, revision)):
-        raise Failure(f"The Hub has no {repo} that this token can see. Push first, with `handlerkit push --create`.")
+    snapshot = hub.snapshot(repo, revision)
+    if snapshot is None:
+        raise Failure(f"The Hub has no {repo} that this token can see.", "Push first, with `handlerkit push --create`.")
     if "handler.py" not in snapshot.files:
-        raise Failure(f"{repo} has no handler.py at {revision or 'main'}. Push first, with `handlerkit push`.")
+        raise Failure(f"{repo} has no handler.py at {revision or 'main'}.", "Push first, with `handlerkit push`.")
     return snapshot
 
 
@@ -57,10 +62,15 @@ def release_of(handler: Handler, snapshot: Snapshot, current: Settings | None) -
         max_replica=hardware.max_replicas,
         scale_to_zero_timeout=None if hardware.min_replicas else hardware.scale_to_zero_minutes,
         env=declared.variables,
-        secrets=frozenset(declared.secrets) | (current.secrets if current else frozenset()),
+        secrets=frozenset(declared.secrets),
     )
+    if current is None:
+        return release
+    release = replace(release, secrets=release.secrets | current.secrets)
+    if declares_hardware(handler):
+        return release
     # The defaults are for a new endpoint. They must not move an existing one off its GPU.
-    return replace(release, **current.hardware) if current and not declares_hardware(handler) else release
+    return replace(release, **current.hardware)
 
 
 def declares_hardware(handler: Handler) -> bool:
@@ -78,8 +88,16 @@ def first_example(hub: Hub, snapshot: Snapshot) -> tuple[str, Any] | None:
     for path in sorted(snapshot.files):
         folder, _, name = path.rpartition("/")
         if folder == "examples" and name.endswith((".json", ".jsonl")) and not name.startswith("."):
-            return path, parse_requests(decode_text(hub.read(snapshot, path), path), path)[0].body
+            text = decode_text(hub.read(snapshot, path), path)
+            return path, parse_requests(text, path)[0].body
     return None
+
+
+def example_of(hub: Hub, settings: Settings) -> tuple[str, Any] | None:
+    snapshot = hub.snapshot(settings.repository, settings.revision)
+    if snapshot is None:
+        return None
+    return first_example(hub, snapshot)
 
 
 def model_differences(hub: Hub, one: Snapshot, other: Snapshot) -> Iterator[str]:
@@ -93,8 +111,10 @@ def model_differences(hub: Hub, one: Snapshot, other: Snapshot) -> Iterator[str]
 
 
 def some(names: list[str]) -> str:
-    more = len(names) - MAX_NAMES_SHOWN
-    return ", ".join(names[:MAX_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+    shown = ", ".join(names[:MAX_NAMES_SHOWN])
+    if len(names) <= MAX_NAMES_SHOWN:
+        return shown
+    return f"{shown} and {len(names) - MAX_NAMES_SHOWN} more"
 
 
 def _model_table(hub: Hub, snapshot: Snapshot) -> Any:

@@ -3,9 +3,9 @@
 import json
 import time
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from huggingface_hub import InferenceEndpoint
 
@@ -17,9 +17,12 @@ from ..hub import Hub
 from ..hub.endpoints import NEEDS_PERMISSION, get_endpoint
 from ..hub.retry import Refused, Transient, retry
 from ..redact import redact
+from .plan import more_open
 from .settings import Settings, mismatches
 
-RUNNING, ASLEEP, PAUSED = "running", "scaledToZero", "paused"
+_T = TypeVar("_T")
+
+RUNNING, ASLEEP, PAUSED, UPDATING = "running", "scaledToZero", "paused", "updating"
 FAILED = ("failed", "updateFailed")
 WORKING = (RUNNING, ASLEEP, PAUSED)
 
@@ -28,10 +31,24 @@ PROGRESS_EVERY = 30.0
 # For a moment after an update, the state may still be the old revision's.
 STALE_STATE_SECONDS = 10.0
 REPLY_CHARS_SHOWN = 300
+_LONGEST_OUTAGE = 300.0
+
+_CHECK_MANIFEST = "Check endpoint.toml against the dashboard."
+_IF_PRIVATE_IS_REFUSED = (
+    'If it is the type "private" that is refused, set access = "authenticated" under [deploy], '
+    "which admits anyone with a Hugging Face account."
+)
 
 
 class NotWorking(Failure):
     """The endpoint took the settings and does not work with them, so they should be undone."""
+
+    kind = "not-working"
+
+
+def just_updated(endpoint: InferenceEndpoint) -> bool:
+    """Whether its state, and the replica that answers, may still be those from before an update."""
+    return abs(time.time() - endpoint.updated_at.timestamp()) < STALE_STATE_SECONDS
 
 
 @dataclass(frozen=True)
@@ -49,17 +66,32 @@ class Rollout:
     def fetch(self) -> InferenceEndpoint | None:
         return get_endpoint(self.hub, self.namespace, self.name)
 
-    def create(self, settings: Settings, hardware: Hardware) -> InferenceEndpoint:
-        place = {"vendor": hardware.vendor, "region": hardware.region}
-        arguments = settings.arguments | place | {"framework": "custom", "secrets": dict(self.secrets)}
+    def look(self) -> InferenceEndpoint:
+        """`fetch`, for when a change is under way."""
+        endpoint = self.patiently(self.fetch)
+        if endpoint is None:
+            raise Failure(f"{self.label} was deleted while it was starting.", "Deploy again to make it anew.")
+        return endpoint
+
+    def create(self, settings: Settings, hardware: Hardware, access: str = "private") -> InferenceEndpoint:
+        arguments = settings.arguments | {
+            "vendor": hardware.vendor,
+            "region": hardware.region,
+            "framework": "custom",
+            "type": access,
+            "secrets": dict(self.secrets),
+        }
+        made: InferenceEndpoint | None
         try:
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About `vendor`, which still works.
-                return self._call("create", self.hub.api.create_inference_endpoint, **arguments)
+                made = self._call("create", self.hub.api.create_inference_endpoint, **arguments)
         except Failure:
-            # A try whose answer was lost makes the next one a conflict.
-            if (made := self.fetch()) and made.revision == settings.revision:
-                return made
-            raise
+            made = self.fetch()  # A try whose answer was lost makes the next one a conflict.
+            if made is None or made.revision != settings.revision:
+                raise
+        if more_open(made.type, access):
+            raise NotWorking(f"{self.label} was made {made.type}, not {access}.", "Delete it in the dashboard.")
+        return made
 
     def update(self, settings: Settings) -> InferenceEndpoint:
         # Secrets cannot be read, so they are sent whole or not at all.
@@ -79,52 +111,111 @@ class Rollout:
 
         `stale` is a state that the endpoint had before the update and still reported after it.
         """
-        endpoint = self._wait(example[1] if example else {"inputs": ""}, stale)
-        found = Settings.of(endpoint)
-        if found.revision not in (settings.revision, before and before.revision):
+        wake_with = example[1] if example else {"inputs": ""}
+        try:
+            endpoint = self._wait(wake_with, stale)
+            url = self._read_back(endpoint, settings, before)
+            if example:
+                path, body = example
+                reply = self.patiently(lambda: self.ask(url, path, body))
+                output.note(f"{path} -> {reply}")
+            else:
+                output.note(f"{settings.label} has no examples/*.json, so no request was sent.")
+        except (Unavailable, Transient) as error:
+            if error.kind not in ("forbidden", "unreachable", Transient.kind):
+                raise NotWorking(f"{self.label} did not answer its example: {error}") from None
+            # The fault is on this side, and says nothing about the release.
             raise Failure(
-                f"Someone else has moved {self.label} to {found.label} meanwhile. It was left as they set it."
-            )
-        if wrong := list(mismatches(settings, found)):
-            raise NotWorking(f"{self.label} did not keep its settings: {'; '.join(wrong)}.")
-        if not endpoint.url:
-            raise NotWorking(f"{self.label} is {endpoint.status}, but has no URL.")
-        if example:
-            self._send(endpoint.url, *example)
-        else:
-            output.note(f"{settings.label} has no examples/*.json, so no request was sent.")
-        return endpoint.url
+                f"{self.label} has {settings.label}, which could not be tested. Nothing was undone. {error.problem}",
+                f"{error.fix} Deploy again to finish, or roll back.",
+                kind=error.kind,
+            ) from None
+        return url
+
+    def ask(self, url: str, path: str, body: Any) -> str:
+        """The reply to an example, fit to show. Raises NotWorking if it is an error, and Unavailable without one."""
+        try:
+            with Sender(url, token=self.hub.token, wait=self.timeout, timeout=self.timeout) as send:
+                reply = send(body)
+        except RequestFailed as error:
+            raise NotWorking(f"{self.label} started, but failed {path}: {self.hide(error)}") from None
+        text = self.hide(json.dumps(reply, ensure_ascii=False))
+        if len(text) > REPLY_CHARS_SHOWN:
+            text = f"{text[:REPLY_CHARS_SHOWN]}..."
+        if _is_error(reply):
+            raise NotWorking(f"{self.label} started, but answered {path} with an error: {text}")
+        return text
+
+    def patiently(self, call: Callable[[], _T]) -> _T:
+        """Outlast an outage of the API or the network, since giving up would leave a change half made."""
+        deadline = time.monotonic() + min(self.timeout, _LONGEST_OUTAGE)
+        interval = FIRST_POLL
+        while True:
+            try:
+                return call()
+            except Transient as error:
+                seconds = max(interval, error.wait)
+                if time.monotonic() + seconds > deadline:
+                    raise
+            except Unavailable as error:
+                seconds = interval
+                if error.kind != "unreachable" or time.monotonic() + seconds > deadline:
+                    raise
+            time.sleep(seconds)
+            interval = min(interval * 1.5, LONGEST_POLL)
 
     def hide(self, text: object) -> str:
         return redact(str(text), self.secrets.values())
+
+    def _read_back(self, endpoint: InferenceEndpoint, sent: Settings, before: Settings | None) -> str:
+        found = Settings.of(endpoint)
+        if endpoint.raw["model"].get("secrets") is None:  # The API need not list their names.
+            found = replace(found, secrets=sent.secrets)
+        unchanged = before is not None and found.revision == before.revision
+        if found.revision != sent.revision and not unchanged:
+            raise Failure(
+                f"Someone else has moved {self.label} to {found.label} meanwhile. It was left as they set it.",
+                "Agree on a revision, and deploy again.",
+            )
+        wrong = list(mismatches(sent, found))
+        if wrong:
+            raise NotWorking(f"{self.label} did not keep its settings: {'; '.join(wrong)}.")
+        if not endpoint.url:
+            raise NotWorking(f"{self.label} is {endpoint.status}, but has no URL.")
+        return endpoint.url
 
     def _wait(self, wake_with: Any, stale: str | None) -> InferenceEndpoint:
         """The client's own `wait` never returns for a paused or sleeping endpoint."""
         started, interval = time.monotonic(), FIRST_POLL
         shown, shown_at = None, 0.0
         while True:
-            if not (endpoint := self.fetch()):
-                raise Failure(f"{self.label} was deleted while it was starting.")
+            endpoint = self.look()
             state, elapsed = endpoint.status, time.monotonic() - started
             if state != shown or elapsed - shown_at >= PROGRESS_EVERY:
                 output.note(f"  {elapsed:4.0f} s  {state}")
                 shown, shown_at = state, elapsed
             if state != stale or elapsed >= min(STALE_STATE_SECONDS, self.timeout):
                 stale = None
-                if state == RUNNING or (state == ASLEEP and self._wakes(endpoint, wake_with)):
+                if self._has_started(endpoint, wake_with):
                     return endpoint
-                if state in FAILED:
-                    status = endpoint.raw["status"]
-                    cause = self.hide(status.get("errorMessage") or status.get("message") or state).strip()
-                    raise NotWorking(f"{self.label} did not start: {cause}\nIts log in the dashboard has the rest.")
-                if state == PAUSED:
-                    raise Failure(f"{self.label} was paused while it was starting. Deploy again to resume it.")
             if elapsed >= self.timeout:
                 raise NotWorking(
-                    f"{self.label} was still {state} after {self.timeout:g} s. Read its log, or raise --timeout."
+                    f"{self.label} was still {state} after {self.timeout:g} s.", "Read its log, or raise --timeout."
                 )
             time.sleep(min(interval, self.timeout - elapsed))
             interval = min(interval * 1.5, LONGEST_POLL)
+
+    def _has_started(self, endpoint: InferenceEndpoint, wake_with: Any) -> bool:
+        """Raises if it never will."""
+        if endpoint.status in FAILED:
+            status = endpoint.raw["status"]
+            cause = self.hide(status.get("errorMessage") or status.get("message") or endpoint.status).strip(". \n")
+            raise NotWorking(f"{self.label} did not start: {cause}.", "Its log in the dashboard has the rest.")
+        if endpoint.status == PAUSED:
+            raise Failure(f"{self.label} was paused while it was starting.", "Deploy again to resume it.")
+        if endpoint.status == ASLEEP:
+            return self.patiently(lambda: self._wakes(endpoint, wake_with))
+        return endpoint.status == RUNNING
 
     def _wakes(self, endpoint: InferenceEndpoint, body: Any) -> bool:
         """A sleeping endpoint starts only for a request. This one does not wait, so that a failed start shows."""
@@ -133,33 +224,35 @@ class Rollout:
         with Sender(endpoint.url, token=self.hub.token, wait=0, timeout=min(self.timeout, PROGRESS_EVERY)) as send:
             try:
                 send(body)
-            except Unavailable:
+            except Unavailable as error:
+                if error.kind in ("forbidden", "unreachable"):
+                    raise
                 return False
             except RequestFailed:
                 pass  # Then it is awake, and the example proper reports the refusal.
         return True
 
-    def _send(self, url: str, path: str, body: Any) -> None:
-        try:
-            with Sender(url, token=self.hub.token, wait=self.timeout, timeout=self.timeout) as send:
-                reply = send(body)
-        except (RequestFailed, Unavailable) as error:
-            raise NotWorking(f"{self.label} started, but failed {path}: {self.hide(error)}") from None
-        text = self.hide(json.dumps(reply, ensure_ascii=False))
-        text = text if len(text) <= REPLY_CHARS_SHOWN else f"{text[:REPLY_CHARS_SHOWN]}..."
-        # Hand-written handlers return their errors, and the platform sends those as HTTP 200.
-        first = reply[0] if isinstance(reply, list) and reply else reply
-        if isinstance(first, dict) and first.get("error"):
-            raise NotWorking(f"{self.label} started, but answered {path} with an error: {text}")
-        output.note(f"{path} -> {text}")
+    def _call(self, verb: str, method: Callable[..., InferenceEndpoint], **arguments: Any) -> InferenceEndpoint:
+        def send() -> InferenceEndpoint:
+            return method(self.name, namespace=self.namespace, **arguments)
 
-    def _call(self, verb: str, method: Any, **arguments: Any) -> InferenceEndpoint:
         # `from None`, since a server may quote the request, secrets and all.
         try:
-            endpoint: InferenceEndpoint = retry(lambda: method(self.name, namespace=self.namespace, **arguments))
+            return self.patiently(lambda: retry(send))
         except Refused as error:
-            fix = NEEDS_PERMISSION if error.status in (401, 402, 403) else "Check endpoint.toml against the dashboard."
-            raise Failure(f"Cannot {verb} {self.label} ({self.hide(error)}). {fix}") from None
+            fix = _CHECK_MANIFEST
+            if error.status in (401, 402, 403):
+                fix = NEEDS_PERMISSION
+            if error.status in (400, 403, 422) and arguments.get("type") == "private":
+                fix = f"{fix} {_IF_PRIVATE_IS_REFUSED}"
+            raise Failure(f"Cannot {verb} {self.label} ({self.hide(error)}).", fix) from None
         except Transient as error:
-            raise Failure(f"{error} The dashboard shows whether the request to {verb} {self.label} arrived.") from None
-        return endpoint
+            fix = f"The dashboard shows whether the request to {verb} {self.label} arrived. {error.fix}"
+            raise Failure(error.problem, fix) from None
+
+
+def _is_error(reply: Any) -> bool:
+    """Hand-written handlers return their errors, and the platform sends those as HTTP 200."""
+    if isinstance(reply, list) and reply:
+        reply = reply[0]
+    return isinstance(reply, dict) and bool(reply.get("error"))

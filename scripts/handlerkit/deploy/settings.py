@@ -24,6 +24,7 @@ class Settings:
     scale_to_zero_timeout: int | None  # Minutes. None where a replica always runs.
     env: Mapping[str, str] = field(default_factory=dict)
     secrets: frozenset[str] = frozenset()  # Names: the API never returns a value.
+    passed: bool = field(default=False, compare=False)  # Seen to run, keep its settings and answer its example.
 
     @classmethod
     def of(cls, endpoint: InferenceEndpoint) -> Self:
@@ -68,10 +69,11 @@ def mismatches(sent: Settings, found: Settings) -> Iterator[str]:
         if wanted is not None and wanted != value:
             yield f"{name} is {value}, not {wanted}"
     for name in sorted(sent.env.keys() | found.env.keys()):
-        if sent.env.get(name) != found.env.get(name):
-            state = (
-                "is missing" if name not in found.env else "has another value" if name in sent.env else "is still set"
-            )
-            yield f"the variable {name} {state}"
+        if name not in found.env:
+            yield f"the variable {name} is missing"
+        elif name not in sent.env:
+            yield f"the variable {name} is still set"
+        elif sent.env[name] != found.env[name]:
+            yield f"the variable {name} has another value"
     for name in sorted(sent.secrets - found.secrets):
         yield f"the secret {name} is missing"

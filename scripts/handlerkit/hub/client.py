@@ -13,6 +13,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validat
 
 from ..common import env
 from ..errors import Failure, UsageError
+from ..redact import remember
 from ..workspace import Handler
 from .retry import Refused, retry
 from .snapshot import RemoteFile, Snapshot
@@ -28,26 +29,30 @@ class Unreadable(Failure):
 
 def token() -> str | None:
     found = env.read("HF_TOKEN") or get_token() or env.read("HF_READ_TOKEN")
+    remember(found)
     if found and not re.fullmatch(r"[!-~]+", found):  # The HTTP library's own complaint would quote it.
-        raise Failure("The Hub token holds a space or a character that no token has. Copy it into HF_TOKEN again.")
+        raise Failure("The Hub token holds a space or a character that no token has.", "Copy it into HF_TOKEN again.")
     return found
 
 
 def repo_name(handler: Handler, repo: str | None = None, namespace: str | None = None) -> str:
     """`owner/name`, or a bare name that belongs under the token's user."""
-    name = handler.manifest.repo if repo is None else repo
-    if repo is None and namespace is not None:
-        name = f"{namespace}/{(name or handler.name).rpartition('/')[2]}"
+    name = repo
+    if name is None:
+        name = handler.manifest.repo
+        if namespace is not None:
+            bare_name = (name or handler.name).rpartition("/")[2]
+            name = f"{namespace}/{bare_name}"
     if name is None:
         raise UsageError(
-            f"{handler.name} names no Hub repo. Give --repo OWNER/NAME or --namespace OWNER, "
-            'or set repo = "OWNER/NAME" in its endpoint.toml.'
+            f"{handler.name} names no Hub repo.",
+            'Give --repo OWNER/NAME or --namespace OWNER, or set repo = "OWNER/NAME" in its endpoint.toml.',
         )
     try:
         validate_repo_id(name)
     except HFValidationError:
         raise UsageError(
-            f"{name!r} is not a repo id. Write OWNER/NAME, in letters, digits and single '-', '_' or '.'."
+            f"{name!r} is not a repo id.", "Write OWNER/NAME, in letters, digits and single '-', '_' or '.'."
         ) from None
     return name
 
@@ -65,11 +70,11 @@ class Hub:
         try:
             return retry(self.api.whoami)
         except Refused as error:
-            raise Failure(f"The Hub does not accept the token ({error}). {SIGN_IN}") from error
+            raise Failure(f"The Hub does not accept the token ({error}).", SIGN_IN) from error
 
     def require_token(self) -> None:
         if not self.token:
-            raise Failure(f"There is no Hub token. {SIGN_IN}")
+            raise Failure("There is no Hub token.", SIGN_IN)
 
     def full_name(self, repo: str) -> str:
         return repo if "/" in repo else f"{self.account['name']}/{repo}"
@@ -81,51 +86,64 @@ class Hub:
             entries = retry(lambda: list(self.api.list_repo_tree(info.id, revision=info.sha, recursive=True)))
         except Refused as error:
             if error.code == "RevisionNotFound":
-                raise Failure(f"{repo} has no revision {revision or 'main'}. Look at its history on the Hub.") from None
+                problem = f"{repo} has no revision {revision or 'main'}."
+                raise Failure(problem, "Look at its history on the Hub.") from None
             if error.status == 401 and self.token:
                 _ = self.account  # Raises if the token is the trouble.
             if error.status in (401, 404):
                 return None
-            raise Failure(f"The Hub will not show {repo} ({error}). Use a token that may read it.") from error
-        files = {
-            entry.path: RemoteFile(entry.blob_id, entry.size, entry.lfs.sha256 if entry.lfs else None)
-            for entry in entries
-            if isinstance(entry, RepoFile)
-        }
+            raise Failure(f"The Hub will not show {repo} ({error}).", "Use a token that may read it.") from error
+        files = {entry.path: _remote_file(entry) for entry in entries if isinstance(entry, RepoFile)}
         return Snapshot(info.id, info.sha, files)
 
     def read(self, snapshot: Snapshot, path: str) -> bytes:
         url = hf_hub_url(snapshot.repo, path, revision=snapshot.commit, endpoint=self.api.endpoint)
         try:
-            return retry(lambda: self._request("GET", url))
+            return self.request("GET", url)
         except Refused as error:
             fix = "Use a token that may read it."
-            raise Unreadable(f"Cannot read {path} in {snapshot.repo} ({error}). {fix}") from error
+            raise Unreadable(f"Cannot read {path} in {snapshot.repo} ({error}).", fix) from error
 
     def upload_advice(self, repo: str, files: Mapping[str, bytes], *, pull_request: bool) -> list[dict[str, Any]]:
         """How the Hub would store each file. It writes nothing, but is Refused to a token that could not write.
 
         The client asks this too, but only in the middle of a commit, and acts on the answer silently.
         """
-        url = f"{self.api.endpoint}/api/models/{repo}/preupload/main{'?create_pr=1' if pull_request else ''}"
+        url = f"{self.api.endpoint}/api/models/{repo}/preupload/main"
+        if pull_request:
+            url += "?create_pr=1"
         described = [
             {"path": path, "size": len(data), "sample": base64.b64encode(data[:PREUPLOAD_SAMPLE_BYTES]).decode()}
             for path, data in files.items()
         ]
-        batches = [described[start : start + PREUPLOAD_BATCH] for start in range(0, len(described), PREUPLOAD_BATCH)]
-        answers = retry(lambda: [json.loads(self._request("POST", url, json={"files": each})) for each in batches])
-        return [advice for answer in answers for advice in answer["files"]]
+        advice = []
+        for start in range(0, len(described), PREUPLOAD_BATCH):
+            batch = described[start : start + PREUPLOAD_BATCH]
+            answer = self.request("POST", url, json={"files": batch})
+            advice.extend(json.loads(answer)["files"])
+        return advice
 
     def create_private(self, repo: str) -> Snapshot:
         try:
             retry(lambda: self.api.create_repo(repo, private=True, exist_ok=True))
         except Refused as error:
-            raise Failure(f"The token may not create {repo} ({error}). {SIGN_IN}") from error
-        if not (created := self.snapshot(repo)):
-            raise Failure(f"{repo} exists, but the token cannot see it. Give the token access to that repo.")
+            raise Failure(f"The token may not create {repo} ({error}).", SIGN_IN) from error
+        created = self.snapshot(repo)
+        if created is None:
+            raise Failure(f"{repo} exists, but the token cannot see it.", "Give the token access to that repo.")
         return created
 
-    def _request(self, method: str, url: str, **options: Any) -> bytes:
-        response = get_session().request(method, url, headers=build_hf_headers(token=self.api.token), **options)
-        hf_raise_for_status(response)
-        return response.content
+    def request(self, method: str, url: str, **options: Any) -> bytes:
+        """For routes that the client has no call for, or none that gives the whole answer."""
+
+        def send() -> bytes:
+            response = get_session().request(method, url, headers=build_hf_headers(token=self.api.token), **options)
+            hf_raise_for_status(response)
+            return response.content
+
+        return retry(send)
+
+
+def _remote_file(entry: RepoFile) -> RemoteFile:
+    lfs_sha256 = entry.lfs.sha256 if entry.lfs else None
+    return RemoteFile(entry.blob_id, entry.size, lfs_sha256)

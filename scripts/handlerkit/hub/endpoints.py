@@ -1,8 +1,9 @@
 """Finding a handler's endpoint through the Inference Endpoints API."""
 
 import argparse
-import contextlib
+import json
 import re
+from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from huggingface_hub import InferenceEndpoint, constants
@@ -32,14 +33,16 @@ def add_endpoint_options(parser: argparse.ArgumentParser) -> None:
 
 def connect() -> Hub:
     """A Hub whose client reaches the right Endpoints API. The client does not apply HF_ENDPOINT to that."""
-    if url := env.read(API_VARIABLE):
+    url = env.read(API_VARIABLE)
+    if url:
         if not re.match(r"https?://[^/]", url):
-            raise UsageError(f"{API_VARIABLE} is {url!r}, which is not a URL. Write it like {HOSTED_API}.")
+            raise UsageError(f"{API_VARIABLE} is {url!r}, which is not a URL.", f"Write it like {HOSTED_API}.")
         constants.INFERENCE_ENDPOINTS_ENDPOINT = url.rstrip("/")
     elif constants.ENDPOINT != HOSTED_HUB and constants.INFERENCE_ENDPOINTS_ENDPOINT == HOSTED_API:
         raise Failure(
             f"HF_ENDPOINT points at {constants.ENDPOINT}, but endpoints would be managed, and billed, on the hosted "
-            f"service. Set {API_VARIABLE} to the API that goes with that Hub, or to {HOSTED_API} if you mean that one."
+            "service.",
+            f"Set {API_VARIABLE} to the API that goes with that Hub, or to {HOSTED_API} if you mean that one.",
         )
     hub = Hub()
     hub.require_token()
@@ -54,13 +57,14 @@ def endpoint_address(
         name = handler.manifest.deploy.name or re.sub(r"[^a-z0-9]+", "-", handler.name.lower()).strip("-")
     if not re.fullmatch(r"[a-z0-9][a-z0-9-]*", name):
         raise UsageError(
-            f"{name!r} cannot name an endpoint. Give lower-case letters, digits and hyphens, "
-            "with --endpoint or as `name` under [deploy] in endpoint.toml."
+            f"{name!r} cannot name an endpoint.",
+            "Give lower-case letters, digits and hyphens, "
+            "with --endpoint or as `name` under [deploy] in endpoint.toml.",
         )
     if namespace is None:
         namespace = (handler.manifest.repo or "").rpartition("/")[0] or hub.account["name"]
     if not re.fullmatch(r"\w[\w.-]*", namespace):
-        raise UsageError(f"{namespace!r} is not a namespace. Give the name of a user or an organisation.")
+        raise UsageError(f"{namespace!r} is not a namespace.", "Give the name of a user or an organisation.")
     return namespace, name
 
 
@@ -70,7 +74,7 @@ def get_endpoint(hub: Hub, namespace: str, name: str) -> InferenceEndpoint | Non
     except Refused as error:
         if error.status == 404:
             return None
-        raise Failure(f"Cannot read the endpoints of {namespace} ({error}). {NEEDS_PERMISSION}") from error
+        raise Failure(f"Cannot read the endpoints of {namespace} ({error}).", NEEDS_PERMISSION) from error
 
 
 def find_endpoint(
@@ -78,10 +82,11 @@ def find_endpoint(
 ) -> InferenceEndpoint:
     hub = hub or connect()
     namespace, name = endpoint_address(hub, handler, namespace, name)
-    if not (endpoint := get_endpoint(hub, namespace, name)):
+    endpoint = get_endpoint(hub, namespace, name)
+    if endpoint is None:
         raise Failure(
-            f"There is no endpoint {namespace}/{name}. Make it with `handlerkit deploy {handler.name}`, "
-            "or name another with --namespace and --endpoint."
+            f"There is no endpoint {namespace}/{name}.",
+            f"Make it with `handlerkit deploy {handler.name}`, or name another with --namespace and --endpoint.",
         )
     return endpoint
 
@@ -102,7 +107,20 @@ def own_endpoint(url: str) -> InferenceEndpoint | None:
     return None
 
 
-def _list_endpoints(hub: Hub, namespace: str) -> list[InferenceEndpoint]:
-    with contextlib.suppress(Refused):  # A member need not be allowed to see an organisation's endpoints.
-        return retry(lambda: hub.api.list_inference_endpoints(namespace))
-    return []
+def _list_endpoints(hub: Hub, namespace: str) -> Iterator[InferenceEndpoint]:
+    """The client's own call stops at the first page."""
+    url = f"{constants.INFERENCE_ENDPOINTS_ENDPOINT}/endpoint/{namespace}"
+    query: dict[str, str] = {}
+    followed = set()
+    while True:
+        try:
+            page = json.loads(hub.request("GET", url, params=query))
+        except Refused:
+            return  # A member need not be allowed to see an organisation's endpoints.
+        for raw in page["items"]:
+            yield InferenceEndpoint.from_raw(raw, namespace=namespace, api=hub.api)
+        cursor = page.get("nextCursor")
+        if not cursor or cursor in followed:
+            return
+        followed.add(cursor)
+        query = {"cursor": cursor}

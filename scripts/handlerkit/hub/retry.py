@@ -29,13 +29,17 @@ _bounded = ContextVar("bounded", default=False)
 class Transient(Failure):
     """A 429, a 5xx or a broken connection. The request may have taken effect all the same."""
 
-    def __init__(self, message: str, wait: float = 0) -> None:
-        super().__init__(message)
+    kind = "transient"
+
+    def __init__(self, message: str, wait: float = 0, fix: str = "") -> None:
+        super().__init__(message, fix)
         self.wait = wait
 
 
 class Refused(Failure):
     """The server understood the request and will not do it."""
+
+    kind = "refused"
 
     def __init__(self, error: HfHubHTTPError) -> None:
         response = error.response
@@ -70,9 +74,12 @@ def retry(call: Callable[[], T]) -> T:
 def pause(error: Transient, tries: int) -> None:
     """Wait before the next try, or raise if there is to be none."""
     if error.wait > LONGEST_PAUSE:
-        raise Transient(f"{error}, and asks for a wait of {error.wait:g} s. Run the command again after that.")
+        problem = f"{error}, and asks for a wait of {error.wait:g} s."
+        raise Transient(problem, error.wait, "Run the command again after that.")
     if tries > len(PAUSES):
-        raise Transient(f"{error}, after {tries} tries. Check the connection, and run the command again later.")
+        raise Transient(
+            f"{error}, after {tries} tries.", error.wait, "Check the connection, and run the command again later."
+        )
     seconds = max(error.wait, PAUSES[tries - 1])
     output.note(f"{error}; trying again in {seconds:g} s")
     time.sleep(seconds)
@@ -102,7 +109,8 @@ def _install_client() -> None:
 
 
 def _asked_wait(response: httpx2.Response) -> float:
-    if (limit := parse_ratelimit_headers(response.headers)) and limit.remaining == 0:
+    limit = parse_ratelimit_headers(response.headers)
+    if limit and limit.remaining == 0:
         return limit.reset_in_seconds
     seconds = response.headers.get("Retry-After", "")
     return int(seconds) if seconds.isdecimal() else 0

@@ -12,7 +12,7 @@ def parse_url(text: str) -> httpx2.URL:
             return url
     except httpx2.InvalidURL:
         pass
-    raise UsageError(f"{text!r} is not an endpoint's URL. Write it as https://host, or http://127.0.0.1:8000.")
+    raise UsageError(f"{text!r} is not an endpoint's URL.", "Write it as https://host, or http://127.0.0.1:8000.")
 
 
 def origin(url: httpx2.URL) -> str:

@@ -29,7 +29,7 @@ def test_create(project, monkeypatch):
     result = project.deploy()
     assert result.code == 0, result.err
     settings = project.endpoint.settings
-    assert (project.model["revision"], project.model["task"], settings["type"]) == (revision, "custom", "authenticated")
+    assert (project.model["revision"], project.model["task"], settings["type"]) == (revision, "custom", "private")
     assert settings["provider"] == {"vendor": "aws", "region": "us-east-1"}
     assert settings["compute"] == {
         "accelerator": "gpu",
@@ -61,17 +61,17 @@ def test_consent_is_for_the_plan_that_was_shown(project, cloud):
 
 def test_an_update_keeps_the_dashboards_settings_and_drops_our_old_ones(project):
     project.ship(1, '[deploy]\nvariables = { OLD = "1" }')
-    project.model["env"]["BY_HAND"], project.model["secrets"]["THEIR_KEY"] = "private", "k"
+    project.model["env"]["BY_HAND"], project.model["secrets"]["THEIR_KEY"] = "theirs", "k"
     project.push(2, HELLO)
     assert project.ask() == (1, None)  # A push does not redeploy.
     result = project.deploy()
     assert [project.ask(name)[1] for name in ("GREETING", "OLD", "BY_HAND", "THEIR_KEY")] == [
         "hello",
         None,
-        "private",
+        "theirs",
         "k",
     ]
-    assert "unset -> hello" in result.out and "removed" in result.out and "private" not in result.out
+    assert "unset -> hello" in result.out and "removed" in result.out and "theirs" not in result.out
 
 
 def test_deploying_again_changes_nothing_and_wakes_nothing(project, cloud):

@@ -97,6 +97,6 @@ def test_the_records_format(project):
     first, second = project.push(1), project.ship(2)
     project.model["env"][VARIABLE] = FROZEN_RECORD.replace("FIRST", first).replace("SECOND", second)
     assert project.rollback().code == 0 and project.ask() == (1, "frozen")
-    for text, message in [('{"format": 2}', "Upgrade handlerkit"), ('{"format": 1', "is damaged")]:
+    for text, message in [('{"format": 3}', "Upgrade handlerkit"), ('{"format": 1', "is damaged")]:
         project.model["env"][VARIABLE] = text
         assert message in project.rollback().err and message in project.deploy().err

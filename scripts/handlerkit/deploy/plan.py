@@ -1,0 +1,58 @@
+"""What a change will do to an endpoint, as the rows of a table."""
+
+from collections.abc import Collection, Iterator
+
+from .record import VARIABLE
+from .settings import SCALARS, Settings
+
+AUDIENCES = {
+    "private": "its owner and their organisation",
+    "authenticated": "anyone with a Hugging Face account",
+    "public": "anyone, with no token",
+}
+
+
+def more_open(access: str, than: str) -> bool:
+    order = list(AUDIENCES)
+    return access in order and than in order and order.index(access) > order.index(than)
+
+
+def access_row(access: str) -> tuple[str, str]:
+    if access not in AUDIENCES:
+        return "access", access
+    return "access", f"{access} ({AUDIENCES[access]})"
+
+
+def setting_rows(current: Settings, wanted: Settings) -> Iterator[tuple[str, str]]:
+    for name in SCALARS:
+        old, new = getattr(current, name), getattr(wanted, name)
+        if new is not None:
+            yield name.replace("_", " "), _step(old, new)
+
+
+def variable_rows(current: Settings, wanted: Settings, ours: Collection[str]) -> Iterator[tuple[str, str]]:
+    """The dashboard's values are not ours to print."""
+    names = (wanted.env.keys() | current.env.keys()) - {VARIABLE}
+    for name in sorted(names):
+        if name in ours:
+            yield f"variable {name}", _step(current.env.get(name), wanted.env.get(name))
+        elif name in wanted.env:
+            yield f"variable {name}", "kept"
+        else:
+            yield f"variable {name}", "removed"
+
+
+def secret_rows(wanted: Settings, sent: Collection[str]) -> Iterator[tuple[str, str]]:
+    for name in sorted(wanted.secrets):
+        if name in sent:
+            yield f"secret {name}", "from this environment"
+        else:
+            yield f"secret {name}", "kept"
+
+
+def _step(old: object, new: object) -> str:
+    if old == new:
+        return str(new)
+    if old is None:
+        return f"unset -> {new}"
+    return f"{old} -> {new}"
