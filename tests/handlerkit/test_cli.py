@@ -72,7 +72,7 @@ def test_missing_packages_get_the_command_that_installs_them(root):
 
 def test_docs_finds_a_stale_page_and_keeps_a_hand_written_one(tmp_path):
     folder = shutil.copytree(ROOT / "handlers/teapot", tmp_path / "teapot")
-    source = folder / "handler.py"
+    source = folder / "interface.py"
     source.write_text(source.read_text().replace("max_new_tokens: int = 128", "max_new_tokens: int = 77"))
     assert "out of date" in cli("docs", "--check", folder).stderr
     assert cli("docs", folder).returncode == cli("docs", "--check", folder).returncode == 0

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 CATCH_ALL = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
+IMPORTERS = ("import_module", "__import__")
 PROBES = ("find_spec", "available", "version_info", "sys.platform", "platform.system", "os.name", "HAS_", "has_")
 
 
@@ -37,10 +38,20 @@ class Import:
         return posixpath.join(*package, path).rstrip("/")
 
 
-def find_imports(
-    tree: ast.AST, context: Import, children: Callable[[ast.AST], Iterable[ast.AST]] = ast.iter_child_nodes
-) -> Iterator[Import]:
-    """A file's imports in order, in functions too. `context` names the file, and says how it was itself imported."""
+def all_imports(source: bytes, file: str) -> Iterator[Import]:
+    """A file's imports in every branch. Every push pays for this, so it does not work out when each runs."""
+    context = Import(file)
+    imports_by_call = any(function.encode() in source for function in IMPORTERS)
+    pending: list[ast.AST] = [ast.parse(source)]
+    while pending:
+        node = pending.pop()
+        if imports_by_call or not isinstance(node, ast.expr):
+            yield from _imports_of(node, context)
+            pending += ast.iter_child_nodes(node)
+
+
+def find_imports(tree: ast.AST, context: Import, children: Callable[[ast.AST], list[ast.AST]]) -> Iterator[Import]:
+    """A file's imports in order, and when each runs. `context` names the file, and says how it was itself imported."""
     pending = [(tree, context)]
     while pending:
         node, context = pending.pop()
@@ -48,7 +59,7 @@ def find_imports(
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
             context = replace(context, eager=False)
         guarded = _guarded(node)
-        for child in reversed(list(children(node))):
+        for child in reversed(children(node)):
             if child in guarded:
                 pending.append((child, replace(context, optional=True)))
             else:
@@ -87,7 +98,7 @@ def _imported_by_call(call: ast.Call) -> str | None:
     match call:
         case ast.Call(
             func=ast.Name(id=function) | ast.Attribute(attr=function), args=[ast.Constant(value=str(module)), *_]
-        ) if function in ("import_module", "__import__") and not module.startswith("."):
+        ) if function in IMPORTERS and not module.startswith("."):
             return module
     return None
 

@@ -1,13 +1,12 @@
 """The part of `common/` that a handler imports: modules, sub-packages and their data files."""
 
-import ast
 import os
 import warnings
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 
-from .imports import Import, find_imports, modules_loaded, source_of
+from .imports import all_imports, modules_loaded, source_of
 from .selection import walk
 
 PACKAGE = "common"
@@ -63,7 +62,7 @@ def _common_modules(name: str, source: bytes) -> frozenset[str]:
     """Every branch counts, since a module may also be run as a script."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            imports = list(find_imports(ast.parse(source), Import(name)))
+            imports = list(all_imports(source, name))
     except (SyntaxError, ValueError, RecursionError):
         return frozenset()  # `check` reports it, with its line.
     modules = set()
