@@ -11,9 +11,10 @@ from contextlib import closing
 import httpx2
 import pytest
 
-from support import cli, write_files
+from support import ROOT, cli, write_files
 from support.serving import PLAIN, eventually, hear_hangups, serving
 
+RELEASED = "d2681c5"
 WORKER = {
     "runtime.lock": "# format: 1\n",
     "handler.py": """
@@ -175,6 +176,23 @@ def test_health_reports_a_handler_that_cannot_restart_until_it_can(tmp_path, run
         (tmp_path / "broken").unlink()
         eventually(lambda: health(server).text == "Ok")
         assert ask(server).status_code == 200
+
+
+@RUNTIMES
+def test_a_bundle_with_the_released_common_is_served_and_watched(tmp_path, runtime):
+    archive = subprocess.run(["git", "archive", RELEASED, "common"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    (tmp_path / "h").mkdir()
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path / "h", check=True)
+    with working(tmp_path, runtime) as server:
+        assert ask(server).json()["done"] == ["hi"]
+        assert ask(server, 7).status_code == 400
+        assert health(server).text == "Ok"
+        (tmp_path / "broken").touch()
+        ask(server, "die")
+        eventually(lambda: "the weights are gone" in health(server).text)
+        assert f'File "{tmp_path}/h/handler.py"' in server.log
 
 
 def test_health_reports_a_broken_edit(tmp_path):
