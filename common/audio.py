@@ -32,6 +32,7 @@ BLOCK = 32_768
 CODEC_PADDING = 4096  # Lossy encoders add up to this many samples, which must not put a sound over the limit.
 MAX_RATE = 6_144_000  # The resampler's memory grows with the rate that a header claims.
 MAX_PEAK = 4.0  # Full scale is 1, and lossy codecs overshoot it a little.
+_WRAPPED_DURATION = 2**31  # An Ogg's last packet may get a negative duration, which FFmpeg stores unsigned.
 _BIG_ENDIAN_WAV = b"RIFX"
 _TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN", b"ID3")
 
@@ -104,7 +105,8 @@ class _SoundFile:
             ticks_left = float(seconds / track.time_base)
             for packet in container.demux(track):
                 self.check_time()
-                ticks_left -= packet.duration or 0
+                if packet.duration and packet.duration < _WRAPPED_DURATION:
+                    ticks_left -= packet.duration
                 if ticks_left < 0:
                     return True
         return False

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from common.errors import Fault, Refusal
+from common.errors import Refusal
 from common.fields import Spec, show
 from interface import Request, Settings
 
@@ -128,10 +128,7 @@ def _part(part: Any, label: str) -> str | Picture:
         raise Refusal(f"{label} is {show(part)}.", "It must be a part of type 'text' or 'image_url'.")
     if part["type"] in IMAGE_TYPES:
         return _picture(part, label)
-    try:
-        return Spec(type=str).parse(part.get("text"), f"{label}.text")
-    except Fault as error:
-        raise Refusal(error.problem, error.fix) from None
+    return Spec(type=str).parse(part.get("text"), f"{label}.text")
 
 
 def _picture(part: dict[str, Any], label: str) -> Picture:

@@ -56,6 +56,13 @@ def test_ogg_vorbis():
     assert np.abs(np.fft.rfft(decode(data)[:16_000])).argmax() == 440
 
 
+def test_a_short_ogg_vorbis_from_libsndfile_is_not_taken_for_a_long_one():
+    soundfile = pytest.importorskip("soundfile")
+    soundfile.write(buffer := io.BytesIO(), tone(), 16_000, format="OGG")
+    samples, warnings = with_warnings(buffer.getvalue())
+    assert (np.abs(np.fft.rfft(samples, 16_000)).argmax(), warnings) == (440, [])
+
+
 def test_a_browser_recording_has_no_duration_in_its_header():
     assert_is_the_tone(decode(sound_file(tone(rate=48_000), 48_000, "webm", "libopus", options={"live": "1"})))
 
