@@ -65,7 +65,7 @@ def make(tmp_path):
 
 def findings(handler, offline=True, **options):
     """Those of the model checks. The made-up handlers have no lock."""
-    codes = {"manifest", "settings", "stack", "weights", "adapter", "tokenizer", "access", "memory"}
+    codes = {"bundle", "manifest", "settings", "stack", "weights", "adapter", "tokenizer", "access", "memory"}
     return [each for each in check_handler(handler, offline=offline, **options) if each.code in codes]
 
 
@@ -149,12 +149,17 @@ def test_the_hub_is_read_with_the_token_and_its_silence_is_no_verdict(make, monk
 
 
 @pytest.mark.parametrize(
-    "manifest", ['[bundle]\nexclude = ["x"]', '[deploy]\naccess = "public"', '[model]\nbase = "base"\n[bundle]']
+    ("manifest", "code"),
+    [
+        ('[bundle]\nexclude = ["x"]', "bundle"),  # The bundler refuses it before any check runs.
+        ('[deploy]\naccess = "public"', "manifest"),
+        ('[model]\nbase = "base"\n[bundle]', "manifest"),
+    ],
 )
-def test_a_manifest_that_the_shipped_common_refuses(make, tmp_path, manifest):
+def test_a_manifest_that_the_shipped_common_refuses(make, tmp_path, manifest, code):
     handler = make(manifest, common="released")
     [finding] = findings(handler)
-    assert (finding.severity, finding.code) == ("error", "manifest")
+    assert (finding.severity, finding.code) == ("error", code)
     assert "handlerkit refresh" in finding.fix
     shutil.copytree(ROOT / "common", tmp_path / "common", dirs_exist_ok=True)
     assert "error" not in dict(verdicts(handler))
