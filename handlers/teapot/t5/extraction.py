@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal
 
-from common.errors import Fault, Refusal
+from common.errors import Refusal
 from common.fields import Spec, field, show
 
 NUMBER = re.compile(
@@ -74,10 +74,7 @@ def parse_fields(declared: dict[str, Any] | list[Any], most: int) -> list[Field]
     for label, table in _tables(declared):
         if isinstance(table, dict):
             table = {key: value for key, value in table.items() if value is not None}
-        try:
-            each = Spec(type=Field).parse(table, label)
-        except Fault as fault:
-            raise Refusal(fault.problem, fault.fix) from None
+        each = Spec(type=Field).parse(table, label)
         if not each.name.strip() or each.name in parsed:
             raise Refusal(f"{label} has the blank or repeated name {show(each.name)}.", "Give each field its own.")
         parsed[each.name] = each
