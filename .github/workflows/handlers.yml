@@ -22,6 +22,8 @@ jobs:
       HF_TOKEN: ${{ secrets.HF_READ_TOKEN }}
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0  # The tests run the released commit.
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"

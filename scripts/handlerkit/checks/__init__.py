@@ -59,7 +59,9 @@ def require_no_tokens(handlers: Iterable[Handler]) -> None:
 
 def describe(handler: Handler, finding: Finding) -> str:
     text = f"{handler.name}: {finding.place}: {LABELS[finding.severity]}: {finding.problem} [{finding.code}]"
-    return f"{text}\n    fix: {finding.fix}" if finding.fix else text
+    if finding.fix:
+        text += f"\n    fix: {finding.fix}"
+    return text
 
 
 def _findings(handler: Handler, repo: str | None, offline: bool, demo: bool) -> Iterator[Finding]:
@@ -68,12 +70,13 @@ def _findings(handler: Handler, repo: str | None, offline: bool, demo: bool) -> 
     except ValueError as error:
         # Its packages are now unknown, and each import of one would be a false alarm.
         manifest, checks = Manifest(), [each for each in CHECKS if each not in (check_imports, check_own_model)]
-        message = str(error).replace(str(handler.folder / FILENAME), FILENAME).removeprefix(f"{FILENAME}: ")
-        yield Finding.from_message("error", "manifest", FILENAME, message)
+        finding = Finding.of("error", "manifest", FILENAME, error)
+        problem = finding.problem.replace(str(handler.folder / FILENAME), FILENAME)
+        yield replace(finding, problem=problem.removeprefix(f"{FILENAME}: "))
     try:
         bundle = build_bundle(handler)
     except Failure as error:
-        yield Finding.from_message("error", "bundle", ".", error)
+        yield Finding.of("error", "bundle", ".", error)
         return
     yield from find_tokens(bundle)
     subject = Subject(bundle, manifest, offline=offline, demo=demo, repo=repo)
@@ -88,4 +91,4 @@ def _require_clean(results: Mapping[Handler, list[Finding]]) -> None:
                 output.note(describe(handler, finding))
     failed = [handler.name for handler, found in results.items() if any(each.severity == "error" for each in found)]
     if failed:
-        raise Failure(f"The checks failed for {', '.join(failed)}. Correct the errors above.")
+        raise Failure(f"The checks failed for {', '.join(failed)}.", "Correct the errors above.", kind="checks")

@@ -20,18 +20,19 @@ SPARE_WEIGHTS = ("tf_model*", "flax_model*", "rust_model*", "pytorch_model*", "o
 
 def check_file_names(subject: Subject) -> Iterator[Finding]:
     files = subject.bundle.files
-    has_safetensors = subject.manifest.model or any(name.endswith("safetensors") for name in files)
+    has_safetensors = bool(subject.manifest.model) or any(name.endswith("safetensors") for name in files)
     for name in files:
-        patterns = [each for each in (*SKIPPED, "pytorch*") if fnmatchcase(name, each)]
-        if not patterns:
+        pattern = _first_match(name, (*SKIPPED, "pytorch*"))
+        if not pattern:
             continue
         needed = name in subject.graph.reached or _is_named(subject, name.rpartition("/")[2])
-        if not needed and any(fnmatchcase(name, each) for each in SPARE_WEIGHTS):
+        if not needed and _first_match(name, SPARE_WEIGHTS):
             continue
-        certain = patterns != ["pytorch*"] or has_safetensors
+        certain, repo = True, "the repo"
+        if pattern == "pytorch*":
+            certain, repo = has_safetensors, "a repo that has safetensors"
         severity: Severity = "error" if needed and certain else "warning"
-        problem = f"The server leaves out files that match `{patterns[0]}` when it downloads "
-        problem += "the repo." if patterns != ["pytorch*"] else "a repo that has safetensors."
+        problem = f"The server leaves out files that match `{pattern}` when it downloads {repo}."
         yield Finding(severity, "skipped-file", name, problem, "Rename it so that the pattern does not match.")
 
 
@@ -41,13 +42,13 @@ def check_examples(subject: Subject) -> Iterator[Finding]:
         try:
             lines = parse_requests(decode_text(path.read_bytes(), name), name)
         except (Failure, ValueError) as error:
-            yield Finding.from_message("error", "example", name, error)
+            yield Finding.of("error", "example", name, error)
             continue
         for line in lines:
             try:
                 request_rules.admit(json.dumps(line.body).encode())
             except ValueError as error:
-                yield Finding.from_message("error", "example", f"{name}:{line.number}", error)
+                yield Finding.of("error", "example", f"{name}:{line.number}", error)
 
 
 def _is_named(subject: Subject, name: str) -> bool:
@@ -56,3 +57,10 @@ def _is_named(subject: Subject, name: str) -> bool:
         for tree in subject.reached.values()
         for node in ast.walk(tree)
     )
+
+
+def _first_match(name: str, patterns: tuple[str, ...]) -> str | None:
+    for pattern in patterns:
+        if fnmatchcase(name, pattern):
+            return pattern
+    return None

@@ -16,12 +16,11 @@ class Finding:
     fix: str = ""
 
     @classmethod
-    def of(cls, severity: Severity, code: str, place: str, error: Exception) -> "Finding":
+    def of(cls, severity: Severity, code: str, place: str, error: object) -> "Finding":
         """An error that carries no fix, such as one from an older `common/`, is the problem as a whole."""
         return cls(severity, code, place, getattr(error, "problem", str(error)), getattr(error, "fix", ""))
 
     @classmethod
     def from_message(cls, severity: Severity, code: str, place: str, message: object) -> "Finding":
-        """For the messages of `common`, which give the problem in one sentence and the fix in the rest."""
-        problem, stop, fix = str(message).partition(". ")
-        return cls(severity, code, place, problem + stop.strip(), fix)
+        """The released name of `of`."""
+        return cls.of(severity, code, place, message)

@@ -6,6 +6,7 @@ from collections import Counter
 
 from .. import output
 from ..checks import Finding, check_handler, describe
+from ..checks.finding import Severity
 from ..checks.model.own_repo import find_repo
 from ..common import env
 from ..common.fields import BOOLEANS
@@ -13,6 +14,11 @@ from ..errors import UsageError
 from ..workspace import select_handlers
 
 FORMAT = 1
+_COUNTED: list[tuple[Severity, str, str]] = [
+    ("error", "error", "errors"),
+    ("warning", "warning", "warnings"),
+    ("unchecked", "not checked", "not checked"),
+]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,18 +32,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     handlers = select_handlers(args.names)
     if args.repo and len(handlers) != 1:
-        raise UsageError("--repo belongs to one handler. Name that one.")
+        raise UsageError("--repo belongs to one handler.", "Name that one.")
     offline = args.offline or BOOLEANS.get((env.read("HF_HUB_OFFLINE") or "").lower(), False)
     reports = []
     for handler in handlers:
-        repo = args.repo or (None if offline or args.demo else find_repo(handler))
+        repo = args.repo
+        if not (repo or offline or args.demo):
+            repo = find_repo(handler)
         findings = check_handler(handler, repo=repo, offline=offline, demo=args.demo)
         passed = all(each.severity != "error" for each in findings)
         reports.append({"name": handler.name, "ok": passed, "findings": list(map(dataclasses.asdict, findings))})
         if not args.json:
             for finding in findings:
                 output.result(describe(handler, finding))
-            output.result(f"{handler.name}: {'ok' if passed else 'failed'}{_counts(findings)}")
+            output.result(f"{handler.name}: {_verdict(findings)}")
     ok = all(report["ok"] for report in reports)
     if args.json:
         output.json_result({"format": FORMAT, "ok": ok, "offline": offline, "handlers": reports})
@@ -46,8 +54,15 @@ def run(args: argparse.Namespace) -> int:
     return 0 if ok else 1
 
 
-def _counts(findings: list[Finding]) -> str:
+def _verdict(findings: list[Finding]) -> str:
     count = Counter(each.severity for each in findings)
-    parts = [f"{count[kind]} {kind}{'s' * (count[kind] > 1)}" for kind in ("error", "warning") if count[kind]]
-    parts += [f"{count['unchecked']} not checked"] if count["unchecked"] else []
-    return f" ({', '.join(parts)})" if parts else ""
+    verdict = "failed" if count["error"] else "ok"
+    parts = []
+    for severity, one, several in _COUNTED:
+        if count[severity] == 1:
+            parts.append(f"1 {one}")
+        elif count[severity]:
+            parts.append(f"{count[severity]} {several}")
+    if parts:
+        verdict += f" ({', '.join(parts)})"
+    return verdict

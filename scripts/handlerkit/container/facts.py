@@ -7,6 +7,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from ..errors import Failure
+
 DATA_FILE = Path(__file__).with_name("container.toml")
 
 
@@ -29,9 +31,17 @@ class Container:
             "os_name": "posix",
             "sys_platform": "linux",
             "platform_system": "Linux",
+            "platform_release": "6.0",  # The host's kernel, which is unknown. This machine's must not stand in.
             "platform_machine": self.platform.partition("-")[0],
         }
-        return requirement.marker is None or requirement.marker.evaluate(environment)
+        try:
+            return requirement.marker is None or requirement.marker.evaluate(environment)
+        except (KeyError, ValueError):
+            raise Failure(
+                f"The marker `{requirement.marker}` of {requirement.name} cannot be evaluated.",
+                'Compare a variable, without quotes, with a value, as in `sys_platform == "linux"`.',
+                kind="marker",
+            ) from None
 
     def satisfies(self, requirement: Requirement) -> bool:
         version = self.packages.get(canonicalize_name(requirement.name))

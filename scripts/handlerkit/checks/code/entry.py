@@ -16,25 +16,32 @@ PASSED = {"__init__": "the model's path", "__call__": "the request"}
 
 def check_syntax(subject: Subject) -> Iterator[Finding]:
     for name, error in subject.parsed.items():
-        if isinstance(error, SyntaxError):
-            severity: Severity = "error" if name in subject.graph.reached else "warning"
-            place = f"{name}:{error.lineno}" if error.lineno else name
-            problem = f"Python {CONTAINER.python} finds a syntax error: {error.msg}."
-            wide = b"\0" in subject.bundle.files[name].read_bytes() or "utf-8" in str(error.msg).lower()
-            yield Finding(severity, "syntax", place, problem, "Save it as UTF-8." if wide else "Correct that line.")
+        if not isinstance(error, SyntaxError):
+            continue
+        severity: Severity = "error" if name in subject.graph.reached else "warning"
+        place, fix = name, "Correct that line."
+        if error.lineno:
+            place += f":{error.lineno}"
+        if not _is_utf8(subject.bundle.files[name].read_bytes()):
+            fix = "Save it as UTF-8."
+        yield Finding(severity, "syntax", place, f"Python {CONTAINER.python} finds a syntax error: {error.msg}.", fix)
 
 
 def check_entry(subject: Subject) -> Iterator[Finding]:
     if ENTRY not in subject.bundle.files:
-        near = next((name for name in subject.parsed if name.lower().endswith(ENTRY)), None)
-        fix = f"Move {near} to {ENTRY}, at the top of the folder." if near else f"Add one that defines {CLASS}."
+        fix = f"Add one that defines {CLASS}."
+        misplaced = [name for name in subject.parsed if name.lower().endswith(ENTRY)]
+        if misplaced:
+            fix = f"Move {misplaced[0]} to {ENTRY}, at the top of the folder."
         yield Finding("error", "entry", ENTRY, f"There is no {ENTRY}.", fix)
     if ENTRY not in subject.trees:
         return
     tree = subject.trees[ENTRY]
     if _binding(tree, CLASS) is None:
         classes = [node.name for node in tree.body if isinstance(node, ast.ClassDef)]
-        fix = f"Rename the class {classes[-1]} to {CLASS}." if classes else "Add that class, at the top level."
+        fix = "Add that class, at the top level."
+        if classes:
+            fix = f"Rename the class {classes[-1]} to {CLASS}."
         yield Finding("error", "entry", ENTRY, f"It defines no {CLASS}, which is the name that the server loads.", fix)
         return
     lineage = list(_lineage(subject, ENTRY, CLASS, set()))
@@ -44,6 +51,13 @@ def check_entry(subject: Subject) -> Iterator[Finding]:
     if {"__future__", "annotations", "dataclasses"} <= imported:
         problem = "A dataclass under `from __future__ import annotations` crashes hf-serve, the server's successor."
         yield Finding("warning", "entry", ENTRY, problem, "Remove that import from handler.py.")
+
+
+def _is_utf8(source: bytes) -> bool:
+    try:
+        return "\0" not in source.decode()
+    except UnicodeDecodeError:
+        return False
 
 
 def _check_method(lineage: list[tuple[str, ast.ClassDef] | None], method: str) -> Iterator[Finding]:
@@ -77,7 +91,9 @@ def _lineage(
     subject: Subject, file: str, name: str, seen: set[tuple[str, str]]
 ) -> Iterator[tuple[str, ast.ClassDef] | None]:
     """A class and its bases, each with its file. None stands for one whose source is not in the bundle."""
-    node = _binding(subject.trees[file], name) if file in subject.trees and (file, name) not in seen else None
+    node = None
+    if file in subject.trees and (file, name) not in seen:
+        node = _binding(subject.trees[file], name)
     seen.add((file, name))
     if isinstance(node, ast.ClassDef):
         yield file, node
@@ -87,8 +103,9 @@ def _lineage(
                 yield from _lineage(subject, file, base, seen)
     elif isinstance(node, ast.ImportFrom):
         path = subject.graph.locate(Import(file, module=node.module or "", level=node.level))
-        original = next((alias.name for alias in node.names if alias.asname == name), name)
-        yield from _lineage(subject, subject.graph.source(path or "") or "", original, seen)
+        source = subject.graph.source(path or "") or ""
+        originals = {alias.asname: alias.name for alias in node.names}
+        yield from _lineage(subject, source, originals.get(name, name), seen)
     else:
         yield None
 
@@ -98,14 +115,23 @@ def _binding(scope: ast.Module | ast.ClassDef, name: str) -> ast.AST | None:
     found: ast.AST | None = None
     star: ast.AST | None = None
     for node in _in_scope(scope):
-        if isinstance(node, ast.ImportFrom):
-            names = [alias.asname or alias.name for alias in node.names]
-            found, star = node if name in names else found, node if "*" in names else star
-        elif isinstance(node, ast.Name):
-            found = node if node.id == name and isinstance(node.ctx, ast.Store) else found
-        elif isinstance(node, Function | ast.ClassDef) and node.name == name:
+        names = _names_bound_by(node)
+        if name in names:
             found = node
+        elif "*" in names:
+            star = node
     return found or star
+
+
+def _names_bound_by(node: ast.AST) -> list[str]:
+    match node:
+        case ast.ImportFrom():
+            return [alias.asname or alias.name for alias in node.names]
+        case ast.Name(ctx=ast.Store()):
+            return [node.id]
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            return [node.name]
+    return []
 
 
 def _in_scope(node: ast.AST) -> Iterator[ast.AST]:

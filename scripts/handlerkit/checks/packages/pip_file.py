@@ -11,6 +11,7 @@ from packaging.utils import canonicalize_name
 
 from ...common.files import decode_text
 from ...container import CONTAINER
+from ...errors import Failure
 from ..finding import Finding
 
 FILENAME = "requirements.txt"
@@ -18,6 +19,8 @@ INCLUDE = re.compile(r"(-r|--requirement|-c|--constraint)[=\s]*(\S+)")
 ADDRESS = re.compile(r"(?:(?:-e|--editable)[=\s]*)?([\w+]+://\S+|[./]\S*|\S+\.(?:whl|zip|tar\.gz))(?:\s*;.*)?")
 OTHER_INDEX = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--no-index")
 OTHER_OPTIONS = ("--pre", "--no-binary", "--only-binary", "--require-hashes", "--trusted-host", "--use-feature")
+_COMMENT_OR_OPTION = re.compile(r"(^|\s)#.*|\s--(hash|config-settings)[= ]\S+")
+_NAME_IN_ADDRESS = re.compile(r"egg=([\w.-]+)|github\.com/[^/]+/([\w-]+)/?(?:\.git|@|#|archive|$)")
 
 
 @dataclass
@@ -28,41 +31,62 @@ class PipFile:
     other_index: bool = False
 
     def place(self, package: str) -> str:
-        return next((place for place, each in self.wanted if each.name == package), FILENAME)
+        for place, requirement in self.wanted:
+            if requirement.name == package:
+                return place
+        return FILENAME
 
 
 def read_pip_file(files: Mapping[str, Path]) -> PipFile:
-    result = PipFile()
-    pending, seen = [(FILENAME, False)] if FILENAME in files else [], {FILENAME}
+    reader = _Reader(files)
+    if FILENAME in files:
+        reader.read(FILENAME, constraining=False)
+    return reader.result
 
-    def refuse(place: str, problem: str, fix: str) -> None:
-        result.findings.append(Finding("error", "requirements", place, f"{problem}, so pip installs nothing.", fix))
 
-    while pending:
-        name, constraining = pending.pop()
+class _Reader:
+    def __init__(self, files: Mapping[str, Path]) -> None:
+        self.files, self.result = files, PipFile()
+        self.seen: set[str] = set()
+
+    def read(self, name: str, *, constraining: bool) -> None:
+        self.seen.add(name)
         try:
-            text = decode_text(files[name].read_bytes(), name)
+            text = decode_text(self.files[name].read_bytes(), name)
         except ValueError as error:
-            result.findings.append(Finding.from_message("error", "requirements", name, error))
-            continue
+            self.result.findings.append(Finding.of("error", "requirements", name, error))
+            return
         for number, line in _logical_lines(text):
-            place = f"{name}:{number}"
-            if include := INCLUDE.fullmatch(line):
-                other = posixpath.normpath(posixpath.join(posixpath.dirname(name), include[2]))
-                if other not in files:
-                    refuse(place, f"{include[2]} is not in the bundle", "Copy its lines here.")
-                elif other not in seen:
-                    seen.add(other)
-                    pending.append((other, include[1].lstrip("-").startswith("c")))
-            elif line.startswith(OTHER_INDEX + OTHER_OPTIONS):
-                result.other_index |= line.startswith(OTHER_INDEX)
-            elif (requirement := _requirement(line)) is None:
-                refuse(place, f"{line[:80]!r} is not a requirement", "Write it like `name==1.2.3`, one on a line.")
-            elif CONTAINER.applies(requirement) and constraining:
-                result.constraints.append(requirement)
-            elif CONTAINER.applies(requirement):
-                result.wanted.append((place, requirement))
-    return result
+            try:
+                self._read_line(name, number, line, constraining)
+            except Failure as error:
+                problem = f"{error.problem} So pip installs nothing."
+                self.result.findings.append(Finding("error", "requirements", f"{name}:{number}", problem, error.fix))
+
+    def _read_line(self, name: str, number: int, line: str, constraining: bool) -> None:
+        include = INCLUDE.fullmatch(line)
+        if include:
+            option, target = include.groups()
+            self._include(name, target, constraining=option in ("-c", "--constraint"))
+        elif line.startswith(OTHER_INDEX):
+            self.result.other_index = True
+        elif not line.startswith(OTHER_OPTIONS):
+            self._add(f"{name}:{number}", _requirement(line), constraining)
+
+    def _include(self, name: str, target: str, *, constraining: bool) -> None:
+        other = posixpath.normpath(posixpath.join(posixpath.dirname(name), target))
+        if other not in self.files:
+            raise Failure(f"{target} is not in the bundle.", "Copy its lines here.")
+        if other not in self.seen:
+            self.read(other, constraining=constraining)
+
+    def _add(self, place: str, requirement: Requirement, constraining: bool) -> None:
+        if not CONTAINER.applies(requirement):
+            return
+        if constraining:
+            self.result.constraints.append(requirement)
+        else:
+            self.result.wanted.append((place, requirement))
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -71,21 +95,33 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
         if line.endswith("\\") and not line.lstrip().startswith("#"):
             joined += line[:-1]
             continue
-        if content := re.sub(r"(^|\s)#.*|\s--(hash|config-settings)[= ]\S+", "", joined + line).strip():
+        content = _COMMENT_OR_OPTION.sub("", joined + line).strip()
+        if content:
             yield first, content
         joined, first = "", number + 1
 
 
-def _requirement(line: str) -> Requirement | None:
-    if address := ADDRESS.fullmatch(line):
-        # A bare address names no package, but its last part nearly always does.
-        url = address[1]
-        last = re.search(r"egg=([\w.-]+)|github\.com/[^/]+/([\w-]+)/?(?:\.git|@|#|archive|$)", url)
-        guess = (last[1] or last[2]) if last else re.split(r"-\d|[.@#]", url.rstrip("/").rpartition("/")[2])[0]
-        line = f"{guess or 'local-package'} @ {url if '://' in url else 'file:///' + url}"
+def _requirement(line: str) -> Requirement:
     try:
-        requirement = Requirement(line)
+        requirement = Requirement(_with_a_name(line))
     except InvalidRequirement:
-        return None
+        raise Failure(f"{line[:80]!r} is not a requirement.", "Write it like `name==1.2.3`, one on a line.") from None
     requirement.name = canonicalize_name(requirement.name)
     return requirement
+
+
+def _with_a_name(line: str) -> str:
+    """A bare address names no package, but its last part nearly always does."""
+    address = ADDRESS.fullmatch(line)
+    if not address:
+        return line
+    url = address[1]
+    named = _NAME_IN_ADDRESS.search(url)
+    if named:
+        name = named[1] or named[2]
+    else:
+        last_part = url.rstrip("/").rpartition("/")[2]
+        name = re.split(r"-\d|[.@#]", last_part)[0] or "local-package"
+    if "://" not in url:
+        url = f"file:///{url}"
+    return f"{name} @ {url}"

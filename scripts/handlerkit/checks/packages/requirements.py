@@ -76,9 +76,9 @@ def check_lock(subject: Subject) -> Iterator[Finding]:
         elif reason := lock.staleness(handler):
             yield Finding("error", "lock", runtime.LOCK, f"The lock is stale: {reason}.", fix)
     except Failure as error:
-        yield Finding.from_message("error", "manifest", "endpoint.toml", error)
+        yield Finding.of("error", "manifest", "endpoint.toml", error)
     except ValueError as error:
-        yield Finding.from_message("error", "lock", runtime.LOCK, error)
+        yield Finding.of("error", "lock", runtime.LOCK, error)
 
 
 def _to_resolve(subject: Subject) -> list[Requirement]:

@@ -82,6 +82,13 @@ def handler(*lines):
             "config.json",
             "PreTrainedTokenizerFast",
         ),
+        (
+            "import common.endpoint",
+            {"endpoint.toml": """runtime.packages = ['a; "sys_platform" == "linux"']"""},
+            "manifest",
+            "endpoint.toml",
+            "without quotes",
+        ),
         ("import cv2", {"endpoint.toml": "format = 9"}, "manifest", "endpoint.toml", "Upgrade"),
     ],
 )

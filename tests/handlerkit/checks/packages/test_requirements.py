@@ -22,6 +22,9 @@ def summary(findings):
         ("pip install timm", "requirements"),
         ("timm=1.0", "requirements"),
         ("-r ../base.txt", "requirements"),
+        ('a; "sys_platform" == "linux"', "requirements"),
+        ('a; python_version ~= "three"', "requirements"),
+        ('a; os_name === "posix"', "requirements"),
     ],
 )
 def test_rejects_at_sight(check, text, kind):
@@ -35,7 +38,7 @@ def test_reads_files_as_editors_save_them(check, encoding):
 
 
 def test_what_the_container_has_needs_no_index(check, publish):
-    text = "torch>=2\ntransformers==4.51.3\nnumpy\ntransformers>=5; sys_platform == 'win32'"
+    text = "torch>=2\ntransformers==4.51.3\nnumpy\ntransformers>=5; sys_platform == 'win32'\nx; platform_release < '3'"
     assert check(files={"requirements.txt": text}, offline=False) == []
 
 
