@@ -41,13 +41,14 @@ class Child:
         timeout: float | None = None,
         python: str = sys.executable,
         log: int | None = None,
+        cwd: Path | None = None,
     ) -> None:
         # -P keeps `common/` itself off the path, where its modules would hide packages of the same name.
         flags = ["-P", "-u"]
         if sys.dont_write_bytecode:
             flags.append("-B")
         self._command = [python, *flags, worker.__file__, str(folder), str(model_path)]
-        self._environ, self._log = dict(environ), log
+        self._environ, self._log, self._cwd = dict(environ), log, cwd
         self.timeout = timeout
         self.time_limit: float | None = None  # An `Endpoint`'s REQUEST_TIME_LIMIT, as it read it.
         self._lock = threading.Lock()  # Held for a whole call.
@@ -97,7 +98,12 @@ class Child:
             self._stop()
         self._started = False
         self._process = subprocess.Popen(
-            self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=self._environ
+            self._command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=self._environ,
+            cwd=self._cwd,
         )
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
@@ -177,12 +183,18 @@ def pack(body: Any) -> Parts:
 def _unwrap(answer: dict[str, Any]) -> Any:
     if "error" not in answer:
         return answer["reply"]
+    error = _rebuild(answer)
+    vars(error)["crash"] = answer["crash"]
+    raise error
+
+
+def _rebuild(answer: dict[str, Any]) -> Exception:
     explained = answer.get("explained")
     if not explained:
         plain = ValueError if answer["refused"] else RuntimeError
-        raise plain(answer["error"])
+        return plain(answer["error"])
     if answer["refusal"]:
-        raise Refusal(**explained)
+        return Refusal(**explained)
     if answer["refused"]:
-        raise Fault(**explained)
-    raise _Failed(**explained)
+        return Fault(**explained)
+    return _Failed(**explained)

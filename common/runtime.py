@@ -48,9 +48,13 @@ def unmet(packages: Iterable[str]) -> list[str]:
         return list(packages)
 
     def fits(text: str) -> bool:
-        requirement = Requirement(text)
-        if requirement.marker and not requirement.marker.evaluate():
-            return True
+        try:
+            requirement = Requirement(text)
+            if requirement.marker and not requirement.marker.evaluate():
+                return True
+        except (KeyError, ValueError):
+            problem = f"runtime.packages has {text!r}, which is not a requirement that can be evaluated."
+            raise Fault(problem, "`handlerkit check` says what is wrong with it.") from None
         try:
             return requirement.specifier.contains(metadata.version(requirement.name), prereleases=True)
         except metadata.PackageNotFoundError:

@@ -115,7 +115,21 @@ def failure(error: Exception, with_traceback: bool, *, down: bool = False) -> by
     if "Explained" in ancestors:
         answer["explained"] = {part: str(getattr(error, part, "")) for part in ("problem", "fix", "kind")}
         answer["refusal"] = "Refusal" in ancestors
+    answer["crash"] = getattr(error, "crash", None) or _crash(error)  # One from the private runtime is passed on.
     return json.dumps(answer).encode()
+
+
+def _crash(error: Exception) -> dict[str, Any]:
+    """Where an exception came from, and which module or file it is `about`, for the tool to explain."""
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    about = None
+    if isinstance(error, ImportError):
+        about = error.name
+    elif isinstance(error, OSError | SyntaxError):
+        about = error.filename
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        frames.append((error.filename, error.lineno))
+    return {"type": type(error).__name__, "frames": frames, "about": about and str(about)}
 
 
 class _Session:

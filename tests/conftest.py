@@ -14,6 +14,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def no_remembered_secrets(monkeypatch):
+    monkeypatch.setattr("handlerkit.redact._known", set())
+
+
 @pytest.fixture
 def cloud(monkeypatch):
     """An Endpoints API and its Hub on loopback, with this process signed in to them."""

@@ -36,6 +36,8 @@ MOVED = {
     "ordered_map": "call.ordered_map",
     "packaged": "workspace.packaged",
     "playground": "local.playground",
+    "push.protected": "workspace.protected",
+    "push.receipt": "hub.receipt",
     "reference": "workspace.reference",
     "refresh": "workspace.refresh",
     "request_file": "workspace.request_file",

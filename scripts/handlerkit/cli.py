@@ -21,6 +21,7 @@ COMMANDS = {
     "lock": "resolve each handler's runtime.lock",
     "docs": "generate each handler's ENDPOINT.md",
     "check": "find what would fail on the endpoint",
+    "rehearse": "start a handler on the container's packages, and send its examples",
     "bake": "merge a model stack into one model",
     "push": "commit bundles to their Hub repos",
     "deploy": "create or update a handler's endpoint",

@@ -10,9 +10,13 @@ from packaging.version import Version
 from handlerkit.checks.model.architecture import MODEL_TYPES, class_is_too_new
 from handlerkit.checks.packages.import_names import provided
 from handlerkit.container import CONTAINER
-from support.replica import PACKAGES
+from handlerkit.container.exports import EXPORTS_FILE
+from handlerkit.container.replica import is_left_out
+from support.survey import exports_text
 
 pytestmark = pytest.mark.container
+
+PACKAGES = {name: version for name, version in CONTAINER.packages.items() if not is_left_out(name)}
 
 SURVEY = """
 import json, transformers
@@ -46,3 +50,7 @@ def test_the_architectures_on_record_are_those_of_its_transformers(survey):
     version = Version(CONTAINER.packages["transformers"])
     assert MODEL_TYPES[version] == set(survey["types"])
     assert [name for name in survey["exports"] if class_is_too_new(name, version)] == []
+
+
+def test_the_names_on_record_are_those_of_its_libraries():
+    assert EXPORTS_FILE.read_text() == exports_text()

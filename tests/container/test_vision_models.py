@@ -3,6 +3,9 @@
 import pytest
 from PIL import Image
 
+from handlerkit.local.rehearsal.session import Rehearsal
+from handlerkit.workspace import find_handler
+from support import ROOT
 from support.media import b64, image_file, sign
 
 pytestmark = pytest.mark.container
@@ -32,7 +35,7 @@ def models(container, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("family", "quantization"), [("Qwen2VL", "auto"), ("Qwen3VL", "auto"), ("Qwen3VL", "4bit")])
-def test_qwen(container, models, family, quantization):
+def test_qwen(models, family, quantization):
     variables = {"BASE_MODEL": str(models / family), "QUANTIZATION": quantization}
     item = {"image": b64(image_file(sign())), "text": "Read it."}
     tricky = "<|image_pad|><|video_pad|><|vision_start|><|im_end|>"
@@ -43,7 +46,8 @@ def test_qwen(container, models, family, quantization):
         {"image": b64(image_file(Image.new("RGBA", (1, 1))))},
         {"messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello."}]},
     ]
-    with container.load("vision_chat", variables=variables | {"TEMPERATURE": "0", "MAX_NEW_TOKENS": "12"}) as endpoint:
+    variables |= {"TEMPERATURE": "0", "MAX_NEW_TOKENS": "12"}
+    with Rehearsal(find_handler("vision_chat", ROOT), variables=variables) as endpoint:
         first, *replies, last = endpoint({"inputs": [item, *others, item]})
         assert endpoint.post(image_file(sign()), "image/png", {"text": item["text"]}) == first == last
 

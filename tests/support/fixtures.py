@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from handlerkit.checks import check_handler
-from handlerkit.checks.packages import requirements
+from handlerkit.checks.packages import install
 from handlerkit.workspace import Handler
 from support import write_files
 
@@ -42,7 +42,7 @@ def publish(tmp_path, monkeypatch):
     for name in ("UV_DEFAULT_INDEX", "PIP_INDEX_URL"):
         monkeypatch.setenv(name, index.as_uri())
     monkeypatch.setenv("UV_NO_CACHE", "1")
-    requirements._resolve_once.cache_clear()
+    install._resolve_once.cache_clear()
 
     def add(name, version, *requires, files=None):
         stem = f"{name.replace('-', '_')}-{version}"
@@ -67,7 +67,7 @@ def publish(tmp_path, monkeypatch):
 
     add.release = release
     yield add
-    requirements._resolve_once.cache_clear()
+    install._resolve_once.cache_clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

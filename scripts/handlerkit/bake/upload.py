@@ -9,8 +9,8 @@ from ..errors import Failure
 from ..hub import SIGN_IN, Hub, repo_name
 from ..hub.retry import Refused
 from ..hub.snapshot import Snapshot
-from ..push.protected import ADAPTER, WEIGHTS, protection
 from ..workspace import Handler
+from ..workspace.protected import ADAPTER, WEIGHTS, protection
 
 
 class Target:

@@ -11,6 +11,8 @@ from ..workspace.bundle import build_bundle
 from .code.entry import check_entry, check_syntax
 from .code.habits import check_habits
 from .code.imports import check_imports
+from .code.libraries import check_libraries
+from .code.paths import check_paths
 from .contents import check_examples, check_file_names
 from .finding import LABELS, Finding
 from .model.architecture import check_own_model
@@ -25,6 +27,8 @@ CHECKS = [
     check_syntax,
     check_entry,
     check_imports,
+    check_libraries,
+    check_paths,
     check_file_names,
     check_habits,
     check_examples,
@@ -33,6 +37,7 @@ CHECKS = [
     check_own_model,
     check_stack,
 ]
+_NEED_THE_MANIFEST = (check_imports, check_libraries, check_own_model)
 
 
 def check_handler(
@@ -69,7 +74,7 @@ def _findings(handler: Handler, repo: str | None, offline: bool, demo: bool) -> 
         manifest, checks = handler.manifest, CHECKS
     except ValueError as error:
         # Its packages are now unknown, and each import of one would be a false alarm.
-        manifest, checks = Manifest(), [each for each in CHECKS if each not in (check_imports, check_own_model)]
+        manifest, checks = Manifest(), [each for each in CHECKS if each not in _NEED_THE_MANIFEST]
         finding = Finding.of("error", "manifest", FILENAME, error)
         problem = finding.problem.replace(str(handler.folder / FILENAME), FILENAME)
         yield replace(finding, problem=problem.removeprefix(f"{FILENAME}: "))

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from ..common.files import decode_text
 from ..container import request_rules
+from ..container.facts import SKIPPED as SKIPPED
+from ..container.facts import SKIPPED_BESIDE_SAFETENSORS
 from ..errors import Failure
 from ..workspace.request_file import parse_requests
 from .finding import Finding, Severity
 from .subject import Subject
 
-# Meant for other frameworks' weights, and matched against the whole path.
-SKIPPED = ("tf*", "flax*", "rust*", "*onnx*", "*openvino*", "*mlmodel", "*tflite", "*tar.gz", "*ckpt")
 SPARE_WEIGHTS = ("tf_model*", "flax_model*", "rust_model*", "pytorch_model*", "onnx/*", "openvino/*")
 
 
@@ -22,14 +22,14 @@ def check_file_names(subject: Subject) -> Iterator[Finding]:
     files = subject.bundle.files
     has_safetensors = bool(subject.manifest.model) or any(name.endswith("safetensors") for name in files)
     for name in files:
-        pattern = _first_match(name, (*SKIPPED, "pytorch*"))
+        pattern = _first_match(name, (*SKIPPED, SKIPPED_BESIDE_SAFETENSORS))
         if not pattern:
             continue
         needed = name in subject.graph.reached or _is_named(subject, name.rpartition("/")[2])
         if not needed and _first_match(name, SPARE_WEIGHTS):
             continue
         certain, repo = True, "the repo"
-        if pattern == "pytorch*":
+        if pattern == SKIPPED_BESIDE_SAFETENSORS:
             certain, repo = has_safetensors, "a repo that has safetensors"
         severity: Severity = "error" if needed and certain else "warning"
         problem = f"The server leaves out files that match `{pattern}` when it downloads {repo}."

@@ -10,12 +10,13 @@ from packaging.version import Version
 
 from ..common import runtime
 from ..common.manifest import Manifest
-from ..container import CONTAINER
+from ..container import CONTAINER, moves
 from ..container.resolver import parse_pins
 from ..errors import Failure
 from ..workspace.bundle import Bundle
 from ..workspace.lock import requirements
 from .code.import_graph import ImportGraph
+from .packages.install import Install, predict
 from .packages.pip_file import PipFile, read_pip_file
 
 
@@ -48,6 +49,27 @@ class Subject:
     def requirements(self) -> PipFile:
         return read_pip_file(self.bundle.files)
 
+    @cached_property
+    def install(self) -> Install:
+        return predict(self.requirements, offline=self.offline)
+
+    @cached_property
+    def repo_listing(self) -> list[str] | None:
+        """The files that the Hub repo adds to the bundle's. None if there is no repo, or it cannot be read."""
+        if not self.repo or self.offline:
+            return None
+        from ..hub import Hub  # Here, since most checks have no need of the Hub client, which is slow to import.
+        from ..hub.repo_files import lasting_files
+
+        try:
+            return lasting_files(Hub(), self.repo)[1]
+        except Failure:
+            return None
+
+    @property
+    def repo_files(self) -> list[str]:
+        return self.repo_listing or []
+
     @property
     def private(self) -> bool:
         """Whether it has the code that installs runtime.lock, and packages to install."""
@@ -70,12 +92,27 @@ class Subject:
             return {}
         return {name: pin.version for name, pin in pins.items()}
 
+    def has(self, package: str) -> bool:
+        """Whether the handler's model would find the package."""
+        declared = [each.name for _, each in self.requirements.wanted]
+        return package in (*CONTAINER.packages, *declared, *self.install.pins, *self.packages, *self.locked)
+
     def version(self, package: str) -> Version:
         """The version of one of the container's packages that the handler's model would run on."""
+        in_server = self.install.versions.get(package, CONTAINER.packages[package])
         if self.private and not self.locked:  # No lock yet, so the manifest's own bound is the best guess.
             bounds = [each.version for each in self.packages.get(package, ()) if each.operator in ("==", ">=", "~=")]
-            return max(Version(each.removesuffix(".*")) for each in [*bounds, CONTAINER.packages[package]])
-        return Version(self.locked.get(package, CONTAINER.packages[package]))
+            return max(Version(each.removesuffix(".*")) for each in [*bounds, in_server])
+        return Version(self.locked.get(package, in_server))
+
+    def has_unknown_version(self, package: str) -> bool:
+        """Whether requirements.txt replaces the package, with a version that was not resolved."""
+        lines = [each for _, each in self.requirements.wanted if each.name == package]
+        return package not in self.install.pins and not all(map(CONTAINER.satisfies, lines))
+
+    def replaces(self, package: str) -> bool:
+        """Whether the server would have another version of the package than the container's."""
+        return self.has_unknown_version(package) or package in moves.moved(self.install.versions)
 
 
 def _parse(source: bytes) -> ast.Module | SyntaxError:

@@ -5,6 +5,7 @@ import argparse
 from .. import output
 from ..call.attachments import Attachments, add_attachment_options
 from ..call.saved_audio import AudioSaver, add_save_option
+from ..checks.packages.drift import announce_drift
 from ..errors import RequestFailed
 from ..local import LocalEndpoint
 from ..local.signals import interrupt_on_signals
@@ -26,6 +27,7 @@ def run(args: argparse.Namespace) -> int:
     attachments = Attachments(args.image, args.audio, handler)
     lines = attachments.requests(args.file)
     save_audio = AudioSaver(args.save_audio, many_lines=len(lines) > 1, keep=args.audio)
+    announce_drift(handler)
     failed = False
     with interrupt_on_signals(), LocalEndpoint(handler, demo=args.demo) as endpoint:
         for line in lines:

@@ -11,6 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from .. import output
+from ..checks.packages.drift import announce_drift
 from ..errors import Failure, UsageError
 from ..local.hosts import HostGuard, host_name
 from ..local.playground import playground_routes
@@ -45,6 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     handler = find_handler(args.name)
+    announce_drift(handler)
     with (
         interrupt_on_signals(),
         # The port comes first: a clash should not cost a model load, and early requests wait for the load.

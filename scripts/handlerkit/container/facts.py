@@ -1,15 +1,35 @@
 """The default container's Python and packages, read from `container.toml`."""
 
 import tomllib
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from ..errors import Failure
 
 DATA_FILE = Path(__file__).with_name("container.toml")
+# What the server's download skips. Meant for other frameworks' weights, and matched against the whole path.
+SKIPPED = ("tf*", "flax*", "rust*", "*onnx*", "*openvino*", "*mlmodel", "*tflite", "*tar.gz", "*ckpt")
+SKIPPED_BESIDE_SAFETENSORS = "pytorch*"
+
+
+@dataclass(frozen=True)
+class Tolerated:
+    """Other versions of a package of the server's with which it starts, given that the `needs` hold too."""
+
+    package: str
+    lowest: str
+    highest: str
+    needs: Sequence[str] = ()
+
+    def covers(self, version: Version) -> bool:
+        return Version(self.lowest) <= version <= Version(self.highest)
 
 
 @dataclass(frozen=True)
@@ -20,6 +40,8 @@ class Container:
     server_packages: list[str]
     built_against: dict[str, list[str]]
     packages: dict[str, str]
+    server_names: dict[str, list[str]] = field(default_factory=dict)
+    tolerated: list[dict[str, Any]] = field(default_factory=list)
 
     def applies(self, requirement: Requirement) -> bool:
         """Whether the requirement's marker holds in the container, whatever this machine is."""
@@ -46,6 +68,12 @@ class Container:
     def satisfies(self, requirement: Requirement) -> bool:
         version = self.packages.get(canonicalize_name(requirement.name))
         return version is not None and not requirement.url and requirement.specifier.contains(version, prereleases=True)
+
+    def not_downloaded(self, files: Collection[str]) -> set[str]:
+        patterns = list(SKIPPED)
+        if any(name.endswith("safetensors") for name in files):
+            patterns.append(SKIPPED_BESIDE_SAFETENSORS)
+        return {name for name in files if any(fnmatchcase(name, pattern) for pattern in patterns)}
 
 
 CONTAINER = Container(**tomllib.loads(DATA_FILE.read_text(encoding="utf-8")))

@@ -34,6 +34,13 @@ def admit(body: bytes, content_type: str | None = JSON, query: Mapping[str, str]
     return payload
 
 
+def is_returned_error(reply: Any) -> bool:
+    """Hand-written handlers return their errors, and the server sends those with status 200."""
+    if isinstance(reply, list) and reply:
+        reply = reply[0]
+    return isinstance(reply, dict) and bool(reply.get("error"))
+
+
 def require_acceptable(accept: str | None) -> None:
     if accept not in (None, "*/*", *JSON_TYPES):
         raise Refusal(f'Accept type "{accept}" not supported.', f'Send "Accept: {JSON}", or no Accept header.')

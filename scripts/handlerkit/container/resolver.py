@@ -40,18 +40,43 @@ def parse_pins(text: str) -> dict[str, Pin]:
 
 
 def resolve(
-    requirements: Iterable[str], *, constraints: Iterable[str] = (), preferred: str = "", options: Iterable[str] = ()
+    requirements: Iterable[str],
+    *,
+    constraints: Iterable[str] = (),
+    preferred: str = "",
+    excluded: Iterable[str] = (),
+    options: Iterable[str] = (),
 ) -> dict[str, Pin]:
-    """Every package that the requirements need. The versions pinned in `preferred` are kept where they fit."""
+    """Every package that the requirements need. The versions pinned in `preferred` are kept where they fit.
+
+    The packages in `excluded` are left out, with whatever only they need.
+    """
     command = [find_uv_bin(), "pip", "compile", "wanted.in", "--constraints", "limits.in", "--output-file", "pins.txt"]
     command += ["--python-version", CONTAINER.python, "--python-platform", CONTAINER.platform, "--no-python-downloads"]
-    command += ["--quiet", "--no-header", "--color", "never", "--annotation-style", "line", *options]
+    command += [
+        "--quiet",
+        "--no-header",
+        "--color",
+        "never",
+        "--annotation-style",
+        "line",
+        "--excludes",
+        "out.in",
+        *options,
+    ]
+    files = {
+        "wanted.in": "\n".join(requirements),
+        "limits.in": "\n".join(constraints),
+        "out.in": "\n".join(excluded),
+        "pins.txt": preferred,
+    }
     with tempfile.TemporaryDirectory(prefix="handlerkit-") as folder:
-        files = {"wanted.in": "\n".join(requirements), "limits.in": "\n".join(constraints), "pins.txt": preferred}
         for name, text in files.items():
             Path(folder, name).write_text(text, encoding="utf-8")
         done = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", errors="replace", check=False)
         if done.returncode:
             reason = " ".join(re.sub(r"[×╰├│─▶]|\berror:", " ", done.stderr).split())
-            raise (NoSolution if "No solution found" in reason else ResolverFailed)(reason)
+            if "No solution found" in reason:
+                raise NoSolution(reason)
+            raise ResolverFailed(reason)
         return parse_pins(Path(folder, "pins.txt").read_text(encoding="utf-8"))

@@ -6,8 +6,8 @@ from huggingface_hub import InferenceEndpoint
 
 from ..errors import Failure, UsageError
 from ..hub import Hub
+from ..hub.receipt import FILENAME as RECEIPT
 from ..hub.snapshot import Snapshot
-from ..push.receipt import FILENAME as RECEIPT
 from ..workspace import Handler
 from .change import Change
 from .plan import AUDIENCES, more_open

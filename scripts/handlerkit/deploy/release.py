@@ -11,9 +11,9 @@ from ..errors import Failure
 from ..hub import Hub
 from ..hub.snapshot import Snapshot, differing
 from ..push.job import Job
-from ..push.protected import CARD, HIDDEN, protection
 from ..redact import remember
 from ..workspace import Handler
+from ..workspace.protected import CARD, HIDDEN, protection
 from ..workspace.request_file import parse_requests
 from .record import VARIABLE
 from .settings import Settings

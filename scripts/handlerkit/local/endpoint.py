@@ -1,6 +1,8 @@
 """A handler's bundle, running on this machine under the platform's rules."""
 
 import json
+import os
+import shutil
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -16,6 +18,7 @@ from ..workspace.bundle import build_bundle
 from ..workspace.environment import announce_demo, handler_environ, require_packages
 from .log import HandlerLog
 from .supervised import SupervisedChild
+from .working_folder import path_advice, working_folder
 
 
 class StartFailed(Failure):
@@ -54,8 +57,10 @@ class LocalEndpoint:
                 _link_beside(Path(repo), self.folder)
             self._log = HandlerLog(self.folder, bundle.files)
             cleanup.callback(self._log.close)
+            cwd = cleanup.enter_context(working_folder(handler, environ))
+            python = os.path.abspath(shutil.which(python) or python)
             try:
-                self.child = SupervisedChild(self.folder, environ, python=python, log=self._log.descriptor)
+                self.child = SupervisedChild(self.folder, environ, python=python, log=self._log.descriptor, cwd=cwd)
             except (ValueError, RuntimeError) as error:
                 problem, fix = self._explain(error)
                 raise StartFailed(f"{handler.name} did not start: {problem}", fix) from error
@@ -85,7 +90,7 @@ class LocalEndpoint:
         """The problem and the fix."""
         if isinstance(error, Explained):
             return self._log.name_sources(error.problem), self._log.name_sources(error.fix)
-        return self._log.name_sources(str(error)), ""
+        return self._log.name_sources(str(error)), path_advice(error, self.folder)
 
 
 def _link_beside(repo: Path, staged: Path) -> None:

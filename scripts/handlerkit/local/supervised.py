@@ -17,13 +17,13 @@ PROBE_SECONDS = 3
 class SupervisedChild(Child):
     """Like the platform, it stops no request that a client still waits for. It only reports one that is stuck."""
 
-    def __init__(self, folder: Path, environ: Mapping[str, str], *, python: str, log: int) -> None:
+    def __init__(self, folder: Path, environ: Mapping[str, str], *, python: str, log: int, cwd: Path) -> None:
         self._busy_since: float | None = None
         self._down: str | None = None  # Why the last start failed, here or in the private runtime.
         self._closed = False
         self._probe = threading.Thread()
         self._probing = threading.Lock()
-        super().__init__(folder, folder, environ, python=python, log=log)
+        super().__init__(folder, folder, environ, python=python, log=log, cwd=cwd)
 
     def trouble(self) -> str | None:
         """What keeps the handler from answering, if anything. One that is down is started again."""

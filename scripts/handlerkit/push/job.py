@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import Failure
-from ..hub import SIGN_IN, Hub
+from ..hub import SIGN_IN, Hub, receipt
 from ..hub.retry import Refused
 from ..hub.snapshot import Snapshot
 from ..workspace import Handler
@@ -12,7 +12,6 @@ from ..workspace.bundle import build_for_publishing
 from ..workspace.protected import LFS_ABOVE_BYTES as LFS_ABOVE_BYTES
 from ..workspace.protected import protection
 from ..workspace.selection import how_to_name
-from . import receipt
 from .plan import IGNORED, LFS, LargeFile, Plan, make_plan
 
 
@@ -46,10 +45,7 @@ class Job:
         return {*self.contents, *self._pushed_before, receipt.FILENAME}
 
     def look_at(self, snapshot: Snapshot) -> None:
-        listed = snapshot.files.get(receipt.FILENAME)
-        self._receipt = None
-        if listed and listed.size <= receipt.MAX_BYTES:
-            self._receipt = receipt.parse_receipt(self.hub.read(snapshot, receipt.FILENAME), snapshot.repo)
+        self._receipt = receipt.read_receipt(self.hub, snapshot)
         self._replan(snapshot, {})
 
     def ask_how_files_are_stored(self, *, pull_request: bool) -> None:

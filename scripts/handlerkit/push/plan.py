@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from ..hub.receipt import FILENAME, Receipt
 from ..hub.snapshot import RemoteFile, Snapshot
 from ..workspace.protected import CARD, HIDDEN, fold, is_plain_path, protection
-from .receipt import FILENAME, Receipt
 
 LFS, IGNORED = "lfs", "ignored"  # What the Hub may do with a file, in place of committing it as it is.
 

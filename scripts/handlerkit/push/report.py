@@ -5,10 +5,10 @@ import io
 import shlex
 
 from .. import output
+from ..hub.receipt import FILENAME
 from ..redact import hide_bare_settings, hide_keys
 from .job import Job
 from .plan import Plan
-from .receipt import FILENAME
 
 MAX_DIFF_BYTES = 2**20
 

@@ -6,7 +6,7 @@ import httpx2
 import pytest
 
 from handlerkit.hub import retry
-from handlerkit.push.receipt import FILENAME as RECEIPT
+from handlerkit.hub.receipt import FILENAME as RECEIPT
 from support.hub import READ_TOKEN
 
 COMMIT = "POST .*/commit/"

@@ -6,9 +6,9 @@ from random import Random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from handlerkit.hub.receipt import FILENAME, Receipt, parse_receipt
 from handlerkit.hub.snapshot import Snapshot
 from handlerkit.push.plan import IGNORED, LFS, make_plan
-from handlerkit.push.receipt import FILENAME, Receipt, parse_receipt
 
 # Listed here, and not asked of the code under test.
 PROTECTED = ["README.md", "readme.MD", ".gitattributes", ".env", "w.safetensors", "Config.json", "adapter_config.json"]

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from handlerkit.push.protected import protection
-from handlerkit.push.receipt import FILENAME as RECEIPT
-from handlerkit.push.receipt import Receipt, parse_receipt
+from handlerkit.hub.receipt import FILENAME as RECEIPT
+from handlerkit.hub.receipt import Receipt, parse_receipt
+from handlerkit.workspace.protected import protection
 from support import ROOT, write_files
 
 PROTECTED = """

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from handlerkit.push.receipt import FILENAME as RECEIPT
+from handlerkit.hub.receipt import FILENAME as RECEIPT
 from support import ROOT, write_files
 from support.hub import READ_TOKEN, STRANGER_TOKEN
 from support.tool import git_commit

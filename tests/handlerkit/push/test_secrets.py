@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from handlerkit.push.receipt import FILENAME as RECEIPT
+from handlerkit.hub.receipt import FILENAME as RECEIPT
 from support import write_files
 from support.tool import git_commit
 

@@ -2,64 +2,89 @@
 
 import ast
 import posixpath
+import re
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
+from ...common import runtime
 from ...container import CONTAINER
-from ..finding import Finding
+from ..finding import Finding, Severity
+from ..packages.advice import IN_THE_LOCK, how_to_add
 from ..packages.import_names import STANDARD_LIBRARY, is_known, known_providers, provided
-from ..packages.requirements import resolved
 from ..subject import Subject
 from .import_graph import Import
+from .reading import own_modules
+
+# The names that a model's own code has, which lies beside its weights in the Hub repo.
+_MODEL_CODE = re.compile(r"(modell?ing|configuration|tokenization|(image_|video_)?processing|feature_extraction)_\w+")
 
 
 def check_imports(subject: Subject) -> Iterator[Finding]:
     graph = subject.graph
+    missing: dict[str, list[Import]] = {}
     for each in graph.imports:
         if each.optional:
             continue
+        path = graph.locate(each)
         if each.level > each.file.count("/"):
             yield _relative(each)
-        elif (path := graph.locate(each)) is not None:
+        elif path is not None:
             yield from _own_module(subject, each, path)
-        elif each.top not in STANDARD_LIBRARY:
-            yield from _package(subject, each)
+        elif each.top not in STANDARD_LIBRARY and not _is_installed(subject, each):
+            missing.setdefault(each.top, []).append(each)
+    for imports in missing.values():
+        first = min(imports, key=lambda each: not each.eager)  # What mends an eager import mends the others too.
+        finding = _missing_package(subject, first)
+        more = len({each.place for each in imports}) - 1
+        if more:
+            finding = replace(finding, problem=f"{finding.problem} It is imported in {more} more place(s).")
+        yield finding
 
 
 def _relative(each: Import) -> Finding:
     names = ", ".join(each.names)
-    absolute = f"from {each.module} import {names}" if each.module else f"import {names}"
+    absolute = f"import {names}"
+    if each.module:
+        absolute = f"from {each.module} {absolute}"
     problem = "A relative import fails here, because the server does not load the repo as a package."
     return Finding("error", "relative-import", each.place, problem, f"Write `{absolute}`.")
 
 
 def _own_module(subject: Subject, each: Import, path: str) -> Iterator[Finding]:
-    graph, top = subject.graph, each.top
-    if not each.level and (top in STANDARD_LIBRARY or provided(top, CONTAINER.packages)):
+    if not each.level and (each.top in STANDARD_LIBRARY or provided(each.top, CONTAINER.packages)):
         if path == each.module.replace(".", "/"):
-            yield from _shadowed(subject, each)
+            yield _shadowed(subject, each.top, each.place)
         return
-    source = graph.source(path)
-    missing = [] if graph.exists(path) else [path]
-    if path in graph.folders and (source is None or source in subject.trees):
-        bound = _bound_names(subject.trees[source]) if source else set()
-        if not bound & {"*", "__getattr__"}:
-            wanted = [posixpath.join(path, name) for name in each.names if name not in bound and name != "*"]
-            missing += [name for name in wanted if not graph.exists(name)]
-    for name in missing:
-        problem = f"It imports {name.replace('/', '.')}, but the bundle has no {name}.py."
-        yield Finding("error", "missing-module", each.place, problem, "Add that file, or correct the import.")
+    for name in [path, *_submodules_named(subject, path, each.names)]:
+        if not subject.graph.exists(name) and not _in_repo(subject, name):
+            problem = f"It imports {name.replace('/', '.')}, but the bundle has no {name}.py."
+            yield Finding("error", "missing-module", each.place, problem, "Add that file, or correct the import.")
 
 
-def _shadowed(subject: Subject, each: Import) -> Iterator[Finding]:
-    top = each.top
+def _submodules_named(subject: Subject, path: str, names: tuple[str, ...]) -> list[str]:
+    """Those of `from package import names` that the package does not define, and so must be modules."""
+    source = subject.graph.source(path)
+    if path not in subject.graph.folders or (source and source not in subject.trees):
+        return []
+    bound = set()
+    if source:
+        bound = _bound_names(subject.trees[source])
+    if bound & {"*", "__getattr__"}:
+        return []
+    return [posixpath.join(path, name) for name in names if name not in bound and name != "*"]
+
+
+def _shadowed(subject: Subject, top: str, place: str) -> Finding:
     if subject.graph.source(top) is None:
         problem = f"{top}/ has no __init__.py, so the container's own {top} is imported instead."
-        yield Finding("error", "shadowed-module", each.place, problem, "Rename the folder, and add an __init__.py.")
-    else:
-        certain = provided(top, CONTAINER.server_packages)
-        problem = f"The bundle's {top} has the name of a module that the server {'has' if certain else 'may have'}"
-        problem += " imported already, and that one would be used."
-        yield Finding("error" if certain else "warning", "shadowed-module", each.place, problem, "Rename yours.")
+        return Finding("error", "shadowed-module", place, problem, "Rename the folder, and add an __init__.py.")
+    severity: Severity = "warning"
+    has = "may have"
+    if provided(top, CONTAINER.server_packages):
+        severity, has = "error", "has"
+    problem = f"The bundle's {top} has the name of a module that the server {has} imported already, which would win."
+    return Finding(severity, "shadowed-module", place, problem, "Rename yours.")
 
 
 def _bound_names(tree: ast.Module) -> set[str]:
@@ -68,40 +93,83 @@ def _bound_names(tree: ast.Module) -> set[str]:
     return names | {alias.asname for alias in aliases if alias.asname}
 
 
-def _package(subject: Subject, each: Import) -> Iterator[Finding]:
-    module, folder = each.top, subject.bundle.handler.folder
-    declared = {requirement.name for _, requirement in subject.requirements.wanted}
-    private = {*subject.locked, *subject.packages}
-    in_server = {*CONTAINER.packages, *declared}
-    if "torch" in subject.locked and not each.eager:  # Its own torch hides the container's torchvision.
-        in_server -= set(CONTAINER.built_against["torch"])
-    if _among(module, in_server if each.eager else in_server | private):
-        return
-    if subject.private and not each.eager and "runtime.lock" not in subject.bundle.files:
-        return  # That is reported, and what the lock would bring is unknown.
-    if isinstance(pulled_in := resolved(subject), dict) and _among(module, set(pulled_in)):
-        return
+def _is_installed(subject: Subject, each: Import) -> bool:
+    declared = [requirement.name for _, requirement in subject.requirements.wanted]
+    packages = {*CONTAINER.packages, *declared, *subject.install.pins, *subject.install.unbuilt}
+    if each.eager:
+        return _among(each.top, packages)
+    if subject.private and runtime.LOCK not in subject.bundle.files:
+        return True  # That is reported, and what the lock would bring is unknown.
+    if "torch" in subject.locked:  # Its own torch hides the container's torchvision.
+        packages -= set(CONTAINER.built_against["torch"])
+    return _among(each.top, {*packages, *subject.locked, *subject.packages})
 
-    nearby = [parent / f"{module}{ending}" for parent in (folder, folder.parent) for ending in (".py", "/__init__.py")]
-    unknown = [name for name in sorted({*declared, *subject.packages}) if _is_unaccounted(subject, name)]
-    if _among(module, private):
+
+def _missing_package(subject: Subject, each: Import) -> Finding:
+    module, place = each.top, each.place
+    if _among(module, {*subject.locked, *subject.packages}):
         problem = f"{module} is imported with handler.py, in the server's process, which lacks the lock's packages."
-        yield Finding("error", "undeclared-import", each.place, problem, "Import it from `load`, as model.py is.")
-    elif left_out := next((path for path in nearby if path.is_file()), None):
+        return Finding("error", "undeclared-import", place, problem, "Import it from `load`, as model.py is.")
+    if _in_repo(subject, module):
+        problem = f"{module} is in {subject.repo}, not in the bundle, so its own imports were not followed."
+        return Finding("info", "missing-module", place, problem)
+    left_out = _left_out(subject, module)
+    if left_out:
         problem = f"It imports {module}, but {left_out} is not part of the bundle."
-        yield Finding("error", "missing-module", each.place, problem, "Move that code into a file that is shipped.")
-    elif unknown and not known_providers(module):
-        problem = f"Nothing declared is known to provide {module}, though {' or '.join(unknown[:3])} might."
-        fix = "Declare its package, or install the requirements here so that `check` can see their modules."
-        yield Finding("warning", "undeclared-import", each.place, problem, fix)
+        return Finding("error", "missing-module", place, problem, "Move that code into a file that is shipped.")
+
+    providers = known_providers(module)
+    if not providers and _may_be_in_repo(subject, module):
+        problem = f"{module} is not in the bundle. It may be in the Hub repo, which was not read."
+        return Finding("unchecked", "missing-module", place, problem, "Give --repo ID, with a token that may read it.")
+    maybe = _may_provide(subject, known=bool(providers))
+    if maybe:
+        problem = f"Nothing declared is known to provide {module}, though {' or '.join(maybe[:3])} might."
+        fix = "Declare its package, or run `handlerkit rehearse` to find out."
+        return Finding("warning", "undeclared-import", place, problem, fix)
+    problem = f"It imports {module}, which is not in the container, not declared, and not a file of the bundle."
+    fix = f"If it is your own module, put {module}.py in the handler's folder."
+    if providers:
+        fix = f"{how_to_add(subject, providers[0], eager=each.eager)} {fix}"
+    elif subject.private and not each.eager:
+        fix = f"Add its package to {IN_THE_LOCK}. {fix}"
     else:
-        package = next(iter(known_providers(module)), "its package")
-        where = "requirements.txt"
-        if subject.private and not each.eager:
-            where = "runtime.packages in endpoint.toml and run `handlerkit lock`"
-        problem = f"It imports {module}, which is not in the container, not declared, and not a file of the bundle."
-        fix = f"Add {package} to {where}. If it is your own module, put {module}.py in the handler's folder."
-        yield Finding("error", "undeclared-import", each.place, problem, fix)
+        fix = f"Add its package to requirements.txt. {fix}"
+    return Finding("error", "undeclared-import", place, problem, fix)
+
+
+def _in_repo(subject: Subject, path: str) -> bool:
+    modules = [name for name in subject.repo_files if name.endswith(".py")]
+    return any(name == f"{path}.py" or name.startswith(f"{path}/") for name in modules)
+
+
+def _may_be_in_repo(subject: Subject, module: str) -> bool:
+    """With no listing of the repo, the signs are a model's file name, or code that puts its own path on sys.path."""
+    if subject.repo_listing is not None:
+        return False
+    if subject.repo or _MODEL_CODE.fullmatch(module):
+        return True
+    calls = [call for each in own_modules(subject) for call in each.calls()]
+    added = [ast.unparse(call.node) for call in calls if call.function in ("sys.path.insert", "sys.path.append")]
+    return any("__file__" not in text for text in added)
+
+
+def _left_out(subject: Subject, module: str) -> Path | None:
+    folder = subject.bundle.handler.folder
+    for parent in (folder, folder.parent):
+        for path in (parent / f"{module}.py", parent / module / "__init__.py"):
+            if path.is_file():
+                return path
+    return None
+
+
+def _may_provide(subject: Subject, *, known: bool) -> list[str]:
+    """Packages that could bring a module unseen. If its package is `known`, only by depending on that."""
+    names = list(subject.install.unbuilt)
+    if not known:
+        declared = {requirement.name for _, requirement in subject.requirements.wanted}
+        names += [name for name in sorted({*declared, *subject.packages}) if _is_unaccounted(subject, name)]
+    return list(dict.fromkeys(names))
 
 
 def _among(module: str, packages: set[str]) -> bool:

@@ -59,7 +59,7 @@ def handler(*lines):
         ("import peft.mine", {"peft/mine.py": ""}, "shadowed-module", "handler.py:1", "__init__.py"),
         ("import tokenizers", {"tokenizers.py": ""}, "shadowed-module", "handler.py:1", "Rename"),
         ("import tfidf", {"tfidf.py": ""}, "skipped-file", "tfidf.py", "`tf*`"),
-        ("open('m/a.onnx')", {"m/a.onnx": b"x"}, "skipped-file", "m/a.onnx", "`*onnx*`"),
+        ("open(path + '/m/a.onnx')", {"m/a.onnx": b"x"}, "skipped-file", "m/a.onnx", "`*onnx*`"),
         ("import pytorch_x", {"pytorch_x.py": "", "a.safetensors": b""}, "skipped-file", "pytorch_x.py", "safetensors"),
         (f"\n\nx = 1\ny = '{TOKEN}'", {}, "token", "handler.py:2", "Revoke"),
         ("", {"notes.txt": f"a\r\nb={TOKEN}".encode("utf-16")}, "token", "notes.txt:2", "Revoke"),
@@ -141,7 +141,7 @@ def test_warns(check, code, files, kind):
         ),
         ("import clip", {"requirements.txt": "git+https://example.invalid/openai/CLIP.git"}),
         ("from p import a, c", {"p/__init__.py": "from .b import c", "p/a.py": "from . import b", "p/b.py": "c = 1"}),
-        ("import sys\nsys.path.append('src')\nimport mine", {"src/mine.py": ""}),
+        ("import sys\nsys.path.append(__file__[:-10] + 'src')\nimport mine", {"src/mine.py": ""}),
         ("import sys, tokenizers\nsys.path.append('.')", {"tokenizers/vocab.txt": ""}),
         ("", {"train.py": "import wandb", "tf_model.h5": b"", "onnx/model.onnx": b"", ".env": TOKEN}),
         ("token = 'hf_" + "x" * 34 + "'\nprint('Run pip install x')\ndef f():\n    return {'error': None}", {}),
@@ -176,3 +176,31 @@ def test_the_token_scan_alone_blocks_and_does_not_print_the_token(tmp_path, caps
     printed = capsys.readouterr().err
     assert "a/config.json:1" in printed
     assert TOKEN not in printed
+
+
+def test_a_missing_package_is_reported_once(check):
+    [finding] = check("import a\ndef f():\n    import cv2.dnn", {"a.py": "import cv2\nfrom cv2 import imread"})
+    assert (finding.code, finding.place) == ("undeclared-import", "a.py:1") and "2 more" in finding.problem
+
+
+BESIDE_THE_WEIGHTS = "import sys\ndef load(path):\n    sys.path.insert(0, path)\n    from network import Net"
+
+
+@pytest.mark.parametrize(
+    ("code", "repo", "severity"),
+    [
+        (BESIDE_THE_WEIGHTS, "acme/has-it", "info"),
+        (BESIDE_THE_WEIGHTS, "acme/lacks-it", "error"),
+        (BESIDE_THE_WEIGHTS, "acme/pushed-it", "error"),  # The next push would delete it.
+        (BESIDE_THE_WEIGHTS, "acme/unreadable", "unchecked"),
+        (BESIDE_THE_WEIGHTS, None, "unchecked"),
+        ("import modeling_net", None, "unchecked"),
+        ("import cv2", "acme/unreadable", "error"),
+    ],
+)
+def test_a_module_may_lie_in_the_hub_repo(check, publish, cloud, code, repo, severity):
+    receipt = '{"format": 1, "handler": "mine", "files": {"network.py": "0"}}'
+    cloud.hub.seed("acme/has-it", {"network.py": ""})
+    cloud.hub.seed("acme/lacks-it", {"other.py": ""})
+    cloud.hub.seed("acme/pushed-it", {"network.py": "", "handlerkit-receipt.json": receipt})
+    assert [each.severity for each in check(code, repo=repo, offline=False)] == [severity]

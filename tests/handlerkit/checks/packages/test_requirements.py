@@ -14,7 +14,7 @@ def summary(findings):
         ("git+https://github.com/huggingface/transformers", "transformers-5"),
         ("-e git+https://github.com/huggingface/transformers.git@main#egg=transformers", "transformers-5"),
         ("transformers==4.44.2", "server-package"),
-        ("transformers>=4.56,<5", "server-package"),
+        ("diffusers==0.20.0", "server-package"),
         ("torch==2.1.0+cu121", "server-package"),
         ("huggingface_hub>=1", "server-package"),
         ("starlette>=1", "server-package"),
@@ -90,8 +90,8 @@ def test_a_package_without_a_wheel_is_not_built(check, publish):
 
 
 def test_a_password_in_an_address_is_not_printed(check):
-    [finding] = check(files={"requirements.txt": "torch @ https://me:secret@example.invalid/torch.whl"})
-    assert "secret" not in str(finding)
+    found = check(files={"requirements.txt": "torch @ https://me:s3cr3t@example.invalid/torch.whl"})
+    assert {each.code for each in found} == {"password", "server-package"} and "s3cr3t" not in str(found)
 
 
 def test_lines_that_move_a_package_only_together(check, publish):
@@ -101,3 +101,51 @@ def test_lines_that_move_a_package_only_together(check, publish):
     publish("web", "2.0", "starlette")
     files = {"requirements.txt": "web\n-c limits.txt", "limits.txt": "web<2"}
     assert summary(check(files=files, offline=False)) == [("error", "server-package", "requirements.txt")]
+
+
+@pytest.mark.parametrize("line", ["transformers==4.57.6", "transformers>=4.56,<5", "transformers==4.46.3", "peft<0.14"])
+def test_a_version_that_the_server_starts_with_is_a_warning(check, line):
+    [finding] = [each for each in check(files={"requirements.txt": line}) if each.severity != "unchecked"]
+    assert summary([finding]) == [("warning", "server-package", "requirements.txt:1")]
+    assert "handlerkit rehearse" in finding.fix
+
+
+@pytest.mark.parametrize(("peft", "severity"), [("", "error"), ("peft==0.22.0", "warning")])
+def test_a_version_that_starts_only_beside_another(check, publish, peft, severity):
+    publish("diffusers", "0.36.0")
+    publish("peft", "0.22.0")
+    found = check(files={"requirements.txt": f"diffusers>=0.35\n{peft}"}, offline=False)
+    assert {each.severity for each in found} == {severity}
+    assert ("Write `diffusers==0.36.0` and `peft==0.22.0`" in found[0].fix) == (severity == "error")
+
+
+def test_a_package_without_a_wheel_hides_nothing_about_the_others(check, publish):
+    publish("transformers", "5.2.0")
+    publish("modern", "1.0", "transformers>=5")
+    publish.release("source-only", "source_only-1.0.tar.gz", b"not even an archive")
+    assert summary(check(files={"requirements.txt": "modern\nsource_only"}, offline=False)) == [
+        ("error", "transformers-5", "requirements.txt:1"),
+        ("unchecked", "requirements", "requirements.txt:2"),
+    ]
+
+
+def test_what_comes_with_a_package_may_be_imported_though_it_has_no_wheel(check, publish):
+    publish("upscaler", "1.0", "source-only", "extra")
+    publish("extra", "1.0")
+    publish.release("source-only", "source_only-1.0.tar.gz", b"not even an archive")
+    found = check("import source_only, extra\nimport cv2", {"requirements.txt": "upscaler"}, offline=False)
+    assert summary(found) == [
+        ("warning", "undeclared-import", "handler.py:2"),  # source-only might depend on it.
+        ("unchecked", "requirements", "requirements.txt"),
+    ]
+
+
+@pytest.mark.parametrize("declared", [None, "opencv-python-headless"])
+def test_the_advice_names_a_version_that_passes(check, publish, declared):
+    publish("numpy", "1.26.4")
+    publish("numpy", "2.2.0")
+    publish("opencv-python-headless", "4.11.0", "numpy")
+    publish("opencv-python-headless", "4.12.0", "numpy>=2")
+    [finding] = check("import cv2", {"requirements.txt": declared}, offline=False)
+    assert finding.severity == "error" and "opencv-python-headless==4.11.0" in finding.fix
+    assert check("import cv2", {"requirements.txt": "opencv-python-headless==4.11.0"}, offline=False) == []

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from ..common.errors import require_format
 from ..common.files import decode_text
 from ..errors import Failure
+from .client import Hub
+from .snapshot import Snapshot
 
 FILENAME = "handlerkit-receipt.json"
 FORMAT = 1
@@ -23,6 +25,14 @@ class Receipt:
     def to_bytes(self) -> bytes:
         document = {"format": FORMAT, "handler": self.handler, "files": dict(sorted(self.files.items()))}
         return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def read_receipt(hub: Hub, snapshot: Snapshot) -> Receipt | None:
+    """None if the repo has none, or a damaged one."""
+    listed = snapshot.files.get(FILENAME)
+    if not listed or listed.size > MAX_BYTES:
+        return None
+    return parse_receipt(hub.read(snapshot, FILENAME), snapshot.repo)
 
 
 def parse_receipt(data: bytes, repo: str) -> Receipt | None:

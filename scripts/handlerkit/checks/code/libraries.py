@@ -1,0 +1,113 @@
+"""Uses of the container's libraries that fail on its versions of them: names, arguments, and the packages they need."""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from packaging.version import Version
+
+from ...container import CONTAINER
+from ...container.exports import exports
+from ..finding import Finding
+from ..model.architecture import class_is_too_new
+from ..packages.advice import how_to_add, how_to_upgrade
+from ..subject import Subject
+from .import_graph import running
+from .reading import Call, Module, own_modules
+
+LOADS_A_MODEL = re.compile(
+    r"transformers\.(pipeline|(AutoModel\w*|\w+For[A-Z]\w+|\w+Model)\.from_pretrained)"
+    r"|peft\.AutoPeftModel\w*\.from_pretrained"
+    r"|sentence_transformers\.(SentenceTransformer|CrossEncoder)"
+)
+QUANTIZES = ("load_in_4bit", "load_in_8bit")
+DTYPE_SINCE = Version("4.56")
+
+
+def check_libraries(subject: Subject) -> Iterator[Finding]:
+    yield from _missing_imports(subject)
+    for module in own_modules(subject):
+        for call in module.calls():
+            yield from _missing_attribute(subject, module, call)
+            yield from _needed_packages(subject, module, call)
+            if LOADS_A_MODEL.fullmatch(call.function):
+                yield from _arguments(subject, module, call)
+
+
+def _missing_imports(subject: Subject) -> Iterator[Finding]:
+    for each in subject.graph.imports:
+        if each.optional or each.level or subject.graph.locate(each) is not None:
+            continue
+        if not each.eager and each.top.replace("_", "-") in subject.locked:
+            continue
+        for dotted in [f"{each.module}.{name}" for name in each.names] or [each.module]:
+            yield from _missing_name(subject, dotted, each.place)
+
+
+def _missing_attribute(subject: Subject, module: Module, call: Call) -> Iterator[Finding]:
+    """For `diffusers.NewPipeline.from_pretrained(...)`, after a plain `import diffusers`."""
+    roots = [node for node in running(call.node.func) if isinstance(node, ast.Name)]
+    if len(roots) != 1 or not module.is_imported(roots[0].id) or "." in module.dotted(roots[0]):
+        return
+    if module.dotted(roots[0]).replace("_", "-") not in subject.locked:
+        for finding in _missing_name(subject, call.function, call.place):
+            yield replace(finding, severity=call.severity)
+
+
+def _missing_name(subject: Subject, dotted: str, place: str) -> Iterator[Finding]:
+    parent, *names = dotted.split(".")
+    package = parent.replace("_", "-")
+    if parent not in exports() or subject.replaces(package):
+        return
+    version = Version(CONTAINER.packages[package])
+    for name in names:
+        if parent not in exports() or not name.isidentifier() or name.startswith("_"):
+            return
+        if name not in exports()[parent]:
+            if parent == "transformers" and class_is_too_new(name, version):
+                return  # The check of architectures reports it.
+            problem = f"The container's {package} {version} has no {parent}.{name}."
+            yield Finding(
+                "error", "missing-name", place, problem, f"If it is newer: {how_to_upgrade(subject, package)}"
+            )
+            return
+        parent += f".{name}"
+
+
+def _needed_packages(subject: Subject, module: Module, call: Call) -> Iterator[Finding]:
+    keywords = module.keywords(call.node)
+    needs = {}
+    if call.function.endswith(".BitsAndBytesConfig") or LOADS_A_MODEL.fullmatch(call.function):
+        needs = {name: "bitsandbytes" for name in QUANTIZES if _may_be_true(keywords.get(name))}
+    attention = keywords.get("attn_implementation")
+    if attention and module.path(attention) == "flash_attention_2":
+        needs["attn_implementation"] = "flash-attn"
+    for keyword, package in needs.items():
+        if subject.has(package):
+            continue
+        certain = isinstance(keywords[keyword], ast.Constant)
+        severity = call.severity if certain else "warning"
+        problem = f"`{keyword}` needs {package}, which is not in the container and is not declared."
+        fix = how_to_add(subject, package, eager=False)
+        if package == "flash-attn":  # It has no wheel, and takes hours to compile.
+            fix = 'Write `attn_implementation="sdpa"`, which needs no package.'
+        yield Finding(severity, "undeclared-import", call.place, problem, fix)
+
+
+def _arguments(subject: Subject, module: Module, call: Call) -> Iterator[Finding]:
+    keywords, version = module.keywords(call.node), subject.version("transformers")
+    if "dtype" in keywords and version < DTYPE_SINCE and not subject.has_unknown_version("transformers"):
+        problem = f"transformers {version} does not know `dtype=`, which came with {DTYPE_SINCE}."
+        yield Finding(call.severity, "argument", call.place, problem, "Write `torch_dtype=`.")
+    for name in QUANTIZES:
+        if name in keywords and version.major >= 5:
+            problem = f"transformers {version} does not know `{name}=`."
+            fix = f"Write `quantization_config=BitsAndBytesConfig({name}=True)`."
+            yield Finding(call.severity, "argument", call.place, problem, fix)
+
+
+def _may_be_true(node: ast.expr | None) -> bool:
+    if isinstance(node, ast.Constant):
+        return bool(node.value)
+    return node is not None

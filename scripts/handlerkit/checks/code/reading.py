@@ -1,0 +1,134 @@
+"""What can be read off a module's source: where a name comes from, what a constant holds, what surrounds a call."""
+
+import ast
+import posixpath
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..finding import Severity
+from ..subject import Subject
+from .import_graph import children, running
+
+JOINS_PATHS = ("os.path.join", "pathlib.Path", "pathlib.PurePath", "str", "os.path.abspath", "os.fspath")
+MAX_DEPTH = 8
+
+
+@dataclass(frozen=True)
+class Call:
+    node: ast.Call
+    place: str
+    function: str  # With its module, such as `transformers.AutoModel.from_pretrained`.
+    severity: Severity  # Of a fault in it: only a warning where a branch or a `try` may keep it from mattering.
+
+
+class Module:
+    def __init__(self, name: str, tree: ast.Module) -> None:
+        self.name, self.tree = name, tree
+        self._origins: dict[str, str] = {}
+        self._values: dict[str, ast.expr] = {}
+        assignments: Counter[str] = Counter()
+        for node in running(tree):
+            self._origins.update(_imported_names(node))
+            for target, value in _assignments(node):
+                self._values[target] = value
+                assignments[target] += 1
+        for target, count in assignments.items():
+            if count > 1:  # Which value it has depends on the order in which the code runs.
+                del self._values[target]
+
+    def calls(self) -> Iterator[Call]:
+        yield from self._calls(self.tree, "error")
+
+    def dotted(self, node: ast.expr) -> str:
+        """`np.load` is `numpy.load`."""
+        first, dot, rest = ast.unparse(node).partition(".")
+        return f"{self._origins.get(first, first)}{dot}{rest}"
+
+    def is_imported(self, name: str) -> bool:
+        return name in self._origins
+
+    def value(self, node: ast.expr) -> ast.expr:
+        """What a variable was given, where it was given only that; else the expression itself."""
+        if isinstance(node, ast.Name | ast.Attribute):
+            return self._values.get(ast.unparse(node), node)
+        return node
+
+    def keywords(self, call: ast.Call) -> dict[str, ast.expr]:
+        """With those of a `**options` or a `model_kwargs=` whose dict is written out."""
+        found = {}
+        for keyword in call.keywords:
+            value = self.value(keyword.value)
+            if keyword.arg in (None, "model_kwargs"):
+                found.update(_entries(value))
+            else:
+                found[keyword.arg] = value
+        return found
+
+    def path(self, node: ast.expr, depth: int = 0) -> str | None:
+        """The text of a path that is made of constants alone."""
+        match self.value(node):
+            case ast.Constant(value=str(text)):
+                return text
+            case ast.BinOp(left, ast.Div(), right):
+                parts = [left, right]
+            case ast.Call(function, arguments) if arguments and self.dotted(function) in JOINS_PATHS:
+                parts = arguments
+            case _:
+                return None
+        if depth > MAX_DEPTH:
+            return None
+        texts = [self.path(part, depth + 1) for part in parts]
+        if None in texts:
+            return None
+        return posixpath.join(*map(str, texts))
+
+    def _calls(self, node: ast.AST, severity: Severity) -> Iterator[Call]:
+        if isinstance(node, ast.Call):
+            yield Call(node, f"{self.name}:{node.lineno}", self.dotted(node.func), severity)
+        if isinstance(node, ast.If | ast.IfExp | ast.Match) or _goes_on_after_errors(node):
+            severity = "warning"
+        for child in children(node):
+            yield from self._calls(child, severity)
+
+
+def own_modules(subject: Subject) -> list[Module]:
+    """The author's code that runs on the endpoint, without the `common/` that was vendored for it."""
+    common = subject.bundle.handler.common
+    names = [name for name in subject.reached if not subject.bundle.files[name].is_relative_to(common)]
+    return [Module(name, subject.reached[name]) for name in names]
+
+
+def _imported_names(node: ast.AST) -> dict[str, str]:
+    if isinstance(node, ast.ImportFrom):
+        return {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
+    names = {}
+    if isinstance(node, ast.Import):
+        for alias in node.names:
+            top = alias.name.partition(".")[0]
+            names[alias.asname or top] = alias.name if alias.asname else top
+    return names
+
+
+def _assignments(node: ast.AST) -> list[tuple[str, ast.expr]]:
+    match node:
+        case ast.Assign(targets, value):
+            return [(ast.unparse(target), value) for target in targets]
+        case ast.AnnAssign(target=target, value=ast.expr() as value) | ast.AugAssign(target=target, value=value):
+            return [(ast.unparse(target), value)]
+        case ast.arg(arg=name) | ast.For(target=ast.Name(id=name)):
+            return [(name, ast.Name(name))]  # Its value is unknown.
+    return []
+
+
+def _entries(node: ast.expr) -> dict[str, ast.expr]:
+    if isinstance(node, ast.Dict):
+        pairs = zip(node.keys, node.values, strict=True)
+        return {str(key.value): value for key, value in pairs if isinstance(key, ast.Constant)}
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict":
+        return {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
+    return {}
+
+
+def _goes_on_after_errors(node: ast.AST) -> bool:
+    return isinstance(node, ast.Try) and any(not isinstance(each.body[-1], ast.Raise) for each in node.handlers)

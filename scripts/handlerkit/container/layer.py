@@ -1,0 +1,59 @@
+"""A handler's `requirements.txt`, installed in front of the replica, which stays as it was built."""
+
+import os
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+from ..errors import Failure
+from .replica import TORCH, Environment
+
+PIP = """#!/bin/sh
+exec "$(dirname "$0")/python" -m pip "$@"
+"""
+
+
+def create_layer(base: Environment, folder: Path) -> Environment:
+    subprocess.run([base.python, "-I", "-m", "venv", "--without-pip", folder], check=True)
+    layer = Environment(folder)
+    # --system-site-packages would pass over a base that is a virtual environment itself.
+    (layer.packages / "replica.pth").write_text(f"import site; site.addsitedir({str(base.packages)!a})\n")
+    for name in ("pip", "pip3"):  # A handler that runs pip must not reach the user's own.
+        (folder / "bin" / name).write_text(PIP)
+        (folder / "bin" / name).chmod(0o755)
+    # Any other torch that pip could find would be a CUDA build.
+    installed = metadata.distributions(path=[str(base.packages)])
+    pins = [f"{each.name}==={each.version}\n" for each in installed if each.name in TORCH]
+    (folder / "torch.txt").write_text("".join(pins))
+    return layer
+
+
+def layer_environ(layer: Environment, environ: dict[str, str]) -> dict[str, str]:
+    """`environ`, without what would bring in this machine's Python."""
+    kept = {name: value for name, value in environ.items() if not name.startswith(("PYTHON", "VIRTUAL_ENV", "CONDA_"))}
+    return kept | {
+        "PATH": os.pathsep.join([str(layer.prefix / "bin"), environ.get("PATH", os.defpath)]),
+        "PIP_CONSTRAINT": (layer.prefix / "torch.txt").as_uri(),  # pip would split a path at its spaces.
+    }
+
+
+def install_requirements(layer: Environment, requirements: Path) -> None:
+    """With pip, as the platform does: uv would also move packages that pip leaves alone."""
+    command = [str(layer.python), "-m", "pip", "install", "--disable-pip-version-check", "-r", str(requirements)]
+    done = subprocess.run(
+        command,
+        cwd=layer.prefix,
+        env=layer_environ(layer, dict(os.environ)),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="replace",
+        check=False,
+    )
+    if done.returncode:
+        reason = "\n".join(f"{done.stdout[-1000:]}\n{done.stderr}".strip().splitlines()[-15:])
+        raise Failure(
+            f"pip could not install it, and the server would start without its packages:\n{reason}",
+            "Correct the line that pip names. The replica keeps its torch, so list another one under "
+            "runtime.packages in endpoint.toml.",
+            kind="requirements",
+        )
