@@ -1,9 +1,11 @@
 """What is wrong or risky about a change, found before anyone is asked to pay for it."""
 
+import re
 from collections.abc import Iterator
 
 from huggingface_hub import InferenceEndpoint
 
+from .. import output
 from ..errors import Failure, UsageError
 from ..hub import Hub
 from ..hub.receipt import FILENAME as RECEIPT
@@ -16,6 +18,9 @@ from .rollout import Rollout
 from .settings import Settings
 
 HANDLER_IMAGES = ("huggingface", "hfServe")
+OTHER_SERVERS = re.compile(
+    r"vllm|sglang|llama\.?cpp|text-(generation|embeddings)-inference|\b(tgi|tei)\b", re.IGNORECASE
+)
 MAX_NAME_CHARS = 32
 MIN_IDLE_MINUTES, MAX_IDLE_MINUTES = 15, 720
 
@@ -30,8 +35,10 @@ def require_short_name(name: str) -> None:
 
 def require_handler_image(endpoint: InferenceEndpoint) -> None:
     """An update leaves the image alone, and another server might well answer the example."""
-    for image in endpoint.raw["model"].get("image") or ():
-        if image not in HANDLER_IMAGES:
+    for image, details in (endpoint.raw["model"].get("image") or {}).items():
+        if image == "custom" and not OTHER_SERVERS.search(str(details.get("url"))):
+            output.note(f"warning: the endpoint runs the image {details.get('url')}. See that it loads handler.py.")
+        elif image not in HANDLER_IMAGES:
             raise Failure(
                 f"{endpoint.namespace}/{endpoint.name} runs the {image} image, not one that loads handler.py.",
                 "Choose the default container in its settings, or another name with --endpoint.",

@@ -12,6 +12,7 @@ from huggingface_hub import InferenceEndpoint
 from .. import output
 from ..call.sender import Sender, Unavailable
 from ..common.manifest import Hardware
+from ..container.request_rules import is_returned_error
 from ..errors import Failure, RequestFailed
 from ..hub import Hub
 from ..hub.endpoints import NEEDS_PERMISSION, get_endpoint
@@ -142,7 +143,7 @@ class Rollout:
         text = self.hide(json.dumps(reply, ensure_ascii=False))
         if len(text) > REPLY_CHARS_SHOWN:
             text = f"{text[:REPLY_CHARS_SHOWN]}..."
-        if _is_error(reply):
+        if is_returned_error(reply):
             raise NotWorking(f"{self.label} started, but answered {path} with an error: {text}")
         return text
 
@@ -249,10 +250,3 @@ class Rollout:
         except Transient as error:
             fix = f"The dashboard shows whether the request to {verb} {self.label} arrived. {error.fix}"
             raise Failure(error.problem, fix) from None
-
-
-def _is_error(reply: Any) -> bool:
-    """Hand-written handlers return their errors, and the platform sends those as HTTP 200."""
-    if isinstance(reply, list) and reply:
-        reply = reply[0]
-    return isinstance(reply, dict) and bool(reply.get("error"))

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import pytest
 
-from handlerkit import redact
 from handlerkit.cli import main
 from support.loopback import Refusal, Service, route
 
@@ -57,7 +56,6 @@ def other():
 def tool(cloud, capsys, tmp_path, monkeypatch):
     """Runs handlerkit in this process, in an empty folder, signed in to the loopback Hub."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(redact, "_known", set())  # Or one test's secrets would be hidden in the next one's output.
 
     def run(*arguments):
         code = main([str(each) for each in arguments])

@@ -1,6 +1,5 @@
 import pytest
 
-from handlerkit import redact
 from handlerkit.call.sender import Sender
 from handlerkit.deploy import rollout
 from support import write_files
@@ -74,6 +73,5 @@ class Project:
 @pytest.fixture
 def project(cloud, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(redact, "_known", set())  # Or one test's secrets would be hidden in the next one's output.
     monkeypatch.setattr(rollout, "FIRST_POLL", 0.02)
     return Project(tmp_path / "handlers/my_model", in_process(monkeypatch, capsys), cloud)

@@ -50,10 +50,19 @@ def test_a_token_that_may_not_call_undoes_nothing(project, cloud, monkeypatch, a
     assert project.model["revision"] == revision and len(cloud.seen("^PUT")) == 1 and project.ask() == (2, None)
 
 
-@pytest.mark.parametrize(("image", "code"), [("vLLM", 1), ("tgi", 1), ("custom", 1), ("hfServe", 0)])
-def test_an_image_that_does_not_load_the_handler_is_refused(project, cloud, image, code):
+@pytest.mark.parametrize(
+    ("image", "url", "code"),
+    [
+        ("vLLM", "", 1),
+        ("tgi", "", 1),
+        ("custom", "vllm/vllm-openai", 1),
+        ("custom", "acme/toolkit", 0),
+        ("hfServe", "", 0),
+    ],
+)
+def test_an_image_that_does_not_load_the_handler_is_refused(project, cloud, image, url, code):
     project.ship(1)
-    project.model["image"] = {image: {}}
+    project.model["image"] = {image: {"url": url}}
     project.push(2)
     result = project.deploy()
     assert (result.code, len(cloud.seen("^PUT"))) == (code, 1 - code)

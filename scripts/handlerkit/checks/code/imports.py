@@ -12,6 +12,7 @@ from ...container import CONTAINER
 from ..finding import Finding, Severity
 from ..packages.advice import IN_THE_LOCK, how_to_add
 from ..packages.import_names import STANDARD_LIBRARY, is_known, known_providers, provided
+from ..packages.install import is_avoided
 from ..subject import Subject
 from .import_graph import Import
 from .reading import own_modules
@@ -122,6 +123,9 @@ def _missing_package(subject: Subject, each: Import) -> Finding:
     if not providers and _may_be_in_repo(subject, module):
         problem = f"{module} is not in the bundle. It may be in the Hub repo, which was not read."
         return Finding("unchecked", "missing-module", place, problem, "Give --repo ID, with a token that may read it.")
+    if not subject.offline and is_avoided((providers or [module])[0], subject.requirements, subject.install):
+        problem = f"{module} seems to come with the newest version of a requirement, but has no wheel to look into."
+        return Finding("unchecked", "requirements", place, problem, "Run `handlerkit rehearse`.")
     maybe = _may_provide(subject, known=bool(providers))
     if maybe:
         problem = f"Nothing declared is known to provide {module}, though {' or '.join(maybe[:3])} might."

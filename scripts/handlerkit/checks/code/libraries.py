@@ -69,7 +69,11 @@ def _missing_name(subject: Subject, dotted: str, place: str) -> Iterator[Finding
                 return  # The check of architectures reports it.
             problem = f"The container's {package} {version} has no {parent}.{name}."
             yield Finding(
-                "error", "missing-name", place, problem, f"If it is newer: {how_to_upgrade(subject, package)}"
+                "error",
+                "missing-name",
+                place,
+                problem,
+                f"Correct the name, or get a newer version. {how_to_upgrade(subject, package)}",
             )
             return
         parent += f".{name}"

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from ...container import CONTAINER, moves
@@ -33,7 +34,7 @@ def predict(file: PipFile, *, offline: bool) -> Install:
     lines = effective_lines(file)
     install = Install()
     if not offline:
-        install = resolve_lines(lines, file.constraints)
+        install = resolve_lines(lines, _constraints(file))
     if not offline and not install.error:
         return install
     guesses = {each.name: moves.newest_tolerated(each) for each in lines if not CONTAINER.satisfies(each)}
@@ -62,31 +63,47 @@ def may_be_transformers_5(requirement: Requirement) -> bool:
     return any(requirement.specifier.contains(each, prereleases=True) for each in [*candidates, "5.0.0", "5.999"])
 
 
-def resolve_lines(lines: Iterable[Requirement], constraints: Iterable[Requirement | str] = ()) -> Install:
+def resolve_lines(
+    lines: Iterable[Requirement], constraints: Iterable[Requirement | str] = (), unbuilt: Iterable[str] = ()
+) -> Install:
     wanted = tuple(str(each) for each in lines if not each.url)
     if not wanted:
         return Install()
-    return _resolve_once(wanted, tuple(map(str, constraints)))
+    return _resolve_once(wanted, tuple(map(str, constraints)), tuple(unbuilt))
 
 
-def line_that_fits(package: str) -> str | None:
-    """A line that installs the package and leaves the server's own alone. None if no version does."""
-    requirement = Requirement(package)
-    newest = resolve_lines([requirement])
-    if newest.error or not moves.untried(newest.versions):
-        return package
-    unmoved = [f"{name}=={CONTAINER.packages[name]}" for name in CONTAINER.server_packages]
-    version = resolve_lines([requirement], unmoved).versions.get(canonicalize_name(requirement.name))
+def is_avoided(package: str, file: PipFile, install: Install) -> bool:
+    """Whether uv went back to older versions to do without a package that has no wheel, where pip would build it."""
+    lines = effective_lines(file)
+    freed = resolve_lines(lines, _constraints(file), unbuilt=[package]).versions
+    return any(freed[each.name] != install.versions.get(each.name) for each in lines if each.name in freed)
+
+
+def lines_that_fit(line: Requirement) -> list[str]:
+    """Lines that install a package and leave the server's own alone. There are none if no version does."""
+    if not moves.untried(resolve_lines([line]).versions):
+        return [str(line)]
+    unmoved = {name: f"{name}=={CONTAINER.packages[name]}" for name in CONTAINER.server_packages}
+    version = resolve_lines([line], unmoved.values()).versions.get(canonicalize_name(line.name))
     if version is None:
-        return None
-    return f"{package}=={version}"
+        return []
+    pinned = Requirement(str(line))
+    pinned.specifier = SpecifierSet(f"=={version}")
+    still_moved = moves.untried(resolve_lines([pinned]).versions)  # By what it depends on.
+    return [str(pinned), *(unmoved[name] for name in still_moved)]
+
+
+def _constraints(file: PipFile) -> list[str]:
+    """A line that the container satisfies installs nothing, but keeps the other lines from moving that package."""
+    kept = [f"{each.name}{each.specifier}" for _, each in file.wanted if CONTAINER.satisfies(each)]
+    return [*map(str, file.constraints), *kept]
 
 
 @functools.cache  # A workspace's handlers mostly share one requirements.txt.
-def _resolve_once(wanted: tuple[str, ...], constraints: tuple[str, ...]) -> Install:
+def _resolve_once(wanted: tuple[str, ...], constraints: tuple[str, ...], without_wheels: tuple[str, ...]) -> Install:
     # pip keeps an installed version where it fits.
     installed = "\n".join(f"{name}=={version}" for name, version in CONTAINER.packages.items())
-    unbuilt: list[str] = []
+    unbuilt = list(without_wheels)
     while True:
         try:
             pins = resolve(

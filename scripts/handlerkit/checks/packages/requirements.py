@@ -14,7 +14,8 @@ from ...errors import Failure
 from ...workspace import lock
 from ..finding import Finding
 from ..subject import Subject
-from .install import effective_lines, line_that_fits, may_be_transformers_5, refused_at_sight, resolve_lines
+from .advice import listed
+from .install import effective_lines, lines_that_fit, may_be_transformers_5, refused_at_sight, resolve_lines
 from .pip_file import FILENAME
 
 USE_THE_RUNTIME = (
@@ -143,18 +144,20 @@ def _pulls_in(subject: Subject, line: Requirement | None, moved: dict[str, str])
     return warning
 
 
-def _working_line(line: Requirement) -> str | None:
+def _working_lines(line: Requirement | None) -> list[str]:
     """What to write in place of a line, for the newest version of its package that leaves the server running."""
+    if line is None:
+        return []
     if line.name in CONTAINER.server_packages:
-        return "` and `".join(moves.newest_pins(line.name))
-    return line_that_fits(line.name)
+        return moves.newest_pins(line.name)
+    return lines_that_fit(line)
 
 
 def _error(place: str, change: str, line: Requirement | None, *, transformers_5: bool) -> Finding:
     fix = f"Remove the line, or choose a version that fits the container. {USE_THE_RUNTIME}"
-    working_line = line and _working_line(line)
-    if working_line:
-        fix = f"Write `{working_line}` instead. {USE_THE_RUNTIME}"
+    working = _working_lines(line)
+    if working:
+        fix = f"Write {listed(working)} instead. {USE_THE_RUNTIME}"
     if transformers_5:
         problem = f"{change}. On transformers 5 the server dies before it reads the handler."
         return Finding("error", "transformers-5", place, problem, fix)

@@ -149,3 +149,22 @@ def test_the_advice_names_a_version_that_passes(check, publish, declared):
     [finding] = check("import cv2", {"requirements.txt": declared}, offline=False)
     assert finding.severity == "error" and "opencv-python-headless==4.11.0" in finding.fix
     assert check("import cv2", {"requirements.txt": "opencv-python-headless==4.11.0"}, offline=False) == []
+
+
+def test_a_line_that_keeps_a_package_where_it_is_counts_and_is_advised(check, publish):
+    publish("numpy", "1.26.4")
+    publish("numpy", "2.2.0")
+    publish("pictures", "1.0", "numpy")
+    publish("pictures", "2.0", "numpy>=2")
+    publish("upscaler", "1.0", "pictures")
+    [finding] = check(files={"requirements.txt": "upscaler"}, offline=False)
+    assert finding.fix.startswith("Write `upscaler==1.0` and `numpy==1.26.4` instead.")
+    assert check(files={"requirements.txt": "upscaler==1.0\nnumpy==1.26.4"}, offline=False) == []
+
+
+def test_an_import_is_not_undeclared_where_only_an_old_version_does_without_it(check, publish):
+    publish("upscaler", "0.1")
+    publish("upscaler", "1.0", "source-only")
+    publish.release("source-only", "source_only-1.0.tar.gz", b"not even an archive")
+    found = check("import source_only", {"requirements.txt": "upscaler"}, offline=False)
+    assert summary(found) == [("unchecked", "requirements", "handler.py:1")]
