@@ -49,6 +49,7 @@ class Model:
     base: str | None = field(None, "A Hub id, `id@revision` or a folder. Unset: the base that the first adapter names.")
     repo_type: Literal["model", "dataset", "space"] = field("model", "The kind of Hub repo that holds the base.")
     auto_class: str = field("AutoModelForCausalLM", "The transformers class that loads the base.")
+    task: str | None = field(None, "The Hub's name for what it does, such as `token-classification`. Starters read it.")
     tokenizer: str | None = field(
         None, "Where the tokenizer comes from, written like `source`. Unset: the last part of the stack that has one."
     )
@@ -61,6 +62,7 @@ class Model:
         {},
         "For adapters saved under other key names: regular expressions and their replacements. The first match wins.",
     )
+    ignore_keys: list[str] = field([], "Regular expressions for tensors of the base that may go unused.")
 
     def __post_init__(self) -> None:
         names = [adapter.name for adapter in self.adapters]
