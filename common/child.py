@@ -1,6 +1,8 @@
 """A handler in a child process: the private runtime, `handlerkit run` and the tests all use this."""
 
+import base64
 import contextlib
+import io
 import json
 import operator
 import pickle
@@ -22,6 +24,15 @@ Parts = list[bytes]  # A message. Sending it empties the list, which frees a lar
 
 class _Failed(Explained, RuntimeError):
     """The handler failed, or its process did."""
+
+
+class Picture(str):
+    """A reply that was an image. As text it is a PNG in base64, which is also what the platform puts in JSON."""
+
+    def image(self) -> Any:
+        from PIL import Image  # Every server has it, to read image bodies.
+
+        return Image.open(io.BytesIO(base64.b64decode(self)))
 
 
 class Child:
@@ -181,6 +192,8 @@ def pack(body: Any) -> Parts:
 
 
 def _unwrap(answer: dict[str, Any]) -> Any:
+    if answer.get("picture"):
+        return Picture(answer["reply"])
     if "error" not in answer:
         return answer["reply"]
     error = _rebuild(answer)

@@ -8,7 +8,7 @@ import platform
 import re
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from types import GenericAlias
@@ -55,6 +55,7 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
     request_type: ClassVar[type[Request]] = Request
     reply_keys: ClassVar[dict[str, str]] = {}  # Each key of the reply and its help, for the docs.
     always_list: ClassVar[bool] = False  # Reply with a list even to a single item.
+    adds_warnings: ClassVar[bool] = True  # To a reply that is a dict. Those of any other reply go to the log.
     logs_tracebacks: ClassVar[bool] = True  # Read by `worker.py`, which logs them for hand-written handlers.
 
     _homes: ClassVar[list[Path]] = []  # Where the class and then each of its bases was defined.
@@ -71,17 +72,23 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
         """Optional: decode or tokenise one item for `predict`. Runs on every item before any is predicted."""
         return cast(ItemT, request)
 
-    def predict(self, request: ItemT) -> Reply:
-        """Answer one item."""
+    def predict(self, request: ItemT) -> Any:
+        """Answer one item: with a `Reply`, or a list, a number, a string or a PIL image."""
         raise NotImplementedError
 
-    def predict_batch(self, requests: list[ItemT]) -> list[Reply]:
+    def predict_batch(self, requests: list[ItemT]) -> list[Any]:
         """Optional, in place of `predict`: answer all the items of a request at once, in order."""
         replies = []
         for request in requests:
             self._require_client()
             replies.append(self.predict(request))
         return replies
+
+    def shape_body(self, replies: list[Any], batch: bool) -> Any:
+        """Optional: the whole body, from one reply an item. `batch` says that `inputs` was a list."""
+        if batch or self.always_list:
+            return replies
+        return replies[0]
 
     def __class_getitem__(cls, types: Any) -> GenericAlias:
         return GenericAlias(cls, types)  # `Generic` would insist on all three.
@@ -145,6 +152,9 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
     def describe(cls) -> dict[str, Any]:
         """The interface as JSON, from which the tool makes ENDPOINT.md, OpenAPI and the playground."""
         fields = specs(cls.request_type)
+        reply_keys = dict(cls.reply_keys)
+        if cls.adds_warnings:
+            reply_keys["warnings"] = "Whatever was ignored, dropped or cut."
         return {
             "request": {
                 "type": "object",
@@ -152,7 +162,7 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
                 "required": [spec.name for spec in fields if spec.default is REQUIRED and not spec.env],
             },
             "settings": {spec.name.upper(): schema(spec) for spec in specs(cls.settings_type)},
-            "reply": cls.reply_keys | {"warnings": "Whatever was ignored, dropped or cut."},
+            "reply": reply_keys,
             "always_list": cls.always_list,
         }
 
@@ -176,12 +186,15 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
                 raise Refusal(problem, "Split the batch.", kind="time-limit")
             with blame(index if batch else None):
                 prepared.append(self.prepare(cast(RequestT, request)))
-        replies = []
+        replies, unsent = [], []
         for request, reply in zip(requests, self.predict_batch(prepared), strict=True):
-            replies.append({**reply, "warnings": [*request.warnings, *reply.get("warnings", [])]})
-        if batch or self.always_list:
-            return replies
-        return replies[0]
+            if self.adds_warnings and isinstance(reply, Mapping):
+                replies.append({**reply, "warnings": [*request.warnings, *reply.get("warnings", [])]})
+            else:
+                replies.append(reply)
+                unsent += request.warnings
+        _log_warnings(unsent, self._parser.known)
+        return self.shape_body(replies, batch)
 
     def _abandon(self) -> None:
         """Called by `worker.py`, on another thread, when the client has left. Whatever heeds the deadline stops."""
@@ -217,6 +230,19 @@ def _named_type(cls: type, root: type) -> Any:
             if isinstance(named, type) and issubclass(named, root):
                 return named
     return None
+
+
+def _log_warnings(warnings: list[str], field_names: list[str]) -> None:
+    """Each up to its first quoted value, which may be the request's. Of the rest, only fields' names are kept."""
+    lines = []
+    for warning in warnings:
+        line, *quoted = re.split(r"""(?<!\w)(?=['"])""", warning, maxsplit=1)
+        if quoted:
+            line += "..."
+            line += "".join(f" (see {name})" for name in field_names if repr(name) in quoted[0])
+        lines.append(line)
+    for line in dict.fromkeys(lines):
+        log.warning("%s", line)
 
 
 def _trace(error: BaseException) -> str:

@@ -18,6 +18,7 @@ REQUIRED: Any = dataclasses.MISSING
 BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 NEEDED = {str: "text", int: "a whole number", float: "a number, such as 0.7", bool: "true or false"}
+_NEAR = 0.75  # By difflib's ratio: one wrong letter in four.
 
 Check = Callable[[], None]  # Called between the steps of long work, which it ends by raising.
 
@@ -110,7 +111,10 @@ def parse_table(cls: type, table: Mapping[str, Any], prefix: str = "", *, check:
     known = {spec.name: spec for spec in specs(cls)}
     for key in table:
         if key not in known:
-            fix = f"The nearest is {nearest(key, known)!r}."
+            fix = f"The keys are {', '.join(known)}."
+            closest = misspelt(key, known)
+            if closest:
+                fix = f"The nearest is {closest!r}."
             raise Refusal(f"{prefix}{key} is not a known key.", fix, kind="unknown-key")
     for name, spec in known.items():
         if spec.default is REQUIRED and name not in table:
@@ -135,9 +139,17 @@ def schema(spec: Spec) -> dict[str, Any]:
     return _type_schema(spec.type) | {key: fact for key, fact in facts.items() if fact is not None}
 
 
-def nearest(name: object, known: Iterable[str]) -> str:
-    matches = difflib.get_close_matches(str(name)[:80].lower(), list(known), n=1, cutoff=0)
+def nearest(name: object, known: Iterable[str], *, cutoff: float = 0) -> str:
+    matches = difflib.get_close_matches(str(name)[:80].lower(), list(known), n=1, cutoff=cutoff)
     return matches[0] if matches else ""
+
+
+def misspelt(name: object, known: Iterable[str]) -> str:
+    """The known name that was probably meant, or "" if none is near."""
+    closest = nearest(name, known, cutoff=_NEAR)
+    if closest[-2:-1] == "_" and str(name)[:-1] == closest[:-1]:
+        return ""  # `top_k` is another option than `top_p`, not a slip.
+    return closest
 
 
 def show(value: Any) -> str:

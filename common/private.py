@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from . import env, runtime
-from .child import Child
+from .child import Child, Picture
 from .fields import specs
 from .manifest import Manifest
 
@@ -24,7 +24,10 @@ class Forwarder:
         pass
 
     def __call__(self, data: Any) -> Any:
-        return self._child(data)
+        reply = self._child(data)
+        if isinstance(reply, Picture):
+            return reply.image()  # The server encodes it as the Accept header asks.
+        return reply
 
 
 def read_settings(cls: type[env.Settings]) -> env.Settings:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from . import env
 from .errors import Fault, Refusal
-from .fields import REQUIRED, Check, Spec, carry_on, field, nearest, show, specs
+from .fields import REQUIRED, Check, Spec, carry_on, field, misspelt, show, specs
 
 __all__ = ["GenerationRequest", "Request"]
 
@@ -27,6 +27,7 @@ class Request:
     """One item of a request. Subclasses declare its fields, and check them together in `__post_init__`."""
 
     ignored: ClassVar[tuple[str, ...]] = ()  # Fields that clients send and that draw no warning.
+    refuses_stream: ClassVar[bool] = False  # Else `stream: true` draws a warning, and the client reads no events.
 
     warnings: list[str] = dataclasses.field(default_factory=list, init=False)  # Copied into the reply.
     deadline: float = dataclasses.field(default=math.inf, init=False)  # On the clock of `time.monotonic`.
@@ -65,6 +66,8 @@ class Parser:
         self.cls, self.settings = cls, settings
         self.known: list[str] = []
         self.defaults: dict[str, Any] = {}
+        if cls.refuses_stream:
+            self.known.append("stream")
         for spec in specs(cls):
             self.known += spec.names
             text = spec.env and env.read(spec.env, environ)
@@ -134,6 +137,8 @@ class _Reading:
                 raise Refusal(f"inputs is {show(inputs)}, but must be an object.", "Put the request's fields in it.")
             inputs = {bare: inputs}
         inputs = inputs or {}
+        if self.parser.cls.refuses_stream:
+            _refuse_stream(self.parameters, inputs, self.top)
         request = self.parser.cls(**self._values(inputs, bare))
         request.warnings += self._warnings(inputs)
         return request
@@ -214,13 +219,21 @@ class _Reading:
         for name in itertools.chain(self.unknown_parameters, own, self.unknown_top):
             if len(warnings) == MAX_UNKNOWN_WARNINGS:
                 break
-            closest = nearest(name, self.parser.known)
-            warnings[name] = f"Ignored the unknown field {show(name)}; the nearest known name is {closest!r}."
+            closest = misspelt(name, self.parser.known)
+            hint = f"; the nearest known name is {closest!r}" if closest else ""
+            warnings[name] = f"Ignored the unknown field {show(name)}{hint}."
         only_own = [name for name in own if name not in self.unknown_beside]
         more = len(self.unknown_beside) + len(only_own) - len(warnings)
         if more:
             return [*warnings.values(), f"Ignored {more:,} more unknown fields."]
         return list(warnings.values())
+
+
+def _refuse_stream(*layers: Mapping[str, Any]) -> None:
+    sent = [layer["stream"] for layer in layers if layer.get("stream") is not None]
+    if sent and Spec(type=bool).parse(sent[0], "stream"):
+        problem = "stream is true, but the platform's server sends each reply whole and cannot stream."
+        raise Refusal(problem, "Leave stream out, or send false.", kind="no-stream")
 
 
 def _name_in(layer: Mapping[str, Any], spec: Spec) -> str | None:

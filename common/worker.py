@@ -178,7 +178,7 @@ class _Session:
 
 
 def _reply(value: Any) -> bytes:
-    return json.dumps({"reply": to_json(value)}).encode()
+    return json.dumps({"reply": to_json(value), "picture": is_image(value)}).encode()
 
 
 def main(folder: str, model_path: str) -> None:

@@ -121,3 +121,44 @@ def test_the_time_limit_holds_while_the_body_is_parsed(monkeypatch):
     with pytest.raises(Refusal) as raised:
         handler({"inputs": {"text": "a", **dict.fromkeys(map(str, range(1000)), 1)}})
     assert raised.value.kind == "time-limit"
+
+
+def test_a_handler_may_send_bare_dicts_and_shape_the_body(caplog):
+    class Shaped(Shout):
+        adds_warnings = False
+
+        def shape_body(self, replies, batch):
+            return {"data": replies, "batch": batch}
+
+    assert Shaped()({"inputs": "a", "colour": 1}) == {"data": [{"text": "A"}], "batch": False}
+    assert "unknown field" in caplog.text and Shaped.describe()["reply"] == {}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"inputs": "a", "stream": True},
+        {"inputs": "a", "parameters": {"stream": "True"}},
+        {"inputs": [{"text": "a", "stream": 1}]},
+    ],
+)
+def test_stream_is_refused_only_by_a_handler_that_asks_for_that(body):
+    class Whole(Request):
+        refuses_stream = True
+
+    class Refusing(Shout):
+        request_type = Whole
+
+    with pytest.raises(Refusal) as raised:
+        Refusing()(body)
+    assert raised.value.kind == "no-stream"
+    assert Refusing()({"inputs": "a", "stream": False})["warnings"] == []
+    assert "unknown field 'stream'" in str(Shout()(body))
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"), [("max_tokens", "max_new_tokens"), ("sead", "seed"), ("top_k", None), ("stream", None)]
+)
+def test_only_a_near_name_is_hinted(name, hint):
+    (parsed,), _ = request.Parser(request.GenerationRequest, env.ModelSettings()).parse({"inputs": {name: 1}})
+    assert parsed.warnings[0].split("'")[1::2] == [each for each in (name, hint) if each]

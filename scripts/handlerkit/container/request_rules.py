@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from ..common.child import Picture
 from ..common.errors import Refusal
 
 JSON = "application/json"
@@ -42,8 +43,21 @@ def is_returned_error(reply: Any) -> bool:
 
 
 def require_acceptable(accept: str | None) -> None:
-    if accept not in (None, "*/*", *JSON_TYPES):
+    if accept not in (None, "*/*", *JSON_TYPES, *IMAGE_TYPES):
         raise Refusal(f'Accept type "{accept}" not supported.', f'Send "Accept: {JSON}", or no Accept header.')
+
+
+def encode_image(reply: Any, accept: str) -> bytes:
+    """The body for one of IMAGE_TYPES. The server takes the subtype for Pillow's format, so `image/jpg` fails."""
+    if not isinstance(reply, Picture):
+        problem = f'Accept is "{accept}", but the handler did not reply with an image.'
+        raise Refusal(problem, f'Send "Accept: {JSON}", or return a PIL image.')
+    file = io.BytesIO()
+    try:
+        reply.image().save(file, format=accept.removeprefix("image/").upper())
+    except (KeyError, OSError) as error:
+        raise Refusal(f'The image cannot be sent as "{accept}": {error}.', 'Send "Accept: image/png".') from None
+    return file.getvalue()
 
 
 def _deserialize(body: bytes, content_type: str | None) -> Any:

@@ -66,6 +66,11 @@ def _schemas(interface: Schema) -> dict[str, Schema]:
     bare = [field for field in declared.values() if field.get("x-bare")]
     batch = {"type": "array", "items": _ref("Item"), "minItems": 1, "description": "A batch."}
     replies = {"type": "array", "items": _ref("Reply"), "description": "One reply an item, in order."}
+    response: Schema = {"anyOf": [_ref("Reply"), replies]}
+    if "warnings" not in interface["reply"]:
+        response = {}  # The handler shapes it.
+    elif interface["always_list"]:
+        response = replies
     return {
         "Fields": fields,
         "Item": {"anyOf": [_ref("Fields"), *bare]},
@@ -78,7 +83,7 @@ def _schemas(interface: Schema) -> dict[str, Schema]:
             "type": "object",
             "properties": {key: {"description": text} for key, text in interface["reply"].items()},
         },
-        "Response": replies if interface["always_list"] else {"anyOf": [_ref("Reply"), replies]},
+        "Response": response,
     }
 
 

@@ -111,11 +111,15 @@ class _Call:
 
     async def _post(self) -> Response:
         content_type, query = self._request.headers.get("content-type"), dict(self._request.query_params)
+        accept = self._request.headers.get("accept", "")
         try:
             # Abandoned if the server must stop, since a thread cannot be cancelled.
             reply = await anyio.to_thread.run_sync(
                 self._endpoint.post, self._body, content_type, query, abandon_on_cancel=True
             )
+            if accept in request_rules.IMAGE_TYPES:
+                picture = await anyio.to_thread.run_sync(request_rules.encode_image, reply, accept)
+                return Response(picture, media_type=accept)
         except (RequestFailed, ValueError) as error:
             return json_response({"error": str(error)}, 400)
         except StartFailed as error:

@@ -32,8 +32,11 @@ def render(handler: Handler, interface: dict[str, Any]) -> str:
         if _is_long(field.get("default"))
     ]
     shape = "An object, or a list of them for a batch."
-    if interface["always_list"]:
+    if "warnings" not in interface["reply"]:
+        shape = "As described at the top, with nothing added: warnings go to the endpoint's log."
+    elif interface["always_list"]:
         shape = "Always a list, with an object for each item."
+    keys = [(f"`{key}`", text) for key, text in interface["reply"].items()]
     sections = [
         f"# {handler.name}",
         MARKER,
@@ -45,7 +48,7 @@ def render(handler: Handler, interface: dict[str, Any]) -> str:
         *long_defaults,
         "## Reply",
         f'{shape} Bad input gives HTTP 400 with `{{"error": ...}}`.',
-        _table(("Key", "Meaning"), ((f"`{key}`", text) for key, text in interface["reply"].items())),
+        _table(("Key", "Meaning"), keys) if keys else "",
         "## Variables",
         VARIABLE_RULES,
         _table(("Variable", "Type", "Default", "Meaning"), _variables(handler, interface)),
