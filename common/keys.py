@@ -44,6 +44,8 @@ def require_supported(adapter: Source, config: Mapping[str, Any]) -> None:
 
 def require_trained_rows(before: Sequence[int], after: Sequence[int]) -> None:
     """Each holds the embedding's rows, then the head's if there is one: of the base, and with all its adapters."""
+    if not after:
+        return
     embedding, head = after[0], after[-1]
     grew_alike = embedding - before[0] == head - before[-1]  # Some bases have more rows at one end.
     if embedding != head and not grew_alike:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +13,15 @@ from .baked import BAKE_FORMAT as BAKE_FORMAT
 from .baked import BAKE_RECORD as BAKE_RECORD
 from .baked import read_bake_record as read_bake_record
 from .baked import require_unchanged
-from .source import MISSING_FILE, Source
+from .source import MISSING_FILE, Source, SourceError
 
 __all__ = ["Plan", "PlannedAdapter", "plan_stack", "select_base"]
 
 ADAPTER_CONFIG = "adapter_config.json"
 MAX_ADAPTER_CHAIN = 8
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+# The classes that read or write text, whatever else they take.
+WITH_TEXT = re.compile(r"LM|Text|Seq2Seq|CTC|Generation|ZeroShot|(Sequence|Token)Classification|QuestionAnswering")
 
 
 @dataclass(frozen=True)
@@ -40,15 +44,21 @@ class PlannedAdapter:
 class Plan:
     base: Source
     adapters: list[PlannedAdapter]  # Those still to apply, in order.
-    tokenizer: Source
+    tokenizer: Source  # The base, if the model is for images or sound and no part has one.
     baked: dict[str, Any] | None  # The base's bake record, whose "adapters" are in its weights already.
     quantization: str | None = None  # The setting of that name, if the handler declares one.
+
+    @property
+    def parts(self) -> list[Source]:
+        return [self.base, *(adapter.source for adapter in self.adapters)]
 
     def __str__(self) -> str:
         parts = [str(self.base)]
         if self.baked:
             parts += [f"{adapter['name']} (baked in)" for adapter in self.baked["adapters"]]
         parts += [f"{adapter.name} ({adapter.source})" for adapter in self.adapters]
+        if not self.tokenizer.has_tokenizer:
+            return " + ".join(parts)
         return f"{' + '.join(parts)}; tokenizer from {self.tokenizer}"
 
 
@@ -102,6 +112,11 @@ def require_whole_model(base: Source) -> None:
     if not base.weight_files:
         problem = "has no model.safetensors or shards of it."
         raise base.error(problem, f"Set {base.fix} to a whole model.", kind=MISSING_FILE)
+
+
+def no_tokenizer(source: Source) -> SourceError:
+    problem = "has no tokenizer.json or other vocabulary."
+    return source.error(problem, "Set TOKENIZER to a repo that has one.", kind=MISSING_FILE)
 
 
 class _Planner:
@@ -158,8 +173,15 @@ class _Planner:
         for candidate in candidates:
             if candidate.has_tokenizer:
                 return candidate
-        problem = "has no tokenizer.json or other vocabulary."
-        raise candidates[-1].error(problem, "Set TOKENIZER to a repo that has one.", kind=MISSING_FILE)
+        if named in (None, ".") and self._needs_no_tokenizer(base, adapters):
+            return base
+        raise no_tokenizer(candidates[-1])
+
+    def _needs_no_tokenizer(self, base: Source, adapters: list[PlannedAdapter]) -> bool:
+        if WITH_TEXT.search(self.model.auto_class):
+            return False
+        parts = [base, *(adapter.source for adapter in adapters)]
+        return "num_channels" in base.read_json("config.json") or any(part.matching(*PROCESSOR_FILES) for part in parts)
 
     def _first_candidate(self) -> Source:
         """What stands in the base's place. It may turn out to be an adapter."""

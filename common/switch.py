@@ -9,7 +9,7 @@ import torch
 
 from . import keys
 from .adapter import Adapter, lora_layers
-from .errors import Fault
+from .errors import Fault, Refusal
 from .weights import Tensors, Weights
 
 __all__: list[str] = []
@@ -27,21 +27,31 @@ class Version:
 class Switch:
     """PEFT's own switch leaves replaced tensors in place, so both versions of each are kept and swapped."""
 
-    def __init__(self, weights: Weights, plain: Version, versions: dict[str, Version]) -> None:
+    def __init__(
+        self, weights: Weights, plain: Version, versions: dict[str, Version], untrained: Collection[str] = ()
+    ) -> None:
         self.weights, self.plain, self.versions = weights, plain, versions
+        self.untrained = set(untrained)  # The tensors of a head that only attached adapters have weights for.
         self.layers = list(lora_layers(weights.model).values())
-        if plain.tokens < weights.rows()[-1]:
+        if plain.tokens < weights.tokens():
             weights.model.get_output_embeddings().register_forward_hook(self._hide_unknown_tokens)
         self._turn_on(versions)
 
     @contextmanager
     def using(self, names: Collection[str]) -> Iterator[None]:
+        self._require_a_head(names)
         before = self.on
         try:
             self._turn_on(names)
             yield
         finally:
             self._turn_on(before)
+
+    def _require_a_head(self, names: Collection[str]) -> None:
+        with_head = [name for name, version in self.versions.items() if self.untrained <= version.tensors.keys()]
+        if self.untrained and not set(names) & set(with_head):
+            problem = "The base has no trained head for these labels, so it cannot answer without an adapter's."
+            raise Refusal(problem, f"Choose among {with_head}.", kind="no-head")
 
     def _turn_on(self, names: Collection[str]) -> None:
         self.on: dict[str, Version] = {name: version for name, version in self.versions.items() if name in names}
@@ -59,7 +69,9 @@ class Switch:
         logits[..., self.tokens :] = torch.finfo(logits.dtype).min
 
 
-def apply_adapters(model: Any, adapters: list[Adapter], merged: Collection[str]) -> Switch | None:
+def apply_adapters(
+    model: Any, adapters: list[Adapter], merged: Collection[str], untrained: Collection[str] = ()
+) -> Switch | None:
     """LoRAs add up in any order, so those to merge go first. Of two versions of a whole tensor, the later one wins."""
     if any(tensor.is_meta for tensor in model.parameters()):
         raise Fault(
@@ -75,7 +87,9 @@ def apply_adapters(model: Any, adapters: list[Adapter], merged: Collection[str])
         if adapter.name in versions:
             adapter.attach(weights)
     keys.require_trained_rows(base_rows, weights.rows())
-    return Switch(weights, plain, versions) if versions else None
+    if not versions:
+        return None
+    return Switch(weights, plain, versions, set(untrained) - replaced_at.keys())
 
 
 def _merge(weights: Weights, adapters: list[Adapter], merged: Collection[str]) -> dict[str, int]:
@@ -96,7 +110,7 @@ def _put_versions(
     weights: Weights, adapters: list[Adapter], merged: Collection[str], replaced_at: dict[str, int]
 ) -> tuple[Version, dict[str, Version]]:
     """Put in the whole tensors of the adapters that stay attached. Returns the version without them, and theirs."""
-    plain = Version({}, weights.rows()[-1])
+    plain = Version({}, weights.tokens())
     versions = {}
     for position, adapter in enumerate(adapters):
         if adapter.name in merged:
@@ -108,7 +122,7 @@ def _put_versions(
         weights.put(tensors)
         tokens = plain.tokens
         if weights.per_token & tensors.keys():
-            tokens = weights.rows()[-1]
+            tokens = weights.tokens()
         versions[adapter.name] = Version(tensors, tokens, adapter.slot)
     for version in (plain, *versions.values()):
         version.tensors = weights.fitted(version.tensors)  # Every version gets the final number of rows.

@@ -25,7 +25,9 @@ class Weights:
         buffers = [key for key, _ in model.named_buffers(remove_duplicate=False)]
         self.names = {*self.parameters, *buffers}
         self._moves = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
-        self.embedding, self.head = model.get_input_embeddings(), model.get_output_embeddings()
+        self.embedding, self.head = token_embedding(model), None
+        if self.embedding is not None:
+            self.head = model.get_output_embeddings()
         self._ends = [end for end in (self.embedding, self.head) if end is not None]
         in_ends = {id(tensor) for tensor in torch.nn.ModuleList(self._ends).parameters()}
         # The embedding's and the head's tensors, under all their names. They have a row for each token.
@@ -73,12 +75,12 @@ class Weights:
 
     def put(self, tensors: Tensors) -> None:
         """Swap tensors in, and keep the sizes and ties that the model reports true."""
-        was_tied, rows_before = self._tied(), self.rows()[-1]
+        was_tied, rows_before = self._tied(), self.tokens()
         for key, tensor in tensors.items():
             self._set(key, tensor)
         text_config = self.model.config.get_text_config()
-        if self.rows()[-1] != rows_before:
-            text_config.vocab_size = self.rows()[-1]
+        if self.tokens() != rows_before:
+            text_config.vocab_size = self.tokens()
         if self._tied() != was_tied:
             self.model.config.tie_word_embeddings = self._tied()
             text_config.tie_word_embeddings = self._tied()
@@ -91,6 +93,12 @@ class Weights:
     def rows(self) -> list[int]:
         """How many tokens the embedding has, then the head if there is one."""
         return [getattr(end, "out_features", len(end.weight)) for end in self._ends]
+
+    def tokens(self) -> int:
+        """How many tokens the model can write, or else read: 0 for one that has only images or sound."""
+        if not self._ends:
+            return 0
+        return self.rows()[-1]
 
     def _like_the_models(self, key: str, tensor: Any) -> Any:
         old = self[key]
@@ -115,6 +123,19 @@ class Weights:
 
     def _tied(self) -> bool:
         return self.head is not None and self.head.weight is self.embedding.weight
+
+
+def token_embedding(model: Any) -> Any:
+    """None for a model that reads only images or sound."""
+    try:
+        embedding = model.get_input_embeddings()
+    except (NotImplementedError, AttributeError):
+        return None
+    if hasattr(embedding, "get_base_layer"):  # It has a LoRA.
+        embedding = embedding.get_base_layer()
+    if isinstance(embedding, torch.nn.Embedding):
+        return embedding
+    return None
 
 
 def _quantised(tensor: Any) -> bool:

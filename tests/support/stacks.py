@@ -77,3 +77,34 @@ def edit_tensors(path, change):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def encoder(folder, name, **changes):
+    """A checkpoint of the transformers class `name`, with the tokenizer or the processor that such a one has."""
+    torch.manual_seed(0)
+    kind = getattr(transformers, name)
+    if name.startswith("ViT"):
+        sizes = SMALL | {"image_size": 8, "patch_size": 4}
+        transformers.ViTImageProcessorPil(size={"height": 8, "width": 8}).save_pretrained(folder)
+    elif name.startswith("Wav2Vec2"):
+        sizes = SMALL | {"conv_dim": [8], "conv_stride": [40], "conv_kernel": [40], "num_conv_pos_embeddings": 16}
+        transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    else:
+        sizes = SMALL | {"vocab_size": ROWS}
+        byte_tokenizer().save_pretrained(folder)
+    kind(kind.config_class(**sizes | changes)).save_pretrained(folder)
+
+
+def first_output(model):
+    """What a model of text, images or sound gives for a fixed input."""
+    noise = torch.Generator().manual_seed(0)
+    samples = {
+        "input_ids": IDS,
+        "pixel_values": torch.randn(1, 3, 8, 8, generator=noise),
+        "input_values": torch.randn(1, 800, generator=noise),
+    }
+    with torch.no_grad():
+        return model(**{model.main_input_name: samples[model.main_input_name]})[0]

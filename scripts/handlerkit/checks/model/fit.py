@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...common import keys
+from ...common import heads, keys
 from .headers import Shapes
 
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|shared|wte|word_embeddings|tok_embeddings|embed_in|embeddings)\.weight")
@@ -12,6 +12,8 @@ HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
 LAYER = re.compile(r"\.(?:layers|block|h|layer)\.(\d+)\.")
 # transformers 5 nests the parts of a model with several towers differently in memory than in its files.
 MOVABLE = re.compile(r"(?<![^.])(?:model|language_model|(?<=vision_tower\.)vision_model)\.")
+FIRST_LAYER = re.compile(r"((encoder|transformer)\.layer|encoder\.(layers|stages)|h|layers)\.0\.")
+TASK_CLASS = re.compile(r"(Classification|QuestionAnswering|ObjectDetection|MultipleChoice|CTC)$")
 SELECTS_LAYERS = ("layers_to_transform", "exclude_modules")
 Misshapen = tuple[str, tuple[int, ...], tuple[int, ...]]
 Config = Mapping[str, Any]
@@ -20,27 +22,33 @@ Config = Mapping[str, Any]
 class Skeleton:
     """A model as the names and shapes of its tensors."""
 
-    def __init__(self, shapes: Shapes, config: Config) -> None:
+    def __init__(self, shapes: Shapes, config: Config, auto_class: str = "") -> None:
         self.shapes = dict(shapes)
+        self._auto_class = auto_class
+        self._saved_as = str(config.get("architectures"))
         self.text_config = config.get("text_config") or config
         self.packed = bool(config.get("quantization_config"))  # Then the files' shapes are not the layers'.
         self._towers = any(key.endswith("_config") and key != "quantization_config" for key in config)
         # A checkpoint of the bare model lacks the prefix, such as `transformer.`, of the class with a head.
-        self._bare = any(key.startswith(("h.0.", "layers.0.", "encoder.layer.0.")) for key in shapes)
+        self._bare = any(map(FIRST_LAYER.match, shapes))
 
         embeddings = [key for key in shapes if EMBEDDING.fullmatch(key) and len(shapes[key]) == 2]
-        heads = [key for key in shapes if HEAD.fullmatch(key)]
+        ends = [key for key in shapes if HEAD.fullmatch(key)]
         self.embedding = max(embeddings, key=lambda key: shapes[key][0], default=None)
-        self.tied = not heads
+        self.tied = not ends
         if self.tied and self.embedding:
-            heads = ["lm_head.weight"]
+            ends = ["lm_head.weight"]
             self.shapes["lm_head.weight"] = shapes[self.embedding]
-        self.head = heads[0] if heads else None
-        self._heads = set(heads)
+        self.head = ends[0] if ends else None
+        self._heads = set(ends)
         self._embeddings = {key for key in embeddings if self.embedding and shapes[key] == shapes[self.embedding]}
-        self._per_token = self._heads | self._embeddings
+        self._per_token: set[str] = set()
+        if self.embedding:
+            self._per_token = self._heads | self._embeddings
 
+        self._from_adapters: set[str] = set()
         modules = [key.rpartition(".")[0] for key in self.shapes]
+        self._prefixes = sorted({module.partition(".")[0] for module in modules})
         self._modules = {self._neutral(module): module for module in modules}
 
     @property
@@ -58,6 +66,11 @@ class Skeleton:
             return []
         return sorted(set(range(count)) - present)
 
+    def lacks_classifier(self) -> bool:
+        if not self._auto_class.endswith("Classification") or "ZeroShot" in self._auto_class:
+            return False
+        return "Classification" not in self._saved_as and heads.label_count(self.shapes) is None
+
     def apply(self, saved: Shapes, config: Config, renames: Mapping[str, str], whole: bool) -> list[str]:
         """Grow as the adapter would, and say what does not fit. `whole` is whether all its files were read."""
         tensors: Shapes = {}
@@ -69,6 +82,8 @@ class Skeleton:
                 self._grow(self._per_token, shape[0])  # The other end keeps the original, which may have grown.
         lora = {key: shape for key, shape in tensors.items() if keys.lora_module(key)}
         replacing = {key: shape for key, shape in tensors.items() if key not in lora}
+        if TASK_CLASS.search(self._auto_class):
+            self._take_head(replacing)
 
         unused = [key for key in replacing if self._find(key) is None]
         unused += [key for key in lora if self._adapted_module(key) is None]
@@ -84,6 +99,15 @@ class Skeleton:
     def replaces_embedding(self, saved: Shapes, renames: Mapping[str, str]) -> bool:
         return any(self._find(keys.model_key(key, renames)) in self._per_token for key in saved)
 
+    def _take_head(self, tensors: Shapes) -> None:
+        """The first adapter with a head sets its size, whatever the base has."""
+        for key, shape in tensors.items():
+            if heads.is_head(key) and key not in self._per_token | self._from_adapters:
+                module = key.rpartition(".")[0]
+                self._modules[self._neutral(module)] = module
+                self.shapes[key] = shape
+                self._from_adapters.add(key)
+
     def _neutral(self, module: str) -> str:
         """A name that is the same in the files and in memory."""
         if not self._towers:
@@ -95,6 +119,8 @@ class Skeleton:
         candidates = [name]
         if self._bare:
             candidates.append(name.partition(".")[2])
+        elif self._auto_class.endswith("Model"):  # The other way round: the files have a prefix that the model lacks.
+            candidates += [f"{prefix}.{name}" for prefix in self._prefixes]
         for candidate in map(self._neutral, candidates):
             if candidate in self._modules:
                 return self._modules[candidate]

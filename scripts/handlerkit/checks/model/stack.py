@@ -9,7 +9,7 @@ from ...common import keys, quantization, vocab
 from ...common.errors import Fault
 from ...common.manifest import FILENAME, Model
 from ...common.source import MISSING_FILE, Source
-from ...common.sources import ADAPTER_CONFIG, Plan, PlannedAdapter
+from ...common.sources import ADAPTER_CONFIG, Plan, PlannedAdapter, no_tokenizer
 from ...errors import Failure
 from ...workspace import shipped
 from ..finding import Finding
@@ -91,6 +91,7 @@ def _findings(subject: Subject, model: Model, environ: dict[str, str], own: OwnR
         stack.check_architecture(),
         stack.check_base(),
         *map(stack.check_adapter, merged_first),
+        stack.check_head(),
         stack.check_grown_rows(),
         stack.check_tokenizer(),
         stack.check_size(),
@@ -124,7 +125,9 @@ class _Stack:
             yield Finding("unchecked", "weights", place, f"{files[0]} has no header that can be read.", SAFETENSORS)
             return
         _require_all_shards(base)
-        self.skeleton = Skeleton(read_shapes(base, files, self.own), base.read_json("config.json"))
+        self.skeleton = Skeleton(
+            read_shapes(base, files, self.own), base.read_json("config.json"), self.model.auto_class
+        )
         self.base_rows = self.skeleton.rows
 
         size = self.skeleton.text_config.get("vocab_size")
@@ -162,6 +165,13 @@ class _Stack:
         if adapter.merge is False:
             self.attached_weights += sum(math.prod(shape) for shape in shapes.values())
 
+    def check_head(self) -> Iterator[Finding]:
+        if self.skeleton is None or not self.certain or not self.whole_plan or not self.skeleton.lacks_classifier():
+            return
+        problem = f"Neither the base nor an adapter has the head that {self.model.auto_class} needs."
+        fix = "Use a fine-tuned model, save the adapter with its head in modules_to_save, or change model.auto_class."
+        yield Finding("error", "weights", str(self.plan.base), problem, fix)
+
     def check_grown_rows(self) -> Iterator[Finding]:
         if self.skeleton is None or not self.base_rows or not self.certain or HEADLESS.search(self.model.auto_class):
             return
@@ -172,7 +182,13 @@ class _Stack:
 
     def check_tokenizer(self) -> Iterator[Finding]:
         source, place = self.plan.tokenizer, str(self.plan.tokenizer)
+        if not source.has_tokenizer:
+            if self.skeleton and self.skeleton.embedding:
+                raise no_tokenizer(source)
+            return
         yield from tokenizer_problems(self.subject, source, place)
+        if self.model.auto_class.endswith("CTC"):
+            return  # It reads no tokens, and its tokenizer may have more than it writes.
         tokens = read_vocab(source)
         if not tokens:
             yield _ids_not_compared(place, "the tokenizer's files")
