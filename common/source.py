@@ -4,6 +4,7 @@ import dataclasses
 import glob
 import hashlib
 import json
+import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -17,10 +18,14 @@ from . import env, machine
 from .errors import Fault
 from .fields import BOOLEANS
 from .files import read_text
+from .pins import MODELS_LOCK, PIN_VANISHED, Pins, look_up, read_pins
 
 __all__ = ["Source", "SourceError"]
 
+log = logging.getLogger("handlerkit")
+
 HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", re.ASCII)
+TYPED_ID = re.compile(r"(model|dataset|space)s/([^/@]+/[^/@]+(?:@.+)?)")  # As in the Hub's addresses.
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece*.model", "vocab.*")
 
@@ -53,19 +58,33 @@ class Source:
     repo_type: str = "model"
     token: str | None = dataclasses.field(default=None, repr=False)
     offline: bool = False
+    pins: Pins = dataclasses.field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def parse(cls, text: str, repo: Path, environ: Mapping[str, str], **details: Any) -> "Source":
-        """`text` is a folder, looked for in `repo` and then in the working folder, or else `id[@revision]`."""
+        """`text` is a folder, looked for in `repo` and then in the working folder, or else `id[@revision]`.
+
+        A Hub source follows the models.lock in `repo`, unless other `pins` are given.
+        """
         for folder in (repo / os.path.expanduser(text), Path(text)):
             if os.path.isdir(folder):
                 return cls(location=os.path.abspath(folder), **details)
-        location, revision = text, None
-        match = HUB_ID.fullmatch(text.removeprefix("https://huggingface.co/"))
-        if match:
-            location, revision = match.groups()
+        if "pins" not in details:
+            details["pins"] = read_pins(repo)
         offline = BOOLEANS.get((env.read("HF_HUB_OFFLINE", environ) or "").lower(), False)
-        return cls(location=location, revision=revision, token=env.hub_token(environ), offline=offline, **details)
+        return cls.on_hub(text, token=env.hub_token(environ), offline=offline, **details)
+
+    @classmethod
+    def on_hub(cls, text: str, **details: Any) -> "Source":
+        """`text` is `id[@revision]`, perhaps after `datasets/` or `spaces/`. Anything else fails when it is read."""
+        name = text.removeprefix("https://huggingface.co/")
+        typed = TYPED_ID.fullmatch(name)
+        if typed:
+            details["repo_type"], name = typed.groups()
+        match = HUB_ID.fullmatch(name)
+        if not match:
+            return cls(location=text, **details)
+        return cls(location=match[1], revision=match[2], **details)
 
     def __str__(self) -> str:
         text = self.location
@@ -79,12 +98,26 @@ class Source:
     def local(self) -> bool:
         return not HUB_ID.fullmatch(self.location)
 
+    @property
+    def pin_name(self) -> str:
+        """What models.lock calls it. All the folders of a repo share one commit."""
+        name = self.location
+        if self.repo_type != "model":
+            name = f"{self.repo_type}s/{name}"
+        if self.revision:
+            name += f"@{self.revision}"
+        return name
+
     @cached_property
     def commit(self) -> str | None:
-        """The commit that `revision` stood for when first asked. Every file comes from it."""
+        """The pinned commit, else the one that `revision` stood for when first asked. Every file comes from it."""
         if self.local:
             return None
-        return self._snapshot(["config.json", "adapter_config.json"], self.revision).name
+        pin = look_up(self.pins, self.pin_name)
+        commit = self._snapshot(["config.json", "adapter_config.json"], pin or self.revision).name
+        origin = "from" if pin else "not in"
+        log.info("%s (%s) is at commit %s, %s %s", self.role, self, commit, origin, MODELS_LOCK)
+        return commit
 
     @cached_property
     def files(self) -> frozenset[str]:
@@ -161,10 +194,12 @@ class Source:
 
     def _list_on_hub(self) -> frozenset[str] | None:
         import httpx2
-        from huggingface_hub import repo_info
+        from huggingface_hub import errors, repo_info
 
         try:
             info: Any = repo_info(self.location, revision=self.commit, repo_type=self.repo_type, token=self.token)
+        except errors.RevisionNotFoundError as error:  # This machine has it cached, but the next one will not.
+            raise self._explain(error) from error
         except (OSError, httpx2.HTTPError):
             return None
         paths = [Path(each.rfilename) for each in info.siblings or ()]
@@ -191,6 +226,10 @@ class Source:
 
         if isinstance(error, errors.GatedRepoError):
             return gated_error(self)
+        if isinstance(error, errors.RevisionNotFoundError) and self.pin_name in self.pins:
+            problem = f"is pinned in {MODELS_LOCK} to the commit {self.pins[self.pin_name]}, which its repo has lost."
+            fix = f"Take the newest with `handlerkit lock --update-models`, or set {self.fix} to a copy of that commit."
+            return self.error(problem, fix, kind=PIN_VANISHED)
         if isinstance(error, errors.RevisionNotFoundError):
             fix = f"Set {self.fix} to id@revision with one that exists."
             return self.error("has no such revision.", fix, kind="unknown-revision")

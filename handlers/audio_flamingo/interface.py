@@ -1,6 +1,10 @@
 """What the handler reads at start-up, and what a request may hold."""
 
+import logging
+import os
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from common.env import ModelSettings
@@ -9,12 +13,17 @@ from common.fields import field
 from common.media import MediaSettings
 from common.request import GenerationRequest
 
+log = logging.getLogger("handlerkit")
+
 DEFAULT_PROMPT = "Please describe the audio in detail."
+LLAVA_CHECKPOINT = "nvidia/audio-flamingo-3"
+NATIVE_CHECKPOINT = "nvidia/audio-flamingo-3-hf"
 
 
 @dataclass(kw_only=True)
 class Settings(MediaSettings, ModelSettings):
     max_audio_seconds: float = field(600.0, "Longest sound. The processor's own limit, 600 s, applies too.", gt=0)
+    think_adapter: str | None = field(None, "Written like `BASE_MODEL`. Unset: the `think` folder of the base.")
     af3_nv_default_mode: Literal["think", "single"] = field("think", "The mode of a request without `think_mode`.")
     af3_nv_load_think: bool = field(True, "Offer think mode. Off, its adapter is not downloaded.")
     af3_nv_load_single: bool = field(True, "Offer single mode.")
@@ -30,6 +39,22 @@ class Settings(MediaSettings, ModelSettings):
     def __post_init__(self) -> None:
         if not (self.af3_nv_load_think or self.af3_nv_load_single):
             raise Fault("AF3_NV_LOAD_THINK and AF3_NV_LOAD_SINGLE are both off, so no mode is left.", "Turn one on.")
+        # The AF3_NV_ variables become the stack's own here, where `check`, `bake` and `lock` see them too.
+        if not self.af3_nv_load_think:
+            self.think_adapter = "none"
+        self.base_variable = "BASE_MODEL"  # The one that messages tell the user to set.
+        if not self.base_model and self.af3_nv_model_repo_id:
+            self.base_model, self.base_variable = self.af3_nv_model_repo_id, "AF3_NV_MODEL_REPO_ID"
+        if self.base_model == LLAVA_CHECKPOINT:
+            log.info("%s is in llava's format, so its conversion %s is loaded.", LLAVA_CHECKPOINT, NATIVE_CHECKPOINT)
+            self.base_model = f"models/{NATIVE_CHECKPOINT}"
+        elif self.base_model and self.af3_nv_model_repo_type and _is_hub_id(self.base_model):
+            self.base_model = f"{self.af3_nv_model_repo_type}s/{self.base_model}"
+
+
+def _is_hub_id(text: str) -> bool:
+    is_folder = os.path.isdir(text) or os.path.isdir(Path(__file__).parent / text)
+    return not is_folder and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\S+)?", text) is not None
 
 
 @dataclass(kw_only=True)

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from common.audio import decode_audio
 from common.chat import Chat, Messages, Turn
 from common.errors import Fault, Refusal
 from common.manifest import Manifest
+from common.request import GenerationRequest
 from flamingo_checkpoint import THINK, plan_checkpoint
-from interface import Request, Settings
+from interface import DEFAULT_PROMPT, Request, Settings
 
 SINGLE = "single"
 REASONING = "Please think and reason about the input audio before you respond."
@@ -38,6 +41,7 @@ class AudioFlamingo:
         self.rate = self.chat.processor.feature_extractor.sampling_rate
         # Beyond its own limit, the processor would cut the sound and only log that.
         self.max_seconds = min(settings.max_audio_seconds, self.chat.processor.max_audio_len)
+        self._warm_up()
 
     def prepare(self, request: Request) -> Task:
         mode = self._mode(request)
@@ -50,6 +54,13 @@ class AudioFlamingo:
             adapters.remove(THINK)
         with stack.using(*adapters):
             return self.chat.answer(task.turn) | {"mode": task.mode}
+
+    def _warm_up(self) -> None:
+        """A mode that loads but cannot answer should stop start-up, not its first request."""
+        messages = _one_message(DEFAULT_PROMPT, np.zeros(self.rate // 10, np.float32))
+        for mode, offered in self.offered.items():
+            if offered:
+                self.answer(Task(mode, self.chat.prepare(GenerationRequest(max_new_tokens=2), lambda _: messages)))
 
     def _mode(self, request: Request) -> str:
         think = request.think_mode
@@ -89,4 +100,8 @@ class AudioFlamingo:
         prompt = request.prompt
         if mode == THINK and request.reason and REASONING not in prompt:
             prompt += f"\n{REASONING}"
-        return [{"role": "user", "content": [{"type": "text", "text": prompt}, {"type": "audio", "audio": samples}]}]
+        return _one_message(prompt, samples)
+
+
+def _one_message(prompt: str, samples: Any) -> Messages:
+    return [{"role": "user", "content": [{"type": "text", "text": prompt}, {"type": "audio", "audio": samples}]}]

@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING, ClassVar
 sys.path.insert(0, str(Path(__file__).parent))  # hf-serve does not do this for us.
 
 from common.endpoint import Endpoint, Reply
+from common.manifest import Manifest
 from interface import Request, Settings
 
 if TYPE_CHECKING:
+    from common.source import Source
     from voice.task import Task
 
 
@@ -32,6 +34,14 @@ class EndpointHandler(Endpoint[Settings, Request, "Task"]):
         "finish_reason": "`stop` (a finished turn), `tool_calls`, `invalid_tool_call`, `length` or `time_limit`.",
         "usage": "`prompt_tokens`, `completion_tokens` (words and calls), and this reply's `first_frame` and `frames`.",
     }
+
+    @staticmethod
+    def other_sources(manifest: Manifest, repo: Path, settings: Settings) -> list["Source"]:
+        """What `handlerkit lock` pins besides the checkpoint."""
+        from voice.sources import checkpoint_source, llm_source, named_llm
+
+        checkpoint = checkpoint_source(manifest, repo, settings.base_model)
+        return [llm_source(settings.llm_repo or named_llm(checkpoint), repo)]
 
     def load(self, settings: Settings) -> None:
         from model import VoiceChat

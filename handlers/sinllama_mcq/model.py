@@ -40,9 +40,7 @@ class QuestionWriter:
             pack_linear_layers(self.model)
         self.prompt = Prompt(settings.prompt_template, self.tokenizer)
         self.generate = self._decoder(settings)
-        if self.model.device.type == "cuda":  # So that no request pays for loading kernels or building the vocabulary.
-            guide = Guide(self.vocabulary, self.vocabulary.fewest_tokens)
-            self.generate([Job(GenerationRequest(max_new_tokens=2), self.prompt.encode("."), constrain=guide)])
+        self._warm_up()
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -66,6 +64,13 @@ class QuestionWriter:
             if reply["finish_reason"] != "time_limit" or reply["valid"]:  # Else the first attempt is the fuller one.
                 replies[index] = reply
         return replies
+
+    def _warm_up(self) -> None:
+        """A model that loads but cannot answer should stop start-up, not the first request."""
+        guide = None
+        if self.model.device.type == "cuda":  # So that no request pays for the grammar's kernels or its vocabulary.
+            guide = Guide(self.vocabulary, self.vocabulary.fewest_tokens)
+        self.generate([Job(GenerationRequest(max_new_tokens=2), self.prompt.encode("."), constrain=guide)])
 
     def _decoder(self, settings: Settings) -> Callable[[list[Job]], list[Completion]]:
         if settings.cuda_graphs:

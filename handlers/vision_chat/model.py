@@ -5,15 +5,19 @@ import math
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from common.chat import Chat, Messages, Turn
 from common.errors import Fault
 from common.image import decode_image
 from common.manifest import Manifest
+from common.request import GenerationRequest
 from common.sources import plan_stack
 from conversation import DEFAULT_QUESTION, Message, Picture, read_conversation
 from interface import Request, Settings
 
 MAX_ASPECT = 100  # Qwen's processors refuse an image that is over 200 times as long as it is wide.
+WARM_UP_SIZE = (224, 56)  # Some processors scale up the long side and cut tiles, and a strip makes few of them.
 
 
 class VisionChat:
@@ -27,6 +31,7 @@ class VisionChat:
         if images and not settings.image_splitting and hasattr(images, "do_image_splitting"):
             images.do_image_splitting = False
         self._require_sight()
+        self._warm_up()
 
     def prepare(self, request: Request) -> Turn:
         messages = read_conversation(request, self.settings)
@@ -57,6 +62,12 @@ class VisionChat:
             least = math.ceil(max(image.size) / MAX_ASPECT)
             image = image.resize((max(image.width, least), max(image.height, least)))
         return {"type": "image", "image": image}
+
+    def _warm_up(self) -> None:
+        """A model that loads but cannot answer should stop start-up. The second token is the first to use the cache."""
+        content = [{"type": "image", "image": Image.new("RGB", WARM_UP_SIZE)}, {"type": "text", "text": "?"}]
+        messages = [{"role": "user", "content": content}]
+        self.chat.answer(self.chat.prepare(GenerationRequest(max_new_tokens=2), lambda _: messages))
 
     def _require_sight(self) -> None:
         """A text model's template leaves images out, and the model would then answer without having seen them."""

@@ -8,7 +8,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from common.errors import Fault
 
-DEFAULT_LLM = "nvidia/NVIDIA-Nemotron-Nano-9B-v2"
+from .sources import DEFAULT_LLM
+
 STT = "model.stt.model"
 TTS = "model.speech_generation.model"
 SECTIONS = (f"{STT}.perception.preprocessor", f"{STT}.perception.encoder", f"{TTS}.tts_config", f"{TTS}.codec_config")

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..common import env, manifest
 from ..common.files import decode_text, read_text
+from ..common.pins import MODELS_LOCK, parse_pins
 from ..errors import Failure
 from ..hub import Hub
 from ..hub.snapshot import Snapshot, differing
@@ -101,13 +102,17 @@ def example_of(hub: Hub, settings: Settings) -> tuple[str, Any] | None:
 
 
 def model_differences(hub: Hub, one: Snapshot, other: Snapshot) -> Iterator[str]:
-    """What makes two commits load different weights."""
+    """What makes the other commit load different weights. Of a source that it does not pin, nothing is known."""
     for path in differing(one.files, other.files):
         in_lfs = any(path in each.files and each.files[path].lfs_sha256 for each in (one, other))
         if in_lfs or protection(path) not in (None, CARD, HIDDEN):
             yield path
     if _model_table(hub, one) != _model_table(hub, other):
         yield f"[model] in {manifest.FILENAME}"
+    pins = _pins(hub, one)
+    for name, commit in _pins(hub, other).items():
+        if pins.get(name) != commit:
+            yield f"{name} in {MODELS_LOCK}"
 
 
 def some(names: list[str]) -> str:
@@ -115,6 +120,15 @@ def some(names: list[str]) -> str:
     if len(names) <= MAX_NAMES_SHOWN:
         return shown
     return f"{shown} and {len(names) - MAX_NAMES_SHOWN} more"
+
+
+def _pins(hub: Hub, snapshot: Snapshot) -> dict[str, str]:
+    if MODELS_LOCK not in snapshot.files:
+        return {}
+    try:
+        return parse_pins(decode_text(hub.read(snapshot, MODELS_LOCK), MODELS_LOCK))
+    except ValueError:
+        return {}  # As for a broken manifest.
 
 
 def _model_table(hub: Hub, snapshot: Snapshot) -> Any:

@@ -13,6 +13,7 @@ from .record import deployed_release, ways_back
 from .release import pushed_commit, read_secrets, release_of
 from .rollout import ASLEEP, PAUSED, UPDATING, Rollout
 from .settings import Settings
+from .stack import review_stack
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,10 @@ def deploy(handler: Handler, options: Options, *, repo: str | None = None, revis
 
     release = release_of(handler, snapshot, current)
     change = Change(rollout, endpoint, release, handler.manifest.hardware, handler.manifest.deploy.access)
-    warnings = list(cautions.deploy_warnings(handler, snapshot, change))
+    review = review_stack(hub, handler, snapshot, change.wanted)
+    if review.faults:
+        raise review.faults[0]
+    warnings = [*cautions.deploy_warnings(handler, snapshot, change), *review.warnings]
     _carry_out(change, warnings, options, ask=change.sends_settings or change.state == PAUSED)
 
 
@@ -74,7 +78,8 @@ def rollback(handler: Handler, options: Options) -> None:
         )
 
     change = Change(rollout, endpoint, previous, handler.manifest.hardware, alternatives=alternatives)
-    warnings = list(cautions.rollback_warnings(hub, current, change, target))
+    review = review_stack(hub, handler, target, change.wanted)
+    warnings = [*cautions.rollback_warnings(hub, current, change, target), *map(str, review.faults), *review.warnings]
     # A rollback is urgent, so it asks only if it would start or change the bill.
     starts_bill = change.state in (ASLEEP, PAUSED, "failed")
     changes_bill = any(release.hardware != current.hardware for release in releases)

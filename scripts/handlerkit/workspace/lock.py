@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -61,6 +62,16 @@ def staleness(handler: Handler) -> str | None:
     if header.get("checksum") != _digest(body):
         return "it was edited, merged or cut short after it was written"
     return None
+
+
+def write_if_changed(path: Path, text: str) -> str:
+    """All or nothing. Returns what was done: "wrote" or "kept"."""
+    if path.is_file() and path.read_bytes() == text.encode():
+        return "kept"
+    draft = path.with_name(f".{path.name}.new")
+    draft.write_bytes(text.encode())
+    draft.replace(path)
+    return "wrote"
 
 
 def _modules_to_hide(pins: dict[str, Pin]) -> list[str]:

@@ -13,9 +13,12 @@ from ..common.manifest import FILENAME
 from .bundle import Bundle
 from .handlers import PACKAGED_COMMON, Handler
 
+Table = dict[str, Any]
+
 JOB = Path(__file__).with_name("shipped_job.py")
 IMPORT_SECONDS = 60
 NO_ANSWER = "no-answer"  # The kind of error that says nothing about the endpoint, only about this machine.
+OLD_COMMON = "old-common"
 
 
 def has_own(handler: Handler, module: str) -> bool:
@@ -23,18 +26,22 @@ def has_own(handler: Handler, module: str) -> bool:
     return handler.common.resolve() != PACKAGED_COMMON and (handler.common / f"{module}.py").is_file()
 
 
-def require_readable_manifest(handler: Handler) -> None:
-    """For a manifest that the tool accepts. An older `common/` refuses the keys that came after it."""
+def require_readable_manifest(handler: Handler, folder: Path | None = None) -> None:
+    """For a manifest that the tool accepts, in `folder` or the handler's. An older `common/` refuses newer keys."""
     if handler.plain or not has_own(handler, "manifest"):
         return
-    refusal = ask(handler, "manifest", timeout=IMPORT_SECONDS).get("error")
+    folder = folder or handler.folder
+    refusal = ask(handler, "manifest", timeout=IMPORT_SECONDS, folder=str(folder)).get("error")
     if not refusal:
         return
-    cause = refusal["problem"].replace(str(handler.folder / FILENAME), FILENAME)
-    fix = "Run `handlerkit refresh`, which updates common/ and keeps your edits."
+    cause = refusal["problem"].replace(str(folder / FILENAME), FILENAME)
+    raise Fault(f"The handler's common/ cannot read its manifest: {cause}", how_to_refresh(handler), kind=OLD_COMMON)
+
+
+def how_to_refresh(handler: Handler) -> str:
     if handler.common.parent == handler.folder:
-        fix = "`handlerkit refresh` updates only a workspace's common/. Delete this folder's, to be given a newer one."
-    raise Fault(f"The handler's common/ cannot read its manifest: {cause}", fix, kind="old-common")
+        return "`handlerkit refresh` updates only a workspace's common/. Delete this folder's, to be given a newer one."
+    return "Run `handlerkit refresh`, which updates common/ and keeps your edits."
 
 
 def stack_variables(bundle: Bundle, environ: Mapping[str, str]) -> dict[str, str]:
@@ -49,9 +56,13 @@ def stack_variables(bundle: Bundle, environ: Mapping[str, str]) -> dict[str, str
     return variables
 
 
-def ask(handler: Handler, question: str, *, timeout: float | None = None, **details: Any) -> dict[str, Any]:
+def ask(handler: Handler, question: str, *, timeout: float | None = None, **details: Any) -> Table:
+    return run_job(question, timeout, {"common": str(handler.common), "folder": str(handler.folder), **details})
+
+
+def run_job(question: str, timeout: float | None, details: Table) -> Table:
     """Call a function of `shipped_job.py` in a child process. A ValueError there comes back under "error"."""
-    job = {"question": question, "common": str(handler.common), "folder": str(handler.folder), **details}
+    job = {"question": question, **details}
     with tempfile.TemporaryDirectory(prefix="handlerkit-") as scratch:
         reply = Path(scratch, "reply.json")
         command = [sys.executable, "-P", "-B", str(JOB), str(reply)]
@@ -61,7 +72,7 @@ def ask(handler: Handler, question: str, *, timeout: float | None = None, **deta
             raise _no_answer(f"it took over {timeout} s") from None
         if not reply.is_file():
             raise _no_answer(f"its process ended with exit code {done.returncode}")
-        answer: dict[str, Any] = json.loads(reply.read_bytes())
+        answer: Table = json.loads(reply.read_bytes())
     if "unavailable" in answer:
         raise _no_answer(answer["unavailable"])
     if "crash" in answer:

@@ -7,23 +7,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 from ...common.source import HUB_ID, Source
+from ...container import moves
 from ..code.import_graph import running
 from ..finding import Finding
+from ..packages.advice import ADOPT, how_to_upgrade
 from ..subject import Subject
 from .headers import read_tokenizer_config
+from .needs import check_saved_quantization, check_torch
 from .own_repo import hub_environ, quiet_hub
 
 _LISTS = tomllib.loads(Path(__file__).with_name("model_types.toml").read_text(encoding="utf-8"))
 MODEL_TYPES = {Version(version): frozenset(names.split()) for version, names in _LISTS.items()}
 # Not `...Model` or `...Config`: parts of older models have since become types of their own.
 MODEL_CLASS = re.compile(r"(\w+?)For[A-Z]\w+")
-UPGRADE = (
-    "Name a transformers that has it under runtime.packages in endpoint.toml, and run `handlerkit lock`. "
-    "requirements.txt cannot, since it changes the server's own."
-)
 
 
 def check_own_model(subject: Subject) -> Iterator[Finding]:
@@ -35,27 +35,23 @@ def check_own_model(subject: Subject) -> Iterator[Finding]:
             continue
         for name in each.names:
             if class_is_too_new(name, version):
-                yield _error(each.place, f"{name} is newer than the runtime's transformers {version}.", UPGRADE)
+                problem = f"{name} is newer than the runtime's transformers {version}."
+                yield _error(each.place, problem, _how_to_get(subject, _model_type_of(name)))
     if imports and subject.manifest.model is None:
         for place, source in _models(subject):
             yield from _check_named_model(subject, source, place)
 
 
 def class_is_too_new(name: str, version: Version) -> bool:
-    """`Qwen3VLForConditionalGeneration` belongs to the type `qwen3_vl`."""
-    match = MODEL_CLASS.fullmatch(name)
-    if not match:
-        return False
-    for model_type in MODEL_TYPES[max(MODEL_TYPES)]:
-        if _squeezed(model_type) == _squeezed(match[1]):
-            return _supports(version, model_type) is False
-    return False
+    model_type = _model_type_of(name)
+    return bool(model_type) and _supports(version, model_type) is False
 
 
 def model_problems(subject: Subject, source: Source, place: str, *, remote_code: bool) -> Iterator[Finding]:
     config, version = source.read_json("config.json"), subject.version("transformers")
     model_type = str(config.get("model_type") or "")
     supported = _supports(version, model_type)
+    yield from check_saved_quantization(subject, config, place)
     may_bring_its_own_code = remote_code and (config.get("auto_map") or not model_type)
     if not supported and may_bring_its_own_code:
         return
@@ -64,10 +60,13 @@ def model_problems(subject: Subject, source: Source, place: str, *, remote_code:
         problem = "config.json has no model_type, so transformers cannot tell the architecture."
         yield _error(place, problem, "Use the model's checkpoint in transformers' format.")
     elif supported is False:
-        yield _error(place, _why_unsupported(config, version), UPGRADE)
+        yield _error(place, _why_unsupported(config, version), _how_to_get(subject, model_type))
     elif supported is None:
         problem = f"Whether transformers {version} has the architecture {model_type!r} is not on record."
         yield Finding("unchecked", "architecture", place, problem, "Load it once with `handlerkit run`.")
+
+    if supported is not False:
+        yield from check_torch(subject, config, place)
 
     has_new_rope = _only_new_rope(config) or _only_new_rope(config.get("text_config"))
     if version.major < 5 and supported and has_new_rope:
@@ -108,6 +107,27 @@ def _error(place: str, problem: str, fix: str) -> Finding:
     return Finding("error", "architecture", place, problem, fix)
 
 
+def _model_type_of(class_name: str) -> str:
+    """`Qwen3VLForConditionalGeneration` belongs to the type `qwen3_vl`. Empty for any other kind of name."""
+    match = MODEL_CLASS.fullmatch(class_name)
+    if not match:
+        return ""
+    for model_type in MODEL_TYPES[max(MODEL_TYPES)]:
+        if _squeezed(model_type) == _squeezed(match[1]):
+            return model_type
+    return ""
+
+
+def _how_to_get(subject: Subject, model_type: str) -> str:
+    """requirements.txt is advised only if the newest transformers that the server starts on has the architecture."""
+    newest = moves.newest_tolerated(Requirement("transformers"))
+    if subject.private or (newest and _supports(Version(newest), model_type)):
+        return how_to_upgrade(subject, "transformers")
+    return (
+        f"requirements.txt can go no further than transformers {newest}, which lacks it too. For a newer one, {ADOPT}."
+    )
+
+
 def _why_unsupported(config: dict[str, Any], version: Version) -> str:
     architecture = f"The architecture {config['model_type']!r}"
     if config.get("transformers_version"):
@@ -135,10 +155,10 @@ def _models(subject: Subject) -> Iterator[tuple[str, Source]]:
     if "config.json" in subject.bundle.files:
         yield "config.json", Source(location=str(folder), role="This repo", fix="its files")
     elif subject.repo:
-        yield subject.repo, Source.parse(subject.repo, folder, environ, role="This repo", fix="its files")
+        yield subject.repo, Source.parse(subject.repo, folder, environ, role="This repo", fix="its files", pins={})
     for name, tree in subject.reached.items():
         for hub_id, line in _hub_ids(tree).items():
-            source = Source.parse(hub_id, folder, environ, role="The model", fix="the name in the code")
+            source = Source.parse(hub_id, folder, environ, role="The model", fix="the name in the code", pins={})
             yield f"{name}:{line}", source
 
 

@@ -12,6 +12,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from ...common import env
+from ...common.manifest import Model
+from ...common.pins import MODELS_LOCK
 from ...common.source import SMALL_FILES, Source, SourceError, Unreachable
 from ...common.sources import variable_names
 from ...workspace import Handler
@@ -44,7 +46,7 @@ def find_repo(handler: Handler) -> str | None:
     except ValueError:
         return None  # The checks report it.
     repo = manifest.repo
-    if not repo or manifest.model is None:
+    if not repo:
         return None
 
     import httpx2
@@ -90,14 +92,13 @@ def own_repo(subject: Subject, environ: dict[str, str]) -> Iterator[OwnRepo]:
         subject.bundle.write(own.folder, link_large_files=True)
         if subject.repo and not subject.offline:
             remote = Source(location=subject.repo, role="This repo", fix="repo", token=env.hub_token(environ))
-            _lay_under(own, remote, _folders_in_use(subject, environ), subject.bundle.files)
+            assert subject.manifest.model
+            lay_under(own, remote, folders_in_use(subject.manifest.model, environ), subject.bundle.files)
         yield own
 
 
-def _folders_in_use(subject: Subject, environ: dict[str, str]) -> set[str]:
+def folders_in_use(model: Model, environ: dict[str, str]) -> set[str]:
     """Whatever might name a folder of the repo. Its other folders may be many, such as a trainer's checkpoints."""
-    model = subject.manifest.model
-    assert model
     named = [".", model.base, model.tokenizer, *(adapter.source for adapter in model.adapters)]
     named += [env.read(name, environ) for name in variable_names(model)]
     sources = [source for source in named if source]
@@ -105,7 +106,7 @@ def _folders_in_use(subject: Subject, environ: dict[str, str]) -> set[str]:
     return {posixpath.normpath(posixpath.join(*parts)) for parts in itertools.product(sources, subfolders)}
 
 
-def _lay_under(own: OwnRepo, remote: Source, folders: set[str], shipped: Collection[str]) -> None:
+def lay_under(own: OwnRepo, remote: Source, folders: set[str], shipped: Collection[str]) -> None:
     import httpx2
     from huggingface_hub import list_repo_files
 
@@ -115,6 +116,7 @@ def _lay_under(own: OwnRepo, remote: Source, folders: set[str], shipped: Collect
     except (OSError, httpx2.HTTPError) as error:
         raise Unreachable(remote, f"could not be listed ({error}).", "Retry.") from error
 
+    names = [name for name in names if name != MODELS_LOCK]  # It goes with the code, and a push replaces it.
     wanted = [name for name in names if (posixpath.dirname(name) or ".") in folders and ".." not in name.split("/")]
     small = [name for name in wanted if _is_small(name)]
     downloads = remote.fetch(name for name in small if name not in shipped)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...common import env
+from ...common import env, quantization
 from ...common.baked import CHANGED_SINCE_BAKE
 from ...common.manifest import FILENAME, Adapter, Model
 from ...common.source import MISSING_FILE, Source, SourceError, Unreachable
@@ -11,7 +11,9 @@ from ...common.sources import Plan, require_whole_model
 from ...workspace.shipped import NO_ANSWER
 from ..finding import Finding
 from ..subject import Subject
+from .needs import check_requested_bits
 from .own_repo import OwnRepo
+from .pins import check_pins
 from .shipped_plan import ShippedPlanner
 
 TOKEN_VARIABLES = {"HF_TOKEN", "HF_READ_TOKEN"}
@@ -21,12 +23,23 @@ def make_plan(
     subject: Subject, model: Model, environ: dict[str, str], own: OwnRepo
 ) -> tuple[Plan | None, list[Finding]]:
     """The plan, or as much of it as can be seen, and what stood in its way. `environ` has the settings' values."""
+    plan, findings = _best_plan(subject, model, environ, own)
+    if plan is None:  # Otherwise `check_access` does these.
+        findings += check_pins(subject, own)
+        if model.auto_class != "custom":
+            findings += check_requested_bits(subject, model, env.read("QUANTIZATION", environ))
+    return plan, findings
+
+
+def _best_plan(
+    subject: Subject, model: Model, environ: dict[str, str], own: OwnRepo
+) -> tuple[Plan | None, list[Finding]]:
     planner = ShippedPlanner(subject.bundle.handler, own.folder, environ)
-    quantization = env.read("QUANTIZATION", environ)
+    setting = env.read("QUANTIZATION", environ)
     try:
         if model.auto_class == "custom":
             return None, [_custom_loader(planner.base(model))]
-        return replace(planner.plan(model), quantization=quantization), []
+        return replace(planner.plan(model), quantization=setting), []
     except ValueError as error:
         kind_in_own_repo = getattr(error, "kind", None) if own.caused(error) else None
         if kind_in_own_repo == CHANGED_SINCE_BAKE and own.placeholders:
@@ -40,7 +53,7 @@ def make_plan(
     if model.auto_class == "custom":
         return None, findings
     try:
-        return replace(planner.plan(_without_own_repo(model, environ)), quantization=quantization), findings
+        return replace(planner.plan(_without_own_repo(model, environ)), quantization=setting), findings
     except ValueError as error:
         if not own.caused(error):
             findings.append(explain(subject, error))
@@ -57,6 +70,14 @@ def explain(subject: Subject, error: Exception) -> Finding:
 
 
 def check_access(subject: Subject, plan: Plan, own: OwnRepo) -> Iterator[Finding]:
+    """Whether the endpoint would get the planned weights too: their repos, their commits, and in the form asked for."""
+    yield from _check_reach(subject, plan, own)
+    yield from check_pins(subject, own)
+    if subject.manifest.model and not quantization.is_saved_quantized(plan):
+        yield from check_requested_bits(subject, subject.manifest.model, plan.quantization)
+
+
+def _check_reach(subject: Subject, plan: Plan, own: OwnRepo) -> Iterator[Finding]:
     """This machine has reached every source, but with its own folders and its own token."""
     if subject.demo:
         return

@@ -1,0 +1,132 @@
+"""What a model needs of the runtime besides transformers: a package for its quantisation, or a newer torch."""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from packaging.version import Version
+
+from ...common.manifest import FILENAME, Model, Quantization
+from ..finding import Finding
+from ..packages.advice import ADOPT, IN_THE_LOCK, how_to_add
+from ..subject import Subject
+
+Config = dict[str, Any]
+
+# What transformers' quantisers refuse to load without, by `quant_method`. Where there are several, any one will do.
+QUANTIZERS = {
+    "aqlm": ["aqlm"],
+    "auto-round": ["auto-round"],
+    "awq": ["gptqmodel"],
+    "bitsandbytes": ["bitsandbytes"],
+    "compressed-tensors": ["compressed-tensors"],
+    "eetq": ["kernels"],
+    "gptq": ["gptqmodel"],
+    "hqq": ["hqq"],
+    "quanto": ["optimum-quanto"],
+    "quark": ["amd-quark"],
+    "torchao": ["torchao"],
+    "vptq": ["vptq"],
+}
+QUANTIZERS_BEFORE_5 = QUANTIZERS | {"awq": ["autoawq"], "eetq": ["eetq"], "gptq": ["gptqmodel", "auto-gptq"]}
+BITSANDBYTES = "bitsandbytes>=0.50.2"  # It runs on the container's torch, on a CPU too.
+
+# transformers' masking_utils refuses `or_mask_function` and `and_mask_function` on an older torch.
+MASK_TORCH = Version("2.6")
+FIRST_WITH_MASK_FUNCTIONS = Version("4.53")
+ALWAYS_PASS_ONE = {"esmfold2", "moonshine_streaming", "nemotron3_5_asr", "nemotron_asr_streaming", "t5gemma2"}
+FIRST_WITH_BIDIRECTIONAL = Version("4.57")
+PASS_ONE_IF_BIDIRECTIONAL = {"gemma3", "gemma3_text", "step3p5", "step3p7"}
+# With its own torch, the lock hides the container's torchvision, which processors use.
+NEWER_TORCH = '"torch==2.13.0", "torchvision"'
+TAKES_MEDIA = re.compile(r"ImageTextToText|Multimodal|ConditionalGeneration|ImageClassification")
+PREPARES_MEDIA = re.compile(r"(Auto|Gemma\w+)Processor|image-text-to-text|any-to-any")
+
+
+def check_requested_bits(subject: Subject, model: Model, setting: str | None) -> Iterator[Finding]:
+    """For a base that is not saved quantised. `setting` is the handler's QUANTIZATION, if it declares one."""
+    choice, cause = str(model.quantization), "model.quantization"
+    if setting in get_args(Quantization):
+        choice, cause = str(setting), "QUANTIZATION"
+    on_gpu = subject.manifest.hardware.accelerator == "gpu"
+    if choice == "none" or (choice == "auto" and not on_gpu) or subject.has("bitsandbytes"):
+        return
+    problem = f"{cause} is {choice!r}, which needs bitsandbytes, and the endpoint would not have it."
+    yield Finding("error", "quantization", FILENAME, problem, _how_to_add(subject, "bitsandbytes"))
+
+
+def check_saved_quantization(subject: Subject, config: Config, place: str) -> Iterator[Finding]:
+    method = _quantization_method(config)
+    table = QUANTIZERS if subject.version("transformers").major >= 5 else QUANTIZERS_BEFORE_5
+    missing = []
+    if method in table and not any(map(subject.has, table[method])):
+        missing.append(table[method][0])
+    if method == "gptq" and not subject.has("optimum"):
+        missing.append("optimum")
+    for package in missing:
+        problem = f"The weights are quantised with {method}. That needs {package}, which the endpoint would not have."
+        yield Finding("error", "quantization", place, problem, _how_to_add(subject, package))
+
+
+def check_torch(subject: Subject, config: Config, place: str) -> Iterator[Finding]:
+    torch, transformers = subject.version("torch"), subject.version("transformers")
+    if torch >= MASK_TORCH or transformers < FIRST_WITH_MASK_FUNCTIONS:
+        return
+    requests = _failing_requests(subject, config, transformers)
+    if not requests:
+        return
+    problem = (
+        f"On transformers {transformers}, the attention masks of {config['model_type']!r} need torch {MASK_TORCH}. "
+        f"The endpoint would have {torch}, so the model would load, and fail on {requests}."
+    )
+    fix = f"Write {NEWER_TORCH} in place of any torch under {IN_THE_LOCK}."
+    if not subject.private:
+        fix = f"requirements.txt cannot replace the server's torch. For {NEWER_TORCH} and transformers, {ADOPT}."
+    yield Finding("error", "torch", place, problem, fix)
+
+
+def _how_to_add(subject: Subject, package: str) -> str:
+    if not subject.private:
+        return how_to_add(subject, package, eager=False)
+    line = BITSANDBYTES if package == "bitsandbytes" else package
+    return how_to_add(subject, f'"{line}"', eager=False)
+
+
+def _quantization_method(config: Config) -> str | None:
+    table = config.get("quantization_config") or _text_config(config).get("quantization_config")
+    if not isinstance(table, dict):
+        return None
+    if table.get("load_in_4bit") or table.get("load_in_8bit"):  # Early checkpoints name no method.
+        return "bitsandbytes"
+    return str(table.get("quant_method")).lower()
+
+
+def _failing_requests(subject: Subject, config: Config, transformers: Version) -> str | None:
+    """Those for which the architecture passes a mask function."""
+    model_type = str(config.get("model_type"))
+    bidirectional = _text_config(config).get("use_bidirectional_attention")
+    if model_type in ALWAYS_PASS_ONE or (model_type == "t5gemma" and transformers.major < 5):
+        return "every request"
+    if model_type in PASS_ONE_IF_BIDIRECTIONAL and bidirectional and transformers >= FIRST_WITH_BIDIRECTIONAL:
+        return "every request"
+    if not _uses_a_processor(subject):
+        return None
+    if model_type in ("gemma3", "shieldgemma2") or (model_type == "gemma4" and bidirectional == "vision"):
+        return "every request that its processor prepares"
+    if model_type == "gemma4" and config.get("audio_config") and "common/audio.py" in subject.bundle.files:
+        return "every request with sound"
+    return None
+
+
+def _uses_a_processor(subject: Subject) -> bool:
+    """The masks follow the token types that a processor adds. With a tokenizer alone, these models run."""
+    model = subject.manifest.model
+    if model:
+        return bool(TAKES_MEDIA.search(model.auto_class))
+    return any(PREPARES_MEDIA.search(ast.unparse(tree)) for tree in subject.reached.values())
+
+
+def _text_config(config: Config) -> Config:
+    text = config.get("text_config")
+    return text if isinstance(text, dict) else config

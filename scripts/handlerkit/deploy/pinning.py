@@ -1,0 +1,139 @@
+"""Writes a handler's `models.lock`. `pin_models` is the whole of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import RepoFile
+
+from .. import output
+from ..checks.model.own_repo import find_repo, own_repo, quiet_hub
+from ..checks.subject import Subject
+from ..common.errors import Explained, Fault
+from ..common.pins import MODELS_LOCK, PIN_VANISHED, Pins, read_pins, render_pins
+from ..common.source import Source
+from ..errors import Failure
+from ..hub import Hub
+from ..hub.retry import once
+from ..workspace import Handler, hub_sources
+from ..workspace.bundle import Bundle, build_bundle
+from ..workspace.lock import write_if_changed
+from .release import some
+
+
+@dataclass(frozen=True)
+class _Found:
+    names: list[str]
+    obstacles: list[Fault]
+    complete: bool  # The endpoint reads no other source.
+
+
+def pin_models(handler: Handler, *, update: bool = False) -> list[str]:
+    """Pin each Hub source that has no pin, and with `update` move the others. Returns lines that say what was done.
+
+    What cannot be reached gets a warning on stderr, and stays as it was.
+    """
+    if handler.manifest.model is None:
+        return []
+    bundle = build_bundle(handler)
+    if not hub_sources.loads_through_common(bundle.files):
+        return []
+    if not hub_sources.reads_pins(bundle.files):
+        _warn(handler, f"No model was pinned. {hub_sources.how_to_pin(bundle)}")
+        return []
+
+    old = read_pins(handler.folder)
+    found = _find_sources(bundle, ignore_pins=update)
+    for obstacle in found.obstacles:
+        if obstacle.kind == PIN_VANISHED:
+            raise Failure(obstacle.problem, obstacle.fix, kind=obstacle.kind)
+        _warn(handler, f"Part of the stack was not seen, and may be unpinned. {obstacle}")
+    wanted = [name for name in found.names if update or name not in old]
+    newest = _newest_commits(handler, wanted, old)
+    pins = old | newest
+    if update and found.complete and len(newest) == len(wanted):
+        pins = newest
+    if not pins and not old:
+        return []
+    verb = write_if_changed(handler.folder / MODELS_LOCK, render_pins(pins))
+    return [f"{verb} {MODELS_LOCK}, with {len(pins)} source(s)", *_changes(old, pins)]
+
+
+def _find_sources(bundle: Bundle, *, ignore_pins: bool) -> _Found:
+    manifest = bundle.handler.manifest
+    environ = hub_sources.endpoint_environ(manifest.deploy.variables, manifest.deploy.secrets)
+    repo = find_repo(bundle.handler)
+    try:
+        with quiet_hub(), own_repo(Subject(bundle, manifest, repo=repo), environ) as own:
+            if ignore_pins:  # A newer adapter may name another base.
+                (own.folder / MODELS_LOCK).unlink(missing_ok=True)
+            survey = hub_sources.survey(bundle, own.folder, environ)
+    except Fault as error:
+        return _Found([], [error], complete=False)
+    obstacles = [_with_repo_name(each.error, own.folder, repo or ".") for each in survey.obstacles]
+    repo_is_unread = manifest.repo and not repo  # An adapter there would name a base.
+    return _Found(survey.names, obstacles, complete=not obstacles and not repo_is_unread)
+
+
+def _with_repo_name(error: Fault, folder: Path, name: str) -> Fault:
+    return Fault(error.problem.replace(str(folder), name), error.fix, kind=error.kind)
+
+
+def _newest_commits(handler: Handler, names: list[str], old: Pins) -> dict[str, str]:
+    commits = {}
+    for name in names:
+        try:
+            commits[name] = _newest_commit(_source(name))
+        except (Explained, OSError, ValueError) as error:
+            state = "keeps its pin" if name in old else "stays unpinned"
+            cause = getattr(error, "problem", str(error)).rstrip(".")
+            fix = "Run `handlerkit lock` again with the network, and a token that may read it."
+            _warn(handler, f"{name} {state}, since the Hub did not give its commit: {cause}. {fix}")
+    return commits
+
+
+def _newest_commit(source: Source) -> str:
+    """Asked of the Hub itself. `Source.commit` would settle for the cache, which may be old."""
+    api = Hub().api
+    info = once(lambda: api.repo_info(source.location, revision=source.revision, repo_type=source.repo_type))
+    if not info.sha:
+        raise Failure("Its answer names none.")
+    return info.sha
+
+
+def _changes(old: Pins, new: Pins) -> Iterator[str]:
+    for name in sorted(old.keys() | new.keys()):
+        if name not in old:
+            yield f"pinned {name} at {new[name][:12]}"
+        elif name not in new:
+            yield f"dropped {name} at {old[name][:12]}, which the stack does not use"
+        elif old[name] != new[name]:
+            files = _changed_files(_source(name), old[name], new[name])
+            yield f"moved {name} from {old[name][:12]} to {new[name][:12]}: {files}"
+
+
+def _changed_files(source: Source, old_commit: str, new_commit: str) -> str:
+    try:
+        old, new = _hashes(source, old_commit), _hashes(source, new_commit)
+    except (Failure, OSError) as error:
+        return f"their files could not be compared ({error})"
+    groups = {
+        "changed": [path for path in new if path in old and old[path] != new[path]],
+        "added": [path for path in new if path not in old],
+        "removed": [path for path in old if path not in new],
+    }
+    parts = [f"{verb} {some(sorted(paths))}" for verb, paths in groups.items() if paths]
+    return "; ".join(parts) or "no file differs"
+
+
+def _hashes(source: Source, commit: str) -> dict[str, str]:
+    tree = Hub().api.list_repo_tree(source.location, revision=commit, repo_type=source.repo_type, recursive=True)
+    return {entry.path: entry.blob_id for entry in once(lambda: list(tree)) if isinstance(entry, RepoFile)}
+
+
+def _source(name: str) -> Source:
+    return Source.on_hub(name, role="The source", fix=MODELS_LOCK)
+
+
+def _warn(handler: Handler, text: str) -> None:
+    output.note(f"warning: {handler.name}: {text}")

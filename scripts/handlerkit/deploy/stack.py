@@ -1,0 +1,142 @@
+"""The model stack of the commit that is to run: whether it can start, and whether its sources are pinned."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..checks.model.own_repo import OwnRepo, folders_in_use, lay_under, quiet_hub
+from ..common import manifest
+from ..common.errors import Explained, Fault
+from ..common.pins import MODELS_LOCK, PIN_VANISHED, read_pins
+from ..common.source import MISSING_FILE, Source
+from ..errors import Failure
+from ..hub import Hub
+from ..hub.snapshot import Snapshot
+from ..workspace import Handler, hub_sources, shipped
+from ..workspace.bundle import Bundle, build_bundle
+from .release import some
+from .settings import Settings
+
+SETTINGS_FILES = ("handler.py", "interface.py")
+
+
+@dataclass
+class Review:
+    faults: list[Failure] = field(default_factory=list)  # Each would stop the start.
+    warnings: list[str] = field(default_factory=list)
+
+
+def review_stack(hub: Hub, handler: Handler, snapshot: Snapshot, settings: Settings) -> Review:
+    """It never raises, so that it cannot stand in a rollback's way. No code of the commit's is run."""
+    review = Review()
+    if manifest.FILENAME not in snapshot.files:
+        return review
+    with tempfile.TemporaryDirectory(prefix="handlerkit-deploy-") as scratch, quiet_hub():
+        commit = _Commit(hub, handler, snapshot, settings, Path(scratch).resolve())
+        try:
+            commit.examine(review)
+        except (Explained, OSError) as error:
+            review.warnings.append(commit.not_checked(error))
+    return review
+
+
+@dataclass
+class _Commit:
+    hub: Hub
+    handler: Handler
+    snapshot: Snapshot
+    settings: Settings
+    folder: Path  # Its small files, and empty ones in place of its weights.
+
+    def examine(self, review: Review) -> None:
+        self._download(manifest.FILENAME)
+        model = manifest.load_manifest(self.folder).model
+        review.faults += self._manifest_faults()
+        if model is None:
+            return
+        pins = {}
+        if MODELS_LOCK in self.snapshot.files and hub_sources.reads_pins(self.snapshot.files):
+            self._download(MODELS_LOCK)
+            pins = read_pins(self.folder)
+        survey = self._survey(model)
+        for obstacle in survey.obstacles:
+            if self._stops_the_start(obstacle, model):
+                review.faults.append(self._failure(obstacle))
+            else:
+                review.warnings.append(self.not_checked(obstacle.error))
+        unpinned = survey.unpinned(pins)
+        if unpinned and hub_sources.loads_through_common(self.snapshot.files):
+            review.warnings.append(self._unpinned_warning(unpinned))
+
+    def not_checked(self, error: Exception) -> str:
+        return self._with_label(f"The model stack of {self.settings.label} was not checked in full. {error}")
+
+    def _download(self, name: str) -> None:
+        (self.folder / name).write_bytes(self.hub.read(self.snapshot, name))
+
+    def _manifest_faults(self) -> Iterator[Failure]:
+        """An older `common/` refuses newer keys. The local copy is asked, where it is the commit's."""
+        if not self._has_same("common/manifest.py", self.handler.common / "manifest.py"):
+            return
+        try:
+            shipped.require_readable_manifest(self.handler, self.folder)
+        except Fault as error:
+            if error.kind == shipped.OLD_COMMON:
+                yield Failure(error.problem, f"{error.fix} Then push again.", kind=error.kind)
+
+    def _survey(self, model: manifest.Model) -> hub_sources.Survey:
+        environ = hub_sources.endpoint_environ(self.settings.env, self.settings.secrets)
+        remote = Source(
+            location=self.snapshot.repo,
+            revision=self.snapshot.commit,
+            role="This repo",
+            fix="repo",
+            token=self.hub.token,
+        )
+        lay_under(OwnRepo(self.folder), remote, folders_in_use(model, environ), shipped=[manifest.FILENAME])
+        return hub_sources.survey(self._bundle_with_same_settings(), self.folder, environ)
+
+    def _bundle_with_same_settings(self) -> Bundle | None:
+        names = [name for name in SETTINGS_FILES if name in self.snapshot.files]
+        if not all(self._has_same(name, self.handler.folder / name) for name in names):
+            return None
+        return build_bundle(self.handler)
+
+    def _has_same(self, name: str, local: Path) -> bool:
+        remote = self.snapshot.files.get(name)
+        if remote is None or not local.is_file():
+            return False
+        return self.snapshot.entry(local.read_bytes()).oid == remote.oid
+
+    def _stops_the_start(self, obstacle: hub_sources.Obstacle, model: manifest.Model) -> bool:
+        kind = obstacle.error.kind
+        if kind == PIN_VANISHED:
+            return True
+        if obstacle.adapter is None:
+            return False
+        if kind == "not-found":  # Unless it is a folder that was never pushed, the endpoint's token may see more.
+            sources = {adapter.name: adapter.source for adapter in model.adapters}
+            source = sources[obstacle.adapter]
+            return source != "." and (self.handler.folder / source).is_dir()
+        return kind in (MISSING_FILE, "unknown-revision")
+
+    def _failure(self, obstacle: hub_sources.Obstacle) -> Failure:
+        error = obstacle.error
+        problem = self._with_label(f"{self.settings.label} would not start. {error.problem}")
+        if error.kind == PIN_VANISHED:
+            return Failure(problem, error.fix, kind=error.kind)
+        fix = "Upload the adapter's files, or correct its source in endpoint.toml and push. Then deploy that commit."
+        return Failure(problem, fix, kind="missing-adapter")
+
+    def _unpinned_warning(self, names: list[str]) -> str:
+        fix = f"`handlerkit lock {self.handler.name}` pins those of the next push."
+        if not hub_sources.reads_pins(self.snapshot.files):
+            fix = f"Its common/ is older than {MODELS_LOCK}. After `handlerkit refresh`, {fix}"
+        return (
+            f"{self.settings.label} does not pin {some(names)}, so each start loads the newest commit there, "
+            f"and a rollback does not restore it. {fix}"
+        )
+
+    def _with_label(self, text: str) -> str:
+        return text.replace(str(self.folder), self.snapshot.repo)

@@ -1,0 +1,119 @@
+"""`deploy` and `rollback` judge the model stack of the commit that will run."""
+
+import pytest
+
+from handlerkit.call.sender import Sender
+from handlerkit.common.pins import render_pins
+from handlerkit.deploy.pinning import pin_models
+from handlerkit.workspace import Handler
+from support import write_files
+from support.hub import WRITE_TOKEN
+from support.old_common import write_released_common
+from support.pinned import BASE, PLANNING_HANDLER, adapter, lora
+
+GENERATING_HANDLER = """
+from pathlib import Path
+
+from common.manifest import load_manifest
+from common.stack import load_stack
+
+
+class EndpointHandler:
+    def __init__(self, path):
+        self.stack = load_stack(load_manifest(Path(path)).model, Path(path))
+
+    def __call__(self, data):
+        prompt = self.stack.tokenizer(data["inputs"], return_tensors="pt").input_ids
+        return self.stack.model.generate(prompt, max_new_tokens=8, do_sample=False).tolist()
+"""
+
+
+def push(project, manifest, files=None):
+    own = {"handler.py": PLANNING_HANDLER.format(settings="pass"), "endpoint.toml": f'repo = "acme/model"\n{manifest}'}
+    write_files(project.folder, own | (files or {}))
+    result = project.tool("push", "--create", "--no-check")
+    assert result.code == 0, result.err
+
+
+def test_a_rollback_restores_the_old_answers_after_the_base_has_moved(project, cloud, tmp_path, publish):
+    from support.stacks import llama
+
+    def release(*flags):
+        locked = project.tool("lock", *flags)
+        assert project.tool("push", "--create", "--no-check").code == 0
+        deployed = project.deploy()
+        assert (locked.code, deployed.code) == (0, 0) and "warning" not in deployed.err, locked.err + deployed.err
+        return locked.out
+
+    def answer():
+        with Sender(project.endpoint.url, token=WRITE_TOKEN, wait=60) as send:
+            return send({"inputs": "Hello"})
+
+    for seed in (1, 2):
+        llama(tmp_path / f"weights{seed}", seed=seed)
+    base = cloud.hub.seed("acme/base", tmp_path / "weights1")
+    manifest = 'repo = "acme/model"\n[model]\nbase = "acme/base"'
+    write_files(project.folder, {"handler.py": GENERATING_HANDLER, "endpoint.toml": manifest})
+    release()
+    old = answer()
+    base.commit(tmp_path / "weights2")
+    assert "changed model.safetensors" in release("--update-models")
+    assert answer() != old
+    result = project.rollback()
+    assert result.code == 0 and "acme/base in models.lock" in result.err and "does not pin" not in result.err
+    assert answer() == old
+
+
+def test_unpinned_sources_are_judged_on_the_commit(project, cloud):
+    cloud.hub.seed("acme/base", BASE)
+    push(project, '[model]\nbase = "acme/base"')
+    pin_models(Handler(project.folder))  # Not pushed yet.
+    assert "does not pin acme/base" in project.deploy().err
+    push(project, '[model]\nbase = "acme/base"')
+    result = project.deploy()
+    assert result.code == 0 and "warning" not in result.err
+    assert "does not pin acme/base" in project.rollback("--dry-run").err
+    project.model["env"]["BASE_MODEL"] = "acme/by-hand"
+    assert "does not pin acme/by-hand" in project.deploy("--dry-run").err
+
+
+@pytest.mark.parametrize(
+    ("model", "local", "uploaded"),
+    [
+        (f'base = "acme/base"{adapter(".")}', {}, lora()),
+        (f'base = "acme/base"{adapter(".")}', lora(), lora()),
+        (f'base = "acme/base"{adapter("tune")}', lora(folder="tune/"), lora(folder="tune/")),
+        (f'base = "meta/gated"{adapter(".")}', {}, lora()),
+        (adapter("acme/unseen", "first") + adapter("."), {}, lora()),
+    ],
+)
+def test_a_commit_without_its_adapter_is_refused_before_billing(project, cloud, model, local, uploaded):
+    cloud.hub.seed("acme/base", BASE)
+    cloud.hub.seed("meta/gated", BASE, gated=True)
+    push(project, f"[model]\n{model}")
+    write_files(project.folder, local)
+    result = project.deploy()
+    assert result.code == 1 and "would not start. The adapter 'tune'" in result.err and not cloud.seen("^POST")
+    project.repo.commit(uploaded)
+    assert project.deploy("--dry-run").code == 0
+
+
+def test_an_adapter_that_is_baked_in_need_not_be_there(project, cloud):
+    record = '{"format": 1, "adapters": [{"name": "tune", "source": ".", "sha256": {}}]}'
+    cloud.hub.seed("acme/baked", BASE | {"bake.json": record})
+    push(project, f'[model]\nbase = "acme/baked"{adapter(".")}')
+    assert project.deploy("--dry-run").code == 0
+
+
+def test_a_vanished_commit_is_refused_before_billing(project, cloud):
+    cloud.hub.seed("acme/base", BASE)
+    push(project, '[model]\nbase = "acme/base"', {"models.lock": render_pins({"acme/base": "a" * 40})})
+    result = project.deploy()
+    assert result.code == 1 and "--update-models" in result.err and not cloud.seen("^POST")
+
+
+def test_a_manifest_that_the_commits_common_refuses(project, cloud, tmp_path):
+    write_released_common(tmp_path)
+    push(project, '[deploy]\naccess = "public"')
+    result = project.deploy()
+    assert result.code == 1 and "handlerkit refresh" in result.err and not cloud.seen("^POST")
