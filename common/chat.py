@@ -3,28 +3,28 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-import jinja2
 import torch
 import transformers
 
 from . import manifest
+from .chat_request import ReplyRequest
+from .chat_template import ChatTemplate
 from .errors import Refusal
 from .generate import Job, fit_context, generate
 from .literal import MARK as MARK
 from .literal import ZERO_WIDTH_SPACE as ZERO_WIDTH_SPACE
 from .literal import LiteralText
 from .media import Decoded
+from .messages import Messages as Messages
+from .reply_text import ReplyText, Speller
 from .request import GenerationRequest
 from .source import Source
 from .sources import Plan
 from .stack import load_plan, load_tokenizer
 
 __all__ = ["Chat", "Messages", "Turn"]
-
-Messages = list[dict[str, Any]]  # As transformers takes them. Each `content` is a list of parts.
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
@@ -35,43 +35,44 @@ class Turn:
 
     job: Job
     tensors: Decoded[Any]
+    text: ReplyText | None = None
 
 
 class Chat:
     def __init__(self, model: manifest.Model, plan: Plan) -> None:
         self.processor = load_processor(plan)  # First, since the weights take minutes to download.
         self.escape = Escaper(self.processor)
+        self._template = ChatTemplate(self.processor, self.escape, parts=True)
+        self._speller = Speller(self.processor.tokenizer)
         self.stack = load_plan(model, plan)
         self.context = getattr(self.stack.model.config.get_text_config(), "max_position_embeddings", None)
 
     def prepare(self, request: GenerationRequest, decode: Callable[[list[str]], Messages], min_p: float = 0) -> Turn:
         """`decode` makes the messages from the request's media, and adds its warnings to the list that it is given."""
         request.require_time("Decoding the batch", "Split the batch.")
+        job = Job(request, [], min_p=min_p)
+        text = ReplyText(self._speller)
+        if isinstance(request, ReplyRequest):
+            text = ReplyText(self._speller, request.stop_strings())
+            job.top_k, job.stop = request.top_k, text.has_stopped
         messages = decode(request.warnings)
         request.require_time("Decoding the media")
-        ids, tensors = self.encode(messages)
+        job.prompt_ids, tensors = self.encode(messages, request.warnings)
         if self.context:
-            fit_context(request, len(ids), self.context, "The prompt, with its media,")
+            fit_context(request, len(job.prompt_ids), self.context, "The prompt, with its media,")
         size = sum(getattr(tensor, "nbytes", 0) for tensor in tensors.values())
-        return Turn(Job(request, ids, min_p=min_p), Decoded(tensors, size, lambda: self.encode(decode([]))[1]))
+        return Turn(job, Decoded(tensors, size, lambda: self.encode(decode([]))[1]), text)
 
     def answer(self, turn: Turn) -> dict[str, Any]:
         tokenizer = self.processor.tokenizer
         (completion,) = generate(self.stack.model, tokenizer, [turn.job], **self._tensors(turn))
-        text = tokenizer.decode(completion.ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return {"generated_text": text.strip(), **completion.report()}
+        reply = (turn.text or ReplyText(self._speller)).reply(completion)
+        return reply | {"generated_text": reply["generated_text"].strip()}
 
-    def encode(self, messages: Messages) -> tuple[list[int], Any]:
+    def encode(self, messages: Messages, warnings: list[str] | None = None) -> tuple[list[int], Any]:
         """The prompt's ids, and the model's other inputs."""
-        escaped = [{**message, "content": self._content(message)} for message in messages]
-        try:
-            # The template must tokenise too: it alone knows whether it has written a BOS already.
-            tensors = self.processor.apply_chat_template(
-                escaped, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-            )
-        except (jinja2.TemplateError, ValueError) as error:
-            problem = f"The model's template or processor refuses these inputs: {str(error).rstrip('.')}."
-            raise Refusal(problem, "Change the messages to suit it.", kind="template") from None
+        # The template must tokenise too: it alone knows whether it has written a BOS already.
+        tensors = self._template.apply(messages, warnings, tokenize=True, return_dict=True, return_tensors="pt")
         tensors.pop("attention_mask", None)
         return torch.as_tensor(tensors.pop("input_ids"))[0].tolist(), tensors
 
@@ -86,27 +87,6 @@ class Chat:
                 return {}
             raise
         return tensors.to(device=self.stack.model.device, dtype=self.stack.model.dtype)
-
-    def _content(self, message: dict[str, Any]) -> Any:
-        parts = []
-        for part in message["content"] or [{"type": "text", "text": ""}]:  # Templates take a first part for granted.
-            if "text" in part:
-                part = part | {"text": self.escape(part["text"])}
-            parts.append(part)
-        only_text = all("text" in part for part in parts)
-        if only_text and message["role"] == "system" and not self._takes_system_parts:
-            return "".join(part["text"] for part in parts)
-        return parts
-
-    @cached_property
-    def _takes_system_parts(self) -> bool:
-        """Some templates need a system prompt as parts, and others, such as Llama's, would print the list itself."""
-        probe = [{"role": role, "content": [{"type": "text", "text": f"({role})"}]} for role in ("system", "user")]
-        try:
-            prompt = self.processor.apply_chat_template(probe)
-        except (jinja2.TemplateError, TypeError):
-            return False
-        return "(system)" in prompt and "'(system)'" not in prompt
 
 
 class Escaper(LiteralText):

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -33,6 +33,8 @@ class Job:
     no_repeat_ngram_size: int = 0
     constrain: Callable[[list[int], torch.Tensor], None] | None = None  # Masks the next token's scores in place.
     stop: Callable[[list[int]], bool] | None = None
+    top_k: int = 0
+    logprobs: int | None = None  # Record each choice, with this many of the likeliest tokens.
 
     @property
     def most_tokens(self) -> int:
@@ -44,6 +46,7 @@ class Completion:
     ids: list[int]  # The new tokens, without the end-of-text token.
     finish_reason: FinishReason
     prompt_tokens: int
+    choices: list[sampling.Choice] = field(default_factory=list)  # With `Job.logprobs`. The end-of-text token too.
 
     def report(self) -> dict[str, Any]:
         """The keys of `GENERATION_REPLY`."""
@@ -108,12 +111,13 @@ class Row:
         self.history = list(history)
         self.rules = rules or TokenRules()
         self.ids: list[int] = []
+        self.choices: list[sampling.Choice] = []
         self.finish_reason: FinishReason | None = None
         self.generator: torch.Generator | None = None
 
     def advance(self, scores: torch.Tensor) -> int:
         """Pick the next token from its scores, which are changed in place."""
-        token = self._choose(scores)
+        token = self._choose_and_record(scores)
         if token is None:
             self._warn("Generation ended early, since every token was ruled out.")
             self.finish_reason = "stop"
@@ -141,7 +145,16 @@ class Row:
         return True
 
     def completion(self) -> Completion:
-        return Completion(self.ids, self.finish_reason or "length", len(self.job.prompt_ids))
+        return Completion(self.ids, self.finish_reason or "length", len(self.job.prompt_ids), self.choices)
+
+    def _choose_and_record(self, scores: torch.Tensor) -> int | None:
+        if self.job.logprobs is None:
+            return self._choose(scores)
+        logprobs = scores.float().log_softmax(-1)  # First, since choosing changes the scores.
+        token = self._choose(scores)
+        if token is not None:
+            self.choices.append(sampling.Choice.of(token, logprobs, self.job.logprobs))
+        return token
 
     def _choose(self, scores: torch.Tensor) -> int | None:
         job, request = self.job, self.job.request
@@ -153,7 +166,7 @@ class Row:
             job.constrain(self.ids, scores)
         if self.generator is None:
             self.generator = _generator(scores.device, request.seed)
-        return sampling.pick(scores, request, self.generator, job.min_p)
+        return sampling.pick(scores, request, self.generator, job.min_p, job.top_k)
 
     def _warn(self, warning: str) -> None:
         if warning not in self.job.request.warnings:  # Several jobs may share a request.

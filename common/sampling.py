@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -11,6 +12,21 @@ from .request import GenerationRequest
 __all__: list[str] = []
 
 GREEDY_BELOW = 1e-5
+
+
+@dataclass
+class Choice:
+    """A token that was chosen, by the model's own log-probabilities: before any penalty, mask or temperature."""
+
+    token: int
+    logprob: float
+    likeliest: dict[int, float]  # The best tokens at that step, best first.
+
+    @classmethod
+    def of(cls, token: int, logprobs: torch.Tensor, count: int) -> "Choice":
+        possible = int(logprobs.isfinite().sum())  # JSON has no infinity.
+        best = logprobs.topk(min(count, possible))
+        return cls(token, float(logprobs[token]), dict(zip(best.indices.tolist(), best.values.tolist(), strict=True)))
 
 
 def penalize(scores: torch.Tensor, tokens: Iterable[int], penalty: float) -> None:
@@ -35,7 +51,7 @@ def repeating_tokens(history: list[int], size: int) -> list[int]:
 
 
 def pick(
-    scores: torch.Tensor, request: GenerationRequest, generator: torch.Generator, min_p: float = 0.0
+    scores: torch.Tensor, request: GenerationRequest, generator: torch.Generator, min_p: float = 0.0, top_k: int = 0
 ) -> int | None:
     """The next token, or None when every one is masked."""
     likeliest = int(scores.argmax())  # A NaN counts as the highest.
@@ -51,6 +67,8 @@ def pick(
     if request.temperature < GREEDY_BELOW or highest == math.inf:
         return likeliest
 
+    if 0 < top_k < len(scores):
+        scores = scores.masked_fill(scores < scores.topk(top_k).values[-1], -torch.inf)
     # With the highest score at zero, no temperature can make it overflow.
     chances = torch.softmax((scores - highest) / request.temperature, dim=-1)
     if request.top_p < 1:

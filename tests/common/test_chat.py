@@ -2,6 +2,7 @@ import pytest
 from PIL import Image
 
 from common.chat import Chat
+from common.chat_request import ReplyRequest
 from common.errors import Refusal
 from common.manifest import Model
 from common.request import GenerationRequest
@@ -57,3 +58,13 @@ def test_running_out_of_time_while_decoding_again_is_a_reply(chat, monkeypatch):
 
     monkeypatch.setattr(turn.tensors, "get", decode_again)
     assert chat.answer(turn)["finish_reason"] == "time_limit"
+
+
+def test_stop_and_top_k_are_honoured(chat):
+    def answer(**fields):
+        return chat.answer(chat.prepare(ReplyRequest(max_new_tokens=24, **fields), lambda warnings: [ASK]))
+
+    whole = answer()["generated_text"]
+    stop = [character for character in whole if character.isalnum()][1]
+    cut = answer(stop=stop, temperature=9, top_k=1)
+    assert (cut["generated_text"], cut["finish_reason"]) == (whole.partition(stop)[0].strip(), "stop")

@@ -160,3 +160,9 @@ def test_a_reply_is_shortened_to_the_context_and_a_full_prompt_refused():
     assert request.max_new_tokens == 10 and "Cut max_new_tokens to 10" in request.warnings[0]
     with pytest.raises(ValueError, match="100 tokens, but the model's context is 100"):
         fit_context(request, 100, 100)
+
+
+@pytest.mark.parametrize(("top_k", "top_p", "kept"), [(2, 1, {0, 1}), (9, 1, {0, 1, 2, 3}), (2, 0.6, {0})])
+def test_top_k_comes_before_top_p_as_in_transformers(top_k, top_p, kept):
+    row = Row(Job(GenerationRequest(temperature=1, top_p=top_p, seed=0), [0], top_k=top_k), [], [0])
+    assert {row.advance(torch.tensor([0.5, 0.3, 0.15, 0.05]).log()) for _ in range(300)} == kept

@@ -1,7 +1,8 @@
-"""Writes a reply to a prompt, with a causal language model.
+"""Writes a reply to a prompt or a conversation, with a causal language model.
 
-- `inputs` is the prompt, or `{prompt, system_prompt}`. A list of either is a batch.
+- `inputs` is the prompt, `{prompt, system_prompt}` or `{messages}`. A list of these is a batch.
 - A chat model gets the prompt as the user's turn. A model with no chat template continues it.
+- `InferenceClient(URL).text_generation(prompt)` works, with `details=True` too.
 """
 
 import sys
@@ -10,23 +11,28 @@ from typing import TYPE_CHECKING, ClassVar
 
 sys.path.insert(0, str(Path(__file__).parent))  # hf-serve does not do this for us.
 
+from common.chat_request import CHAT_REPLY
 from common.endpoint import GENERATION_REPLY, Endpoint, Reply
 from interface import Request, Settings
 
 if TYPE_CHECKING:
-    from common.generate import Job
+    from common.text_chat import Task
 
 
-class EndpointHandler(Endpoint[Settings, Request, "Job"]):
-    reply_keys: ClassVar = {"generated_text": "The model's reply, without the prompt.", **GENERATION_REPLY}
+class EndpointHandler(Endpoint[Settings, Request, "Task"]):
+    reply_keys: ClassVar = {
+        "generated_text": "The model's reply, without the prompt.",
+        **GENERATION_REPLY,
+        **CHAT_REPLY,
+    }
 
     def load(self, settings: Settings) -> None:
         from model import Writer  # Here, since torch and transformers may be only in the private runtime.
 
         self.model = Writer(self.manifest, self.path, settings)
 
-    def prepare(self, request: Request) -> "Job":
+    def prepare(self, request: Request) -> "Task":
         return self.model.prepare(request)
 
-    def predict_batch(self, jobs: list["Job"]) -> list[Reply]:
-        return self.model.write(jobs)
+    def predict_batch(self, tasks: list["Task"]) -> list[Reply]:
+        return self.model.write(tasks)

@@ -1,0 +1,118 @@
+"""The settings and request fields of the handlers that chat. `handler.py` imports this, so it needs no package."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from .env import ModelSettings
+from .errors import Refusal
+from .fields import field, show
+from .messages import Message, Messages, read_messages, require_question
+from .request import GenerationRequest
+
+__all__ = ["CHAT_REPLY", "ChatRequest", "ChatSettings", "ReplyRequest"]
+
+MAX_STOPS = 64
+MAX_STOP_CHARS = 1000
+
+CHAT_REPLY = {
+    "adapter": "Where adapters are attached: the one that answered, or `none`.",
+    "details": "If asked for: `tokens`, each with `id`, `text`, `logprob` and `special`, and the `seed` of a sample.",
+}
+
+
+@dataclass(kw_only=True)
+class ChatSettings(ModelSettings):
+    """Settings of a handler that answers with `TextChat`."""
+
+    default_adapter: str | None = field(
+        None, "The attached adapter for a request that names no `adapter`, or `none`. Unset: the manifest's first."
+    )
+    keep_special_tokens: bool = field(False, "Leave the special tokens that the model writes in the reply's text.")
+    max_message_parts: int = field(10_000, "Most messages and parts of messages, together, in one item.", ge=2)
+
+
+@dataclass(kw_only=True)
+class ReplyRequest(GenerationRequest):
+    """What both `Chat` and `TextChat` honour, beyond the fields of all generation."""
+
+    top_k: int = field(0, "Sample from this many of the likeliest tokens. 0 is all.", ge=0, env="TOP_K")
+    stop: str | list[str] | None = field(
+        None, "The reply ends before the first of these strings.", aliases=("stop_sequences",)
+    )
+
+    def stop_strings(self) -> list[str]:
+        stops = self.stop or []
+        if isinstance(stops, str):
+            stops = [stops]
+        if len(stops) > MAX_STOPS:
+            raise Refusal(
+                f"stop has {len(stops):,} strings; the limit is {MAX_STOPS}.", "Send fewer.", kind="too-large"
+            )
+        for stop in stops:
+            if not 0 < len(stop) <= MAX_STOP_CHARS:
+                problem = f"stop holds {show(stop)}, but each string must have 1 to {MAX_STOP_CHARS:,} characters."
+                raise Refusal(problem, "Change it or leave it out.", kind="bad-value")
+        return stops
+
+
+@dataclass(kw_only=True)
+class ChatRequest(ReplyRequest):
+    """What `TextChat` honours. The names are those that `InferenceClient.text_generation` sends."""
+
+    refuses_stream: ClassVar[bool] = True
+
+    prompt: str | None = field(None, "What to ask the model. Beside `messages`, it follows them.", bare=True)
+    messages: list[Any] | None = field(None, "A conversation in the OpenAI chat form.")
+    system_prompt: str | None = field(None, "Instructions that come before the prompt.", env="SYSTEM_PROMPT")
+    adapter: str | None = field(
+        None, "The attached adapter that answers, or `none`. Unset: `DEFAULT_ADAPTER`.", aliases=("adapter_id",)
+    )
+    json_schema: dict[str, Any] | None = field(None, "A JSON Schema that the reply must match.")
+    grammar: dict[str, Any] | None = field(None, "`{type, value}`: a `json` schema or a `regex` for the reply.")
+    response_format: dict[str, Any] | None = field(None, "OpenAI's form: `json_schema`, `json_object` or `text`.")
+    # None until `settle_sampling`, since `do_sample` must tell a 0 that was sent from the default.
+    temperature: float = field(
+        None, "0 is greedy; higher is more random. Unset: 0, or 1 with `do_sample`.", ge=0, le=100, env="TEMPERATURE"
+    )
+    do_sample: bool | None = field(None, "True samples, and false is greedy. Unset: `temperature` decides.")
+    truncate: int | None = field(None, "Keep only this many tokens, from the end, of the last message.", ge=1)
+    return_full_text: bool = field(False, "Put the last message in front of the reply.")
+    details: bool = field(False, "Add each token and its log-probability to the reply.")
+    top_n_tokens: int = field(0, "With `details`, list this many of the likeliest tokens at each step.", ge=0, le=20)
+
+    def conversation(self, settings: ChatSettings) -> Messages:
+        """`system_prompt`, `messages` and `prompt` as one list of `{role, content}`, each content a string."""
+        messages = read_messages(self.messages or [], settings.max_message_parts, self.warnings)
+        self._add_prompt(messages)
+        require_question(messages)
+        if self.system_prompt and messages[0].role == "system":
+            self.warnings.append("Ignored system_prompt, since messages opens with its own.")
+        elif self.system_prompt:
+            messages.insert(0, Message("system", [self.system_prompt]))
+        return [{"role": message.role, "content": message.text()} for message in messages]
+
+    def settle_sampling(self) -> None:
+        """Decide between greedy and sampled. A sample gets a seed, so that `details` can say how to repeat it."""
+        if self.temperature is None:
+            self.temperature = 1.0 if self.do_sample else 0.0
+        if self.do_sample is False and self.temperature:
+            self.warnings.append("Ignored temperature, since do_sample is false.")
+            self.temperature = 0.0
+        if self.temperature and self.seed is None:
+            self.seed = secrets.randbits(32)
+        if not self.temperature and (self.do_sample or self.top_k > 1 or self.top_p < 1):
+            self.warnings.append("The reply is greedy: do_sample, top_k and top_p need a temperature above 0.")
+
+    def _add_prompt(self, messages: list[Message]) -> None:
+        if self.prompt and self.prompt.strip():
+            if messages and messages[-1].role == "user":  # Many templates refuse two user turns in a row.
+                messages[-1].parts += ["\n\n", self.prompt]
+            else:
+                messages.append(Message("user", [self.prompt]))
+        if messages:
+            return
+        if self.prompt is None:
+            fix = 'Send {"inputs": TEXT}, or a conversation as {"inputs": {"messages": [...]}}.'
+            raise Refusal("prompt is missing.", fix, kind="missing")
+        raise Refusal("prompt is blank.", "Send some text in inputs.")

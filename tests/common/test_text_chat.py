@@ -1,0 +1,217 @@
+import json
+
+import jsonschema
+import pytest
+import torch
+
+from common.chat_request import ChatRequest, ChatSettings
+from common.errors import Fault, Refusal
+from common.manifest import Adapter, Model
+from common.request import Parser
+from common.stack import load_stack
+from common.text_chat import TextChat
+from support import stacks
+from support.tiny import reference_ids
+
+TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+SCHEMA = {
+    "type": "object",
+    "properties": {"n": {"enum": [1, 22]}, "é": {"type": "boolean"}},
+    "required": ["n", "é"],
+    "additionalProperties": False,
+}
+CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(2000)}}
+HI = {"role": "user", "content": "Hi"}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A folder with a base and two adapters, and the model that each choice of adapter should act as."""
+    folder = tmp_path_factory.mktemp("stack")
+    base = stacks.llama(folder / "base")
+    models = {name: stacks.train(base, folder / name, seed=seed, lora_alpha=64) for seed, name in enumerate("ab")}
+    return folder, models | {"none": base}
+
+
+@pytest.fixture(scope="module")
+def build(trained):
+    def build(template=TURNS, adapters="", **settings):
+        folder = trained[0]
+        declared = [Adapter(name=name, source=str(folder / name), merge=False) for name in adapters]
+        stack = load_stack(Model(base=str(folder / "base"), adapters=declared, device_map="cpu"), folder, {})
+        stack.tokenizer.chat_template = template
+        return TextChat(stack, ChatSettings(**settings))
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def chat(build):
+    return build()
+
+
+def prepare(chat, *items):
+    settings = ChatSettings()
+    body = {"inputs": [{"prompt": "Hi", "max_new_tokens": 12} | item for item in items]}
+    requests, _ = Parser(ChatRequest, settings, {}).parse(body)
+    return [chat.prepare(request, request.conversation(settings)) for request in requests]
+
+
+def ask(chat, *items):
+    tasks = prepare(chat, *items)
+    return [reply | {"warnings": task.request.warnings} for task, reply in zip(tasks, chat.answer(tasks), strict=True)]
+
+
+def prompt_of(chat, item):
+    (task,) = prepare(chat, item)
+    return chat.stack.tokenizer.decode(task.job.prompt_ids), len(task.request.warnings)
+
+
+def ids_of(reply):
+    return [token["id"] for token in reply["details"]["tokens"] if token["id"] != 1]
+
+
+@pytest.mark.parametrize(
+    ("item", "prompt", "warnings"),
+    [
+        ({"system_prompt": "S"}, "[system]S[user]Hi", 0),
+        ({"prompt": "", "messages": [HI | {"content": [{"type": "text", "text": "a"}, "b"]}]}, "[user]ab", 0),
+        ({"messages": [HI, {"role": "assistant", "content": None}]}, "[user]Hi[assistant][user]Hi", 0),
+        ({"messages": [HI]}, "[user]Hi\n\nHi", 0),
+        ({"messages": [{"role": "developer", "content": "D"}], "system_prompt": "S"}, "[system]D[user]Hi", 1),
+        ({"prompt": "abcéd", "truncate": 2, "system_prompt": "S"}, "[system]S[user]d", 1),
+        ({"truncate": 2}, "[user]Hi", 0),
+    ],
+)
+def test_the_prompt(chat, item, prompt, warnings):
+    assert prompt_of(chat, item) == (f"{prompt}[assistant]", warnings)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + TURNS,
+        TURNS.replace("in messages", "in messages if m.role != 'system'"),
+    ],
+    ids=["raises", "drops"],
+)
+def test_without_a_system_role_the_text_opens_the_users_message(build, template):
+    assert prompt_of(build(template), {"system_prompt": "S"}) == ("[user]S\n\nHi[assistant]", 1)
+
+
+def test_a_model_with_no_template_continues_text(build):
+    chat = build(None)
+    assert prompt_of(chat, {"system_prompt": "S"}) == ("S\n\nHi", 0)
+    with pytest.raises(Refusal) as raised:
+        prepare(chat, {"messages": [HI, {"role": "assistant", "content": "Yes?"}]})
+    assert raised.value.kind == "template"
+
+
+def test_each_item_of_a_batch_gets_its_own_adapter_alone(build, trained):
+    chat, names = build(adapters="ab"), ["b", "none", "a", "b"]
+    prompt = prepare(chat, {})[0].job.prompt_ids
+    expected = {name: reference_ids(model, prompt) for name, model in trained[1].items()}
+    assert len(set(map(tuple, expected.values()))) == 3
+
+    replies = ask(chat, *[{"adapter_id": name, "details": True} for name in names])
+
+    assert [(reply["adapter"], ids_of(reply)) for reply in replies] == [(name, expected[name]) for name in names]
+
+
+@pytest.mark.parametrize(
+    ("adapters", "default", "used"),
+    [("", None, None), ("b", None, "b"), ("ab", None, "a"), ("ab", "b", "b"), ("a", "none", "none")],
+)
+def test_the_default_adapter(build, adapters, default, used):
+    assert ask(build(adapters=adapters, default_adapter=default), {})[0].get("adapter") == used
+
+
+def test_a_wrong_default_adapter_or_a_broken_model_stops_the_start(build):
+    with pytest.raises(Fault) as unknown:
+        build(default_adapter="a")
+    chat = build()
+    chat.stack.model.lm_head.weight.fill_(torch.nan)
+    with pytest.raises(Fault) as broken:
+        chat.warm_up()
+    assert (unknown.value.kind, broken.value.kind) == ("unknown-adapter", "nan-scores")
+
+
+@pytest.mark.parametrize(
+    ("fields", "greedy", "warnings"),
+    [
+        ({"do_sample": True}, False, 0),
+        ({"temperature": 5}, False, 0),
+        ({"temperature": 5, "top_k": 1}, True, 0),
+        ({"temperature": 5, "do_sample": False}, True, 1),
+        ({"temperature": 0, "do_sample": True}, True, 1),
+        ({"top_k": 5}, True, 1),
+    ],
+)
+def test_what_decides_between_greedy_and_sampled(chat, fields, greedy, warnings):
+    plain, reply = ask(chat, {"details": True}, {"details": True, "seed": 0} | fields)
+    assert (ids_of(reply) == ids_of(plain), len(reply["warnings"])) == (greedy, warnings)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"json_schema": SCHEMA},
+        {"json_schema": {"name": "x", "schema": SCHEMA}},
+        {"grammar": {"type": "json", "value": SCHEMA}},
+        {"grammar": {"type": "json", "value": json.dumps(SCHEMA)}},
+        {"grammar": {"type": "json_schema", "value": {"name": "x", "schema": SCHEMA}}},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA, "strict": True}}},
+        {"response_format": {"type": "json_object", "value": SCHEMA}},
+    ],
+)
+def test_random_weights_write_to_the_schema_in_every_form(chat, form):
+    item = form | {"max_new_tokens": 40, "temperature": 3, "seed": 0}
+    held, free = ask(chat, item, {"response_format": {"type": "text"}})
+    jsonschema.validate(json.loads(held["generated_text"]), SCHEMA)
+    assert (held["finish_reason"], held["warnings"], free) == ("stop", [], ask(chat, {})[0])
+
+
+@pytest.mark.parametrize(
+    ("fields", "text", "causes"),
+    [
+        ({"max_new_tokens": 4}, '"abc', ["max_new_tokens"]),
+        ({"stop": "c"}, '"ab', ["stop"]),
+        ({"max_new_tokens": 5}, '"abc"', []),
+    ],
+)
+def test_a_format_that_was_cut_says_so(chat, fields, text, causes):
+    (reply,) = ask(chat, {"json_schema": {"const": "abc"}} | fields)
+    assert reply["generated_text"] == text
+    assert all(cause in warning for cause, warning in zip(causes, reply["warnings"], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("item", "kind"),
+    [
+        ({"prompt": None}, "missing"),
+        ({"messages": [HI | {"content": [{"type": "image", "image": "AAAA"}]}]}, "text-only"),
+        ({"adapter": "a"}, "unknown-adapter"),
+        ({"stop": [""]}, "bad-value"),
+        ({"stop": "x" * 1001}, "bad-value"),
+        ({"stop": ["x"] * 65}, "too-large"),
+        ({"json_schema": CHAIN}, "too-large"),
+        ({"json_schema": {"required": [str(n) for n in range(40_000)]}}, "too-large"),
+        ({"stream": True}, "no-stream"),
+        ({"json_schema": {"type": "word"}}, "bad-format"),
+        ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "bad-format"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "bad-format"),
+        ({"json_schema": {"$ref": "#/$defs/absent"}}, "bad-format"),
+        ({"json_schema": {"$ref": "#"}}, "bad-format"),
+        ({"json_schema": {"const": float("nan")}}, "bad-format"),
+        ({"json_schema": json.loads('{"items":' * 300 + "{}" + "}" * 300)}, "bad-format"),
+        ({"json_schema": {}, "grammar": {"type": "text"}}, "bad-format"),
+        ({"grammar": SCHEMA}, "bad-format"),
+        ({"grammar": {"type": "json"}}, "bad-format"),
+        ({"grammar": {"type": "json", "value": "{"}}, "bad-value"),
+        ({"grammar": {"type": "regex", "value": "(a"}}, "bad-format"),
+    ],
+)
+def test_refusals(chat, item, kind):
+    with pytest.raises(Refusal) as raised:
+        prepare(chat, item)
+    assert raised.value.kind == kind
