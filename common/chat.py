@@ -18,15 +18,14 @@ from .literal import ZERO_WIDTH_SPACE as ZERO_WIDTH_SPACE
 from .literal import LiteralText
 from .media import Decoded
 from .messages import Messages as Messages
+from .processor import load_processor as _load_any_processor
 from .reply_text import ReplyText, Speller
 from .request import GenerationRequest
-from .source import Source
+from .sources import PROCESSOR_FILES as PROCESSOR_FILES
 from .sources import Plan
 from .stack import load_plan, load_tokenizer
 
 __all__ = ["Chat", "Messages", "Turn"]
-
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 @dataclass
@@ -101,29 +100,12 @@ class Escaper(LiteralText):
 
 
 def load_processor(plan: Plan) -> Any:
-    """The processor of the last part of the stack that has a whole one, with the stack's tokenizer."""
-    source = _processor_source(plan)
-    folder = source.folder()
-    try:
-        processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    except (ImportError, OSError, ValueError) as error:
-        cause = " ".join(str(error).split())[:250]
-        fix = "Save it again."
-        if not transformers.utils.is_torchvision_available():
-            fix = "Install torchvision, as the container has, or save the processor again."
-        raise source.error(f"has a processor that does not load ({cause}).", fix) from error
-    if not isinstance(processor, transformers.ProcessorMixin):
-        raise source.error("has no processor for images or sound.", f"Set {source.fix} to a model that has one.")
-    if str(plan.tokenizer) != str(source):
-        processor.tokenizer = load_tokenizer(plan.tokenizer)
-    processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
-    if not processor.chat_template:
+    """The stack's processor, which must take text too and have a chat template. No weights are downloaded."""
+    source = plan.base
+    loaded = _load_any_processor(plan, load_tokenizer(plan.tokenizer))
+    if not isinstance(loaded, transformers.ProcessorMixin):
+        problem = "has no processor that joins text with images or sound."
+        raise source.error(problem, f"Set {source.fix} to a model that has one.", kind="no-processor")
+    if not loaded.chat_template:
         raise source.error("has no chat template.", f"Add chat_template.jinja, or set {source.fix} to a chat model.")
-    return processor
-
-
-def _processor_source(plan: Plan) -> Source:
-    for adapter in reversed(plan.adapters):
-        if adapter.source.matching(*PROCESSOR_FILES) and adapter.source.has_tokenizer:
-            return adapter.source
-    return plan.base
+    return loaded
