@@ -121,7 +121,10 @@ class Deploy:
 class Bundle:
     """`[bundle]`: which of the folder's files are shipped. Patterns are written as in .gitignore."""
 
-    include: list[str] = field([], "Files to ship though git ignores them, or though they hold a key or a password.")
+    include: list[str] = field(
+        [],
+        "The handler's own files: pushed whatever their size or name, and though git ignores them or they hold a key.",
+    )
     exclude: list[str] = field([], "Files to leave out. It wins over `include`.")
 
 

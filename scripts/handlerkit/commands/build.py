@@ -1,6 +1,7 @@
 """Write a handler's bundle, as it would be pushed, to a folder."""
 
 import argparse
+import filecmp
 import os
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def _first_clash(bundle: Bundle, out: Path) -> str | None:
     """Building again is harmless. Anything else in the folder would be overwritten or mixed into the bundle."""
     for path in sorted(out.rglob("*")):
         name = path.relative_to(out).as_posix()
-        ours = name in bundle.files and path.is_file() and path.read_bytes() == bundle.files[name].read_bytes()
+        ours = name in bundle.files and path.is_file() and filecmp.cmp(path, bundle.files[name], shallow=False)
         if not (ours or path.is_dir() or "__pycache__" in name):
             return name
     return None

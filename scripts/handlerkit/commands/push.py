@@ -1,4 +1,4 @@
-"""Commit each handler's bundle to its Hub repo. Weights, the model card and others' files are left alone."""
+"""Commit each handler's bundle to its Hub repo. Weights go only when asked for, and others' files are left alone."""
 
 import argparse
 import posixpath
@@ -25,6 +25,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=posixpath.normpath,
         help="take over this code file or folder of the repo, replacing the Hub's version; may be repeated",
     )
+    parser.add_argument("--weights", action="store_true", help="also upload the model files that the repo lacks")
+    parser.add_argument(
+        "--replace",
+        metavar="PATH",
+        action="append",
+        default=[],
+        type=posixpath.normpath,
+        help="upload this model file, or those in this folder, over the Hub's version; may be repeated",
+    )
     parser.add_argument("--no-check", action="store_true", help="skip the checks, except the search for secrets")
 
 
@@ -41,6 +50,8 @@ def run(args: argparse.Namespace) -> int:
         repo=args.repo,
         namespace=args.namespace,
         adopt=args.adopt,
+        weights=args.weights,
+        replace=args.replace,
         dry_run=args.dry_run,
         create=args.create,
         pull_request=args.pr,

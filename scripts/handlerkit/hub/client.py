@@ -15,12 +15,13 @@ from ..common import env
 from ..errors import Failure, UsageError
 from ..redact import remember
 from ..workspace import Handler
+from .content import PREUPLOAD_SAMPLE_BYTES as PREUPLOAD_SAMPLE_BYTES
+from .content import Content, sample_of, size_of
 from .retry import Refused, retry
 from .snapshot import RemoteFile, Snapshot
 
 SIGN_IN = "Set HF_TOKEN to a token with write access, or run `hf auth login`."
 PREUPLOAD_BATCH = 256
-PREUPLOAD_SAMPLE_BYTES = 512
 
 
 class Unreadable(Failure):
@@ -104,7 +105,7 @@ class Hub:
             fix = "Use a token that may read it."
             raise Unreadable(f"Cannot read {path} in {snapshot.repo} ({error}).", fix) from error
 
-    def upload_advice(self, repo: str, files: Mapping[str, bytes], *, pull_request: bool) -> list[dict[str, Any]]:
+    def upload_advice(self, repo: str, files: Mapping[str, Content], *, pull_request: bool) -> list[dict[str, Any]]:
         """How the Hub would store each file. It writes nothing, but is Refused to a token that could not write.
 
         The client asks this too, but only in the middle of a commit, and acts on the answer silently.
@@ -113,8 +114,8 @@ class Hub:
         if pull_request:
             url += "?create_pr=1"
         described = [
-            {"path": path, "size": len(data), "sample": base64.b64encode(data[:PREUPLOAD_SAMPLE_BYTES]).decode()}
-            for path, data in files.items()
+            {"path": path, "size": size_of(content), "sample": base64.b64encode(sample_of(content)).decode()}
+            for path, content in files.items()
         ]
         advice = []
         for start in range(0, len(described), PREUPLOAD_BATCH):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..common.errors import require_format
 from ..common.files import decode_text
@@ -11,7 +11,7 @@ from .client import Hub
 from .snapshot import Snapshot
 
 FILENAME = "handlerkit-receipt.json"
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 4 * 2**20
 
 
@@ -21,9 +21,14 @@ class Receipt:
 
     handler: str
     files: Mapping[str, str]  # Each path, and the git hash of the bytes that were pushed.
+    # Those that are ours only through `include`, being protected by name or in LFS. The latter have their SHA-256.
+    included: Mapping[str, str] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
-        document = {"format": FORMAT, "handler": self.handler, "files": dict(sorted(self.files.items()))}
+        """In format 1 where that holds it all, so that an older handlerkit can push to the same repo."""
+        document = {"format": 1, "handler": self.handler, "files": dict(sorted(self.files.items()))}
+        if self.included:
+            document |= {"format": FORMAT, "included": dict(sorted(self.included.items()))}
         return json.dumps(document, indent=2).encode() + b"\n"
 
 
@@ -45,6 +50,11 @@ def parse_receipt(data: bytes, repo: str) -> Receipt | None:
         require_format(f"{FILENAME} in {repo}", document.get("format"), FORMAT, "Upgrade handlerkit.", error=Failure)
     match document:
         case {"format": 1, "handler": str(handler), "files": dict(files)}:
-            if all(isinstance(oid, str) for oid in files.values()):
-                return Receipt(handler, files)
+            receipt = Receipt(handler, files)
+        case {"format": 2, "handler": str(handler), "files": dict(files), "included": dict(included)}:
+            receipt = Receipt(handler, files, included)
+        case _:
+            return None
+    if all(isinstance(digest, str) for digest in (*receipt.files.values(), *receipt.included.values())):
+        return receipt
     return None

@@ -13,7 +13,10 @@ from .snapshot import Snapshot
 
 
 def lasting_files(hub: Hub, repo: str) -> tuple[Snapshot, list[str]]:
-    """Not those of the last push, which the next one replaces or deletes, nor those that the server skips."""
+    """Not the last push's code, which the next one replaces or deletes, nor what the server skips.
+
+    The receipt's `included` files count as lasting, since a push from a checkout that lacks them keeps them.
+    """
     snapshot = hub.snapshot(hub.full_name(repo))
     if snapshot is None:
         raise Failure(f"The Hub has no {repo} that this token can see.", "Check the name, and HF_TOKEN's access.")

@@ -11,6 +11,11 @@ class RemoteFile:
     size: int
     lfs_sha256: str | None = None
 
+    @property
+    def digest(self) -> str:
+        """The hash of the bytes themselves, however an LFS pointer to them is worded."""
+        return self.lfs_sha256 or self.oid
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -25,4 +30,6 @@ class Snapshot:
 
 
 def differing(one: Mapping[str, RemoteFile], other: Mapping[str, RemoteFile]) -> list[str]:
-    return sorted(path for path in one.keys() | other.keys() if one.get(path) != other.get(path))
+    pairs = {(path, file.digest) for path, file in one.items()}
+    other_pairs = {(path, file.digest) for path, file in other.items()}
+    return sorted({path for path, _ in pairs ^ other_pairs})

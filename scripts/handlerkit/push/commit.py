@@ -13,6 +13,7 @@ from .job import Job
 from .message import commit_message, title_prefix
 from .plan import Plan
 from .report import show_conflicts
+from .upload import addition, require_unchanged, upload_ahead
 
 STALE_PARENT = (409, 412)
 
@@ -24,9 +25,10 @@ def commit(job: Job, *, pull_request: bool = False) -> str:
         if url:
             output.note(f"{job.repo} has an open pull request with these changes already.")
             return url
+    uploaded = upload_ahead(job, pull_request=pull_request)
     for tries in count(1):
         try:
-            made = _send(job, pull_request)
+            made = _send(job, uploaded, pull_request)
             break
         except Transient as error:
             url = _find_lost_commit(job, pull_request, error)
@@ -65,12 +67,13 @@ def _require_stale_parent(job: Job, error: Refused) -> None:
     raise Failure(f"The Hub refused the commit to {job.repo}, which is unchanged ({error}).", fix) from error
 
 
-def _send(job: Job, pull_request: bool) -> CommitInfo:
+def _send(job: Job, uploaded: dict[str, CommitOperationAdd], pull_request: bool) -> CommitInfo:
+    require_unchanged(job)
     plan = job.plan
     title, description = commit_message(job.bundle)
     operations: list[CommitOperationAdd | CommitOperationDelete] = [
         *(CommitOperationDelete(path, is_folder=False) for path in plan.deletes),
-        *(CommitOperationAdd(path, data) for path, data in plan.writes.items()),
+        *(uploaded.get(path) or addition(path, content) for path, content in plan.writes.items()),
     ]
     return once(
         lambda: job.hub.api.create_commit(
@@ -85,7 +88,7 @@ def _send(job: Job, pull_request: bool) -> CommitInfo:
 
 
 def _verify(job: Job, made: CommitInfo) -> None:
-    """The whole tree is compared, so this also shows that the weights are as they were."""
+    """The whole tree is compared, so this also shows that the weights are those of the plan."""
     try:
         found = _snapshot(job, made.oid)
     except Failure as error:
@@ -121,7 +124,7 @@ def _catch_up(job: Job, pull_request: bool) -> str | None:
     if now.commit == before.snapshot.commit:
         return None
     job.look_at(now)
-    if job.plan.up_to_date:
+    if job.plan.idle:
         return f"{job.hub.api.endpoint}/{job.repo}/commit/{now.commit}"
     if job.plan.touched:
         job.ask_how_files_are_stored(pull_request=pull_request)
@@ -137,7 +140,7 @@ def _catch_up(job: Job, pull_request: bool) -> str | None:
 
 
 def _contested(before: Plan, after: Plan) -> list[str]:
-    """Neither --adopt nor a newer push's receipt gives leave to overwrite bytes that the first plan never saw."""
+    """Neither a flag nor a newer push's receipt gives leave to overwrite bytes that the first plan never saw."""
     changed = differing(before.snapshot.files, after.snapshot.files)
     if after.conflicts:
         return changed
@@ -153,7 +156,9 @@ def _open_pull_request(job: Job) -> str | None:
     except Refused:
         return None  # Reading discussions is a permission of its own. Without it, the worst is a second request.
     for request in requests:
-        if request.title.startswith(prefix) and _snapshot(job, request.git_reference).files == job.plan.outcome:
+        if not request.title.startswith(prefix):
+            continue
+        if not differing(_snapshot(job, request.git_reference).files, job.plan.outcome):
             return request.url
     return None
 

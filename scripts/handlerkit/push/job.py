@@ -1,18 +1,24 @@
 """One handler on its way to one repo: gathers what its plan is made from."""
 
-from collections.abc import Sequence
+import posixpath
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..errors import Failure
 from ..hub import SIGN_IN, Hub, receipt
+from ..hub.content import Content, LargeFile, sample_of, size_of
 from ..hub.retry import Refused
 from ..hub.snapshot import Snapshot
 from ..workspace import Handler
 from ..workspace.bundle import build_for_publishing
+from ..workspace.git import ignored_files
+from ..workspace.protected import CARD, is_plain_path, protection
 from ..workspace.protected import LFS_ABOVE_BYTES as LFS_ABOVE_BYTES
-from ..workspace.protected import protection
-from ..workspace.selection import how_to_name
-from .plan import IGNORED, LFS, LargeFile, Plan, make_plan
+from ..workspace.selection import Patterns, how_to_name
+from .changes import IGNORED, LFS, Choices, Plan
+from .plan import make_plan
+
+MODEL_FILE_IN_MEMORY_BYTES = 2**20  # A model may have any number of files.
 
 
 class ReadOnly(Failure):
@@ -24,12 +30,20 @@ class ReadOnly(Failure):
 class Job:
     """`plan` is always the plan for the snapshot that was looked at last."""
 
-    def __init__(self, hub: Hub, handler: Handler, adopt: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        hub: Hub,
+        handler: Handler,
+        adopt: Sequence[str] = (),
+        *,
+        weights: bool = False,
+        replace: Sequence[str] = (),
+    ) -> None:
         self.hub = hub
         self.handler = handler
         self.bundle = build_for_publishing(handler)
-        self.contents = {path: _read(source) for path, source in self.bundle.files.items() if self._is_planned(path)}
-        self._adopt = adopt
+        self.contents = {path: _read(path, source) for path, source in self.bundle.files.items()}
+        self._adopt, self._weights, self._replace = adopt, weights, replace
 
     @property
     def repo(self) -> str:
@@ -44,8 +58,29 @@ class Job:
         """The paths that a push of this bundle is concerned with."""
         return {*self.contents, *self._pushed_before, receipt.FILENAME}
 
+    @property
+    def replaceable(self) -> set[str]:
+        """The bundle's files that may be a model's."""
+        return {path for path in self.contents if protection(path) not in (None, CARD)}
+
+    @property
+    def included(self) -> set[str]:
+        """The paths that `include` matches, or matched at the last push."""
+        if self._receipt is None:
+            return self.bundle.included
+        return {*self.bundle.included, *self._receipt.included}
+
     def look_at(self, snapshot: Snapshot) -> None:
         self._receipt = receipt.read_receipt(self.hub, snapshot)
+        self._choices = Choices(
+            weights=self._weights,
+            replace=_covered(self._replace, self.replaceable),
+            included=self.bundle.included,
+            named=self.bundle.named,
+            ignored=self.bundle.ignored,
+            absent=self._absent(),
+            in_use=_folders_in_use(self.handler),
+        )
         self._replan(snapshot, {})
 
     def ask_how_files_are_stored(self, *, pull_request: bool) -> None:
@@ -66,34 +101,37 @@ class Job:
             path = each["path"]
             if each["shouldIgnore"]:
                 diverted[path] = IGNORED
-            elif each["uploadMode"] == "lfs" and writes[path]:  # The client commits an empty file as it is.
+            elif each["uploadMode"] == "lfs" and size_of(writes[path]):  # The client commits an empty file as it is.
                 diverted[path] = LFS
         self._replan(self.plan.snapshot, diverted)
 
     def guess_how_files_are_stored(self) -> None:
         """For when the Hub cannot be asked."""
-        self._replan(self.plan.snapshot, {path: LFS for path, data in self.plan.writes.items() if b"\0" in data})
+        binary = [path for path, content in self.plan.writes.items() if _is_binary(content)]
+        self._replan(self.plan.snapshot, dict.fromkeys(binary, LFS))
 
     @property
     def _pushed_before(self) -> set[str]:
         if self._receipt is None:
             return set()
-        return set(self._receipt.files)
+        return {*self._receipt.files, *self._receipt.included}
 
-    def _is_planned(self, path: str) -> bool:
-        """Of the ignored files, a model's data is still compared, so that the plan can say if the repo lacks it."""
-        if path not in self.bundle.ignored:
-            return True
-        return bool(protection(path)) and not path.endswith(".py")
-
-    def _is_adopted(self, path: str) -> bool:
-        return any(covers(named, path) for named in self._adopt)
+    def _absent(self) -> set[str]:
+        """That a fresh checkout lacks a file which git ignores is no wish to delete it."""
+        if self._receipt is None:
+            return set()
+        patterns = Patterns(self.handler)
+        missing = filter(is_plain_path, self._receipt.included.keys() - self.contents.keys())
+        wanted = [path for path in missing if patterns.includes(path) and not patterns.excludes(path)]
+        if not wanted:
+            return set()
+        return ignored_files(self.handler.folder, wanted, "handler.py")
 
     def _replan(self, snapshot: Snapshot, diverted: dict[str, str]) -> None:
-        adopt = set(filter(self._is_adopted, self.adoptable))
+        adopt = _covered(self._adopt, self.adoptable)
         undecided = {path: self._how_to_decide(path) for path in self.bundle.ignored & self._pushed_before}
         self.plan: Plan = make_plan(
-            self.handler.name, self.contents, snapshot, self._receipt, adopt, diverted, undecided
+            self.handler.name, self.contents, snapshot, self._receipt, adopt, diverted, undecided, self._choices
         )
 
     def _how_to_decide(self, path: str) -> str:
@@ -105,12 +143,33 @@ class Job:
 
 
 def covers(named: str, path: str) -> bool:
-    """Whether `--adopt named` means this path: it is that file, or lies in that folder."""
+    """Whether `--adopt named` or `--replace named` means this path: it is that file, or lies in that folder."""
     return f"{path}/".startswith(f"{named}/")
 
 
-def _read(source: Path) -> bytes | LargeFile:
-    size = source.stat().st_size
-    if size > LFS_ABOVE_BYTES:
-        return LargeFile(size)
+def _covered(flags: Sequence[str], paths: Iterable[str]) -> set[str]:
+    return {path for path in paths if any(covers(named, path) for named in flags)}
+
+
+def _folders_in_use(handler: Handler) -> set[str]:
+    model = handler.manifest.model
+    if model is None:
+        return set()
+    sources = [model.base, model.tokenizer]
+    sources += [posixpath.join(adapter.source, adapter.subfolder) for adapter in model.adapters]
+    return {posixpath.normpath(source) for source in sources if source}
+
+
+def _read(path: str, source: Path) -> Content:
+    limit = LFS_ABOVE_BYTES
+    if protection(path):
+        limit = MODEL_FILE_IN_MEMORY_BYTES
+    if source.stat().st_size > limit:
+        return LargeFile.at(source)
     return source.read_bytes()
+
+
+def _is_binary(content: Content) -> bool:
+    if isinstance(content, LargeFile):
+        return b"\0" in sample_of(content)
+    return b"\0" in content

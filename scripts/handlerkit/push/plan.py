@@ -1,65 +1,32 @@
 """What a push would write and delete: a pure function of the bundle, the repo and its receipt."""
 
-import hashlib
-import shlex
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
+from ..hub.content import Content, is_pointer, is_same, needs_lfs
+from ..hub.content import LargeFile as LargeFile
 from ..hub.receipt import FILENAME, Receipt
-from ..hub.snapshot import RemoteFile, Snapshot
-from ..workspace.protected import CARD, HIDDEN, fold, is_plain_path, protection
-
-LFS, IGNORED = "lfs", "ignored"  # What the Hub may do with a file, in place of committing it as it is.
-
-
-@dataclass(frozen=True)
-class LargeFile:
-    """A local file that only LFS could hold. It is never pushed, so it is never read."""
-
-    size: int
-
-
-@dataclass(frozen=True)
-class Conflict:
-    path: str
-    problem: str
-    adoptable: bool = False
-
-
-@dataclass
-class Plan:
-    """With any conflict, nothing is written or deleted."""
-
-    snapshot: Snapshot
-    writes: dict[str, bytes] = field(default_factory=dict)  # The receipt too, when it changes.
-    deletes: list[str] = field(default_factory=list)
-    conflicts: list[Conflict] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def touched(self) -> list[str]:
-        return [*self.writes, *self.deletes]
-
-    @property
-    def up_to_date(self) -> bool:
-        return not (self.touched or self.conflicts)
-
-    @property
-    def outcome(self) -> dict[str, RemoteFile]:
-        """Every file that the repo will hold afterwards."""
-        deleted = set(self.deletes)
-        kept = {path: file for path, file in self.snapshot.files.items() if path not in deleted}
-        return kept | {path: self.snapshot.entry(data) for path, data in self.writes.items()}
+from ..hub.snapshot import Snapshot
+from ..workspace.bundle import listed
+from ..workspace.model_layout import is_data, lies_with_a_model, model_folders, trainer_output
+from ..workspace.protected import CARD, HIDDEN, WEIGHTS, fold, is_plain_path, protection
+from .changes import IGNORED as IGNORED
+from .changes import LFS as LFS
+from .changes import Choices
+from .changes import Conflict as Conflict
+from .changes import Plan as Plan
+from .model_files import INCLUDE, difference, mixtures, place_protected
 
 
 def make_plan(
     handler: str,
-    bundle: Mapping[str, bytes | LargeFile],
+    bundle: Mapping[str, Content],
     snapshot: Snapshot,
     receipt: Receipt | None,
     adopt: Collection[str] = (),
     diverted: Mapping[str, str] | None = None,
     undecided: Mapping[str, str] | None = None,
+    choices: Choices | None = None,
 ) -> Plan:
     """`adopt` holds the exact paths that may be taken over, and `diverted` maps paths to LFS or IGNORED.
 
@@ -68,34 +35,159 @@ def make_plan(
     conflict = _receipt_conflict(handler, snapshot, receipt, adopt)
     if conflict:
         return Plan(snapshot, conflicts=[conflict])
-    plan = Plan(snapshot)
-    owned = _owned(plan, receipt)
+    choices = choices or Choices()
+    plan = Plan(snapshot, diverted=diverted or {})
+    planner = _Planner(plan, bundle, receipt, adopt, choices)
+    planner.place_files()
+    planner.retire_files(undecided or {})
 
-    pushed = {}
-    for path, content in sorted(bundle.items()):
-        if fold(path) == FILENAME:  # A folder that was downloaded from the repo holds an old receipt.
-            continue
-        oid = _place(plan, path, content, owned, path in adopt)
-        if oid:
-            pushed[path] = oid
-
-    still_there = owned.keys() & snapshot.files.keys()
-    for path in sorted(still_there - bundle.keys()):
-        if undecided and path in undecided:
-            plan.conflicts.append(Conflict(path, f"was pushed before, but git ignores it. {undecided[path]}"))
-        elif snapshot.files[path].oid == owned[path] or path in adopt:
-            plan.deletes.append(path)
-        else:
-            plan.conflicts.append(Conflict(path, "was edited on the Hub, and this push would delete it.", True))
-
-    new_receipt = Receipt(handler, pushed)
-    if new_receipt != receipt and (pushed or FILENAME in snapshot.files):
+    new_receipt = planner.receipt(handler)
+    if new_receipt != receipt and (planner.claimed or FILENAME in snapshot.files):
         plan.writes[FILENAME] = new_receipt.to_bytes()
     plan.conflicts += _collisions(plan)
-    plan.conflicts += _diversions(plan, diverted or {})
+    plan.conflicts += planner.diversions()
+    plan.conflicts += mixtures(plan, bundle, choices, planner.model_writes())
     if plan.conflicts:
-        return Plan(snapshot, conflicts=plan.conflicts, notes=plan.notes)
+        return replace(plan, writes={}, deletes=[])
     return plan
+
+
+class _Planner:
+    def __init__(
+        self,
+        plan: Plan,
+        bundle: Mapping[str, Content],
+        receipt: Receipt | None,
+        adopt: Collection[str],
+        choices: Choices,
+    ) -> None:
+        self.plan, self.bundle, self.adopt, self.choices = plan, bundle, adopt, choices
+        self.remote = plan.snapshot.files
+        self.folders = model_folders([*bundle, *self.remote])
+        self.owned = _owned(plan, receipt)
+        self.claimed: list[str] = []  # What the new receipt is to list.
+
+    def place_files(self) -> None:
+        clutter = set()
+        for path, content in sorted(self.bundle.items()):
+            if fold(path) == FILENAME:  # A folder that was downloaded from the repo holds an old receipt.
+                continue
+            remote = self.remote.get(path)
+            trainers = trainer_output(path, self.choices.in_use)
+            if not is_plain_path(path):
+                self._stop(path, "has a name that not every file system can hold. Rename it.")
+            elif self._is_included(path):
+                self._place_own(path, content)
+            elif trainers:
+                clutter.add(trainers)
+            elif protection(path):
+                place_protected(self.plan, path, content, self.choices, self.folders)
+            elif needs_lfs(content) or (remote and remote.lfs_sha256):
+                self._place_unnamed_lfs_file(path, content)
+            else:
+                self._place_own(path, content)
+        if clutter:
+            self.plan.notes.append(f"Left out, as a trainer's working files: {listed(sorted(clutter))}.")
+
+    def retire_files(self, undecided: Mapping[str, str]) -> None:
+        """Decide about the files of the last push that this one does not bring."""
+        for path in sorted((self.owned.keys() & self.remote.keys()) - set(self.claimed)):
+            unedited = self.remote[path].digest == self.owned[path]
+            if path in self.choices.absent:
+                self.plan.notes.append(f"{path} is not in this checkout, so it is kept. To delete it, `exclude` it.")
+                self.claimed.append(path)
+            elif self._may_be_the_models(path):
+                if path not in self.bundle:
+                    self.plan.notes.append(f"{path} has left the bundle. It may be a model's, so it stays in the repo.")
+            elif path in undecided:
+                self._stop(path, f"was pushed before, but git ignores it. {undecided[path]}")
+            elif path in self.bundle:
+                continue  # `include` does not name it any more, so it is merely not ours.
+            elif unedited or path in self.adopt:
+                self.plan.deletes.append(path)
+            else:
+                self._stop(path, "was edited on the Hub, and this push would delete it.", adoptable=True)
+
+    def receipt(self, handler: str) -> Receipt:
+        files, included = {}, {}
+        for path in self.claimed:
+            if path not in self.bundle:
+                included[path] = self.owned[path]
+                continue
+            if path in self.plan.writes:
+                entry = self.plan.written(path)
+            else:
+                entry = self.remote[path]
+            if protection(path) or entry.lfs_sha256:
+                included[path] = entry.digest
+            else:
+                files[path] = entry.digest
+        return Receipt(handler, files, included)
+
+    def model_writes(self) -> list[str]:
+        """The writes, less the handler's own files that lie apart from any model."""
+        apart = {path for path in self.claimed if not lies_with_a_model(path, self.folders)}
+        return [path for path in self.plan.writes if path not in apart]
+
+    def diversions(self) -> Iterator[Conflict]:
+        for path, content in self.plan.writes.items():
+            may_use_lfs = self._is_included(path) or protection(path)
+            if self.plan.diverted.get(path) == IGNORED:
+                problem = "matches the repo's .gitignore, so the Hub would drop it. Remove that rule, or the file."
+                yield Conflict(path, problem)
+            elif path in self.plan.diverted and not may_use_lfs:
+                problem = "would be stored in LFS: it is binary, or .gitattributes says so."
+                yield Conflict(path, f"{problem} Move it out of the folder, or {INCLUDE}.")
+            elif is_pointer(content) and may_use_lfs:
+                yield Conflict(path, "is only an LFS pointer to the file. Fetch the file with `git lfs pull`.")
+
+    def _is_included(self, path: str) -> bool:
+        """Whether `include` makes it the handler's own. A wildcard alone never does so for a model's file."""
+        if path not in self.choices.included or not _can_be_owned(path):
+            return False
+        return path in self.choices.named or not lies_with_a_model(path, self.folders)
+
+    def _may_be_the_models(self, path: str) -> bool:
+        if is_data(path):
+            return False
+        return protection(path) == WEIGHTS or lies_with_a_model(path, self.folders)
+
+    def _place_own(self, path: str, content: Content) -> None:
+        remote = self.remote.get(path)
+        guarded = self._may_be_the_models(path)
+        if guarded:
+            taken_over = path in self.choices.replace
+        else:
+            taken_over = path in self.adopt or path in self.choices.replace
+        if remote and is_same(self.plan.snapshot, content, remote):
+            if path in self.owned or taken_over:
+                self.claimed.append(path)
+            elif not guarded:
+                note = "is on the Hub already, with the same bytes. It is not ours until --adopt names it."
+                self.plan.notes.append(f"{path} {note}")
+            return
+        self.claimed.append(path)
+        if remote is None or remote.digest == self.owned.get(path) or taken_over:
+            self.plan.writes[path] = content
+            return
+        problem = "exists on the Hub, and no push put it there."
+        if path in self.owned:
+            problem = "was edited on the Hub since the last push."
+        self.plan.conflicts.append(Conflict(path, problem, adoptable=not guarded, replaceable=guarded))
+
+    def _place_unnamed_lfs_file(self, path: str, content: Content) -> None:
+        remote = self.remote.get(path)
+        if remote and is_same(self.plan.snapshot, content, remote):
+            return
+        state = difference(self.plan, path)
+        if path not in self.choices.ignored:  # It is not the model's, so the handler would arrive incomplete.
+            self._stop(path, f"is an LFS file. {state}. Move it out of the folder, or {INCLUDE}.")
+            return
+        self.plan.notes.append(f"{path} is ignored by git. {state}. If the endpoint needs yours, {INCLUDE}.")
+        self.plan.left_behind.append(path)
+
+    def _stop(self, path: str, problem: str, *, adoptable: bool = False) -> None:
+        self.plan.conflicts.append(Conflict(path, problem, adoptable))
 
 
 def _receipt_conflict(
@@ -104,7 +196,7 @@ def _receipt_conflict(
     if FILENAME not in snapshot.files:
         return None
     if snapshot.files[FILENAME].lfs_sha256:
-        return Conflict(FILENAME, "is stored in LFS, which a push never touches. Delete it on the Hub.")
+        return Conflict(FILENAME, "is stored in LFS, where a push cannot keep it. Delete it on the Hub.")
     if FILENAME in adopt:
         return None
     if receipt is None:
@@ -120,65 +212,25 @@ def _owned(plan: Plan, receipt: Receipt | None) -> dict[str, str]:
     if receipt is None:
         return {}
     owned = {}
-    for path, oid in receipt.files.items():
+    for path, digest in {**receipt.files, **receipt.included}.items():
         remote = plan.snapshot.files.get(path)
-        if not is_plain_path(path) or protection(path) or fold(path) == FILENAME or (remote and remote.lfs_sha256):
-            plan.notes.append(f"The receipt lists {path!r}, which a push cannot own. It is left alone.")
+        needs_include = protection(path) or (remote and remote.lfs_sha256)
+        if _can_be_owned(path) and (path in receipt.included or not needs_include):
+            owned[path] = digest
         else:
-            owned[path] = oid
+            plan.notes.append(f"The receipt lists {path!r}, which a push cannot own. It is left alone.")
     return owned
 
 
-def _place(plan: Plan, path: str, content: bytes | LargeFile, owned: Mapping[str, str], adopted: bool) -> str | None:
-    """Decide about one file of the bundle. Returns its hash if the new receipt is to list it."""
-    remote = plan.snapshot.files.get(path)
-    if not is_plain_path(path):
-        plan.conflicts.append(Conflict(path, "has a name that not every file system can hold. Rename it."))
-        return None
-    if isinstance(content, LargeFile) or protection(path) or (remote and remote.lfs_sha256):
-        _leave_out(plan, path, content)
-        return None
-    oid = plan.snapshot.entry(content).oid
-    if remote and remote.oid == oid:
-        if path in owned or adopted:
-            return oid
-        plan.notes.append(f"{path} is on the Hub already, with the same bytes. It is not ours until --adopt names it.")
-        return None
-    if remote is None or remote.oid == owned.get(path) or adopted:
-        plan.writes[path] = content
-    elif path in owned:
-        plan.conflicts.append(Conflict(path, "was edited on the Hub since the last push.", True))
-    else:
-        plan.conflicts.append(Conflict(path, "exists on the Hub, and no push put it there.", True))
-    return oid
-
-
-def _leave_out(plan: Plan, path: str, content: bytes | LargeFile) -> None:
-    remote = plan.snapshot.files.get(path)
+def _can_be_owned(path: str) -> bool:
     kind = protection(path)
-    if remote and _same(plan.snapshot, content, remote):
-        return
-    state = "The Hub's copy differs" if remote else "The repo does not have it"
-    problem = f"is {kind or 'an LFS file'}, which a push never writes. {state}."
-    if kind in (CARD, HIDDEN):
-        plan.notes.append(f"{path} {problem}")
-    elif kind and not path.endswith(".py"):
-        plan.notes.append(f"{path} {problem} If the endpoint needs yours, {_upload(plan, path)}.")
-    else:  # Not the model's data but the handler's own, so the handler would arrive incomplete.
-        fix = "Rename it" if kind else "Move it out of the folder"
-        plan.conflicts.append(Conflict(path, f"{problem} {fix}, or {_upload(plan, path)}."))
-
-
-def _same(snapshot: Snapshot, content: bytes | LargeFile, remote: RemoteFile) -> bool:
-    if isinstance(content, LargeFile):
-        return content.size == remote.size
-    # The first test also passes for the pointer that a clone without LFS holds.
-    return snapshot.entry(content).oid == remote.oid or hashlib.sha256(content).hexdigest() == remote.lfs_sha256
+    is_the_card = kind == CARD and "/" not in path
+    return is_plain_path(path) and fold(path) != FILENAME and kind != HIDDEN and not is_the_card
 
 
 def _collisions(plan: Plan) -> list[Conflict]:
     """A new path may not stand where another file or folder does, in any case. Git would drop the other."""
-    paths = list(plan.outcome)
+    paths = sorted({*plan.snapshot.files, *plan.writes} - set(plan.deletes))
     folded = [fold(path) + "/" for path in paths]
     conflicts = []
     for path in sorted(plan.writes.keys() - plan.snapshot.files.keys()):
@@ -188,19 +240,3 @@ def _collisions(plan: Plan) -> list[Conflict]:
                 conflicts.append(Conflict(path, f"would take the place of {other}. Rename one of them."))
                 break
     return conflicts
-
-
-def _diversions(plan: Plan, diverted: Mapping[str, str]) -> list[Conflict]:
-    conflicts = []
-    for path in plan.writes:
-        if diverted.get(path) == IGNORED:
-            problem = "matches the repo's .gitignore, so the Hub would drop it. Remove that rule, or the file."
-            conflicts.append(Conflict(path, problem))
-        elif path in diverted:
-            problem = "would be stored in LFS, which a push never writes: it is binary, or .gitattributes says so."
-            conflicts.append(Conflict(path, f"{problem} Move it out of the folder, or {_upload(plan, path)}."))
-    return conflicts
-
-
-def _upload(plan: Plan, path: str) -> str:
-    return f"upload it with `{shlex.join(['hf', 'upload', plan.snapshot.repo, path, path])}`"

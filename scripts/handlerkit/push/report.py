@@ -5,8 +5,11 @@ import io
 import shlex
 
 from .. import output
+from ..hub.content import megabytes
 from ..hub.receipt import FILENAME
 from ..redact import hide_bare_settings, hide_keys
+from ..workspace.bundle import listed
+from ..workspace.protected import CARD, protection
 from .job import Job
 from .plan import Plan
 
@@ -17,12 +20,17 @@ def show_plan(job: Job, *, diff: bool) -> None:
     plan = job.plan
     output.result(f"{job.handler.name} -> {job.repo}: {_state(plan)}")
     for path in sorted(plan.touched):
-        output.result(f"  {_action(plan, path):<6}  {path}")
+        line = f"  {_action(plan, path):<6}  {path}"
+        if path in plan.writes and plan.goes_to_lfs(path):
+            line += f" ({megabytes(plan.writes[path])}, LFS)"
+        output.result(line)
     for note in plan.notes:
         output.note(f"  note: {note}")
     if diff:
         for path in sorted(set(plan.touched) - {FILENAME}):
-            output.result(_diff(job, path))
+            is_new_data = protection(path) and path not in plan.snapshot.files
+            if not is_new_data:  # A whole vocabulary would bury the code.
+                output.result(_diff(job, path))
     show_conflicts(job)
 
 
@@ -34,10 +42,22 @@ def show_conflicts(job: Job) -> None:
             flags += ["--adopt", conflict.path]
             if conflict.path != FILENAME:
                 output.result(_diff(job, conflict.path))
+        elif conflict.replaceable:
+            flags += ["--replace", conflict.path]
     if flags:
         output.note(
             f"  Copy what you want to keep into {job.handler.folder}. "
             f"To replace the Hub's version, push {job.handler.name} with: {shlex.join(flags)}"
+        )
+
+
+def warn_of_unpushed_checks(job: Job) -> None:
+    """The checks lay the folder over the repo, so they may have passed on files that the endpoint will not get."""
+    unpushed = [path for path in job.plan.left_behind if protection(path) != CARD]
+    if unpushed and job.plan.touched:
+        output.note(
+            f"  warning: The checks saw your {listed(unpushed)}, which this push leaves behind. "
+            "The endpoint gets the repo's copy or none, and that was not checked."
         )
 
 
@@ -46,9 +66,18 @@ def _state(plan: Plan) -> str:
         return "stopped"
     if plan.up_to_date:
         return "up to date"
-    if len(plan.touched) == 1:
+    state = "nothing to commit"
+    if plan.touched:
+        state = _count(plan.touched)
+    if plan.left_behind:
+        state += f", {_count(plan.left_behind)} left behind"
+    return state
+
+
+def _count(paths: list[str]) -> str:
+    if len(paths) == 1:
         return "1 file"
-    return f"{len(plan.touched)} files"
+    return f"{len(paths)} files"
 
 
 def _action(plan: Plan, path: str) -> str:

@@ -12,7 +12,7 @@ from ..workspace import Handler
 from ..workspace.protected import is_plain_path, protection
 from .commit import commit
 from .job import Job, ReadOnly, covers
-from .report import show_conflicts, show_plan
+from .report import show_conflicts, show_plan, warn_of_unpushed_checks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,8 @@ class Options:
     repo: str | None = None
     namespace: str | None = None
     adopt: Sequence[str] = ()
+    weights: bool = False
+    replace: Sequence[str] = ()
     dry_run: bool = False
     create: bool = False
     pull_request: bool = False
@@ -29,9 +31,10 @@ class Options:
 def push(handlers: Sequence[Handler], options: Options) -> None:
     hub = Hub()
     names = [repo_name(handler, options.repo, options.namespace) for handler in handlers]
-    jobs = [Job(hub, handler, options.adopt) for handler in handlers]
+    jobs = [Job(hub, handler, options.adopt, weights=options.weights, replace=options.replace) for handler in handlers]
     for job in jobs:
         job.bundle.announce_omissions()
+    _require_replaceable(jobs, options.replace)
     if not options.dry_run:
         hub.require_token()
     for job, name in zip(jobs, names, strict=True):
@@ -39,12 +42,14 @@ def push(handlers: Sequence[Handler], options: Options) -> None:
     _require_separate_repos(jobs)
     _require_adoptable(jobs, options.adopt)
     _require_repos(jobs, options)
-    _check([job for job in jobs if not job.plan.up_to_date], options)
+    _check([job for job in jobs if not job.plan.idle], options)
     for job in jobs:
         _ask_hub(job, options)
     for job in jobs:
         # Without a token, a repo that is not to be seen may well exist, and a diff against nothing would mislead.
         show_plan(job, diff=options.dry_run and bool(job.exists or hub.token))
+        if options.check:
+            warn_of_unpushed_checks(job)
     _require_no_conflicts(jobs)
     if options.dry_run:
         output.note("Dry run: nothing was written.")
@@ -84,8 +89,9 @@ def _require_adoptable(jobs: Sequence[Job], adopt: Sequence[str]) -> None:
     for named in adopt:
         kind = _protected_kind(jobs, named, known)
         if kind and is_plain_path(named):
-            problem = f"--adopt {named}: that is {kind}, which a push never writes or deletes."
-            raise Failure(problem, "Leave the flag out.")
+            problem = f"--adopt {named}: that is {kind}, which this flag never writes or deletes."
+            fix = "Use --replace for a model's file. For the handler's own, name it in `include` under `[bundle]`."
+            raise Failure(problem, fix)
         if not any(covers(named, path) for path in known):
             raise Failure(
                 f"--adopt {named}: the bundle has no such file.",
@@ -93,7 +99,22 @@ def _require_adoptable(jobs: Sequence[Job], adopt: Sequence[str]) -> None:
             )
 
 
+def _require_replaceable(jobs: Sequence[Job], replace: Sequence[str]) -> None:
+    known: set[str] = set()
+    for job in jobs:
+        known |= job.replaceable
+    for named in replace:
+        if any(covers(named, path) for path in known):
+            continue
+        fix = "For the handler's own files, use --adopt."
+        if known:
+            fix = f"Give its path in the repo, such as {min(known)}. {fix}"
+        raise Failure(f"--replace {named}: the bundle has no such model file.", fix, kind="not-replaceable")
+
+
 def _protected_kind(jobs: Sequence[Job], named: str, known: set[str]) -> str | None:
+    if any(named in job.included for job in jobs):
+        return None  # The plan knows whether it is the handler's own.
     for job in jobs:
         remote = job.plan.snapshot.files.get(named)
         if remote and remote.lfs_sha256:
@@ -125,6 +146,7 @@ def _check(jobs: Sequence[Job], options: Options) -> None:
     if not jobs:
         return
     from .. import checks  # Only here, since a push with nothing to do should not pay for the import.
+    from ..checks.tokens import find_in_uploads
 
     handlers = [job.handler for job in jobs]
     if not options.check:
@@ -134,6 +156,13 @@ def _check(jobs: Sequence[Job], options: Options) -> None:
     else:  # As on a pull request from a fork, where every gated or private model would be a false alarm.
         output.note("There is no Hub token, so only the offline checks run.")
         checks.require_passing(handlers, offline=True)
+
+    secrets = []
+    for job in jobs:  # The checks pass over what only a push can know to be leaving the machine.
+        secrets += [checks.describe(job.handler, each) for each in find_in_uploads(job.bundle, job.plan.writes)]
+    if secrets:
+        output.note("\n".join(secrets))
+        raise Failure("The files to upload hold a secret.", "Correct the errors above.", kind="checks")
 
 
 def _ask_hub(job: Job, options: Options) -> None:

@@ -25,12 +25,13 @@ MOST_NAMES_SHOWN = 10
 
 @dataclass(frozen=True)
 class Bundle:
-    """`files` holds an ignored file only if no push could write it: local weights stand in for the repo's."""
+    """`files` holds an ignored file only if it is protected or large: local weights stand in for the repo's."""
 
     handler: Handler
     files: dict[str, Path]  # Each path in the repo, sorted, and the file that holds its bytes.
     ignored: set[str] = field(default_factory=set)  # By git, and named by neither `include` nor `exclude`.
     included: set[str] = field(default_factory=set)
+    named: set[str] = field(default_factory=set)  # Those of `included` that take more than a wildcard to match.
     excluded: set[str] = field(default_factory=set)
     special: set[str] = field(default_factory=set)  # Pipes, sockets and devices, which have no bytes to ship.
 
@@ -43,9 +44,9 @@ class Bundle:
         ignored = sorted(self.ignored - self.files.keys())
         if ignored:
             edit = how_to_name(self.handler, ignored[0], "include")
-            yield f"Left out what git ignores: {_listed(ignored)}.", f"To ship {ignored[0]}, {edit}."
+            yield f"Left out what git ignores: {listed(ignored)}.", f"To ship {ignored[0]}, {edit}."
         if self.special:
-            yield f"Left out what is not a regular file: {_listed(sorted(self.special))}.", ""
+            yield f"Left out what is not a regular file: {listed(sorted(self.special))}.", ""
 
     def announce_omissions(self) -> None:
         for problem, fix in self.omissions():
@@ -120,6 +121,8 @@ def _add(bundle: Bundle, patterns: Patterns, root: Path, names: Iterable[str], i
             continue
         if patterns.includes(name):
             bundle.included.add(name)
+            if patterns.names(name):
+                bundle.named.add(name)
         elif name in ignored:
             bundle.ignored.add(name)
             if _is_local_weights(name, path):
@@ -197,7 +200,7 @@ def _require_essentials(bundle: Bundle, patterns: Patterns) -> None:
         )
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     shown = ", ".join(names[:MOST_NAMES_SHOWN])
     if len(names) > MOST_NAMES_SHOWN:
         return f"{shown} and {len(names) - MOST_NAMES_SHOWN} more"

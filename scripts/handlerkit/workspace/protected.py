@@ -1,10 +1,12 @@
-"""The files that a push never writes or deletes, known by name, in any folder and any case."""
+"""The files that a push leaves alone unless it is told otherwise, known by name, in any folder and any case."""
 
 import re
 import unicodedata
 from fnmatch import fnmatchcase
 
 CARD, HIDDEN, WEIGHTS, ADAPTER = "a model card", "a hidden file", "a weights file", "an adapter file"
+TOKENIZER, PROCESSOR, CONFIGURATION = "a tokenizer file", "a processor file", "a model's configuration"
+IN_MODEL_FOLDER = "in one of the model's folders"
 LFS_ABOVE_BYTES = 10 * 2**20
 
 # fmt: off
@@ -18,13 +20,13 @@ PROTECTED = {
         "pytorch_model*", "model.*", "model-*", "model_*.json", "model_*.yaml", "consolidated.*", "weights.*",
     ),
     ADAPTER: ("adapter_*", "adapter.*"),
-    "a tokenizer file": (
+    TOKENIZER: (
         "tokenizer*", "*_tokenizer.*", "*.model", "*.spm", "*.tiktoken", "*.vocab", "*.bpe", "bpe.codes", "vocab*",
         "*.vocab.*", "*_vocab.*", "*-vocab.*", "*_vocabulary.*", "merges.txt", "tokens.txt", "dict.txt", "tekken.json",
         "added_tokens.*", "special_tokens_map.*", "normalizer.json", "chat_template*",
     ),
-    "a processor file": ("*processor_config.*", "feature_extractor*"),
-    "a model's configuration": (
+    PROCESSOR: ("*processor_config.*", "feature_extractor*"),
+    CONFIGURATION: (
         "config.json", "config.y*ml", "*_config.json", "config_*.json", "params.json", "modules.json",
         "hyperparams.yaml", "trainer_state.json",
     ),
@@ -43,13 +45,13 @@ def protection(path: str) -> str | None:
     *folders, name = parts = fold(path).split("/")
     if any(part.startswith(".") for part in parts):
         return HIDDEN
-    if any(_matches(folder, MODEL_FOLDERS) for folder in folders):
-        return "in one of the model's folders"
+    if any(matches(folder, MODEL_FOLDERS) for folder in folders):
+        return IN_MODEL_FOLDER
     name = name.rstrip(". ")  # Windows drops these, so the name would stand for the protected one there.
     if name.endswith(".py"):
-        return "named like a model's own code" if _matches(name, MODEL_CODE) else None
+        return "named like a model's own code" if matches(name, MODEL_CODE) else None
     for kind, patterns in PROTECTED.items():
-        if _matches(name, patterns):
+        if matches(name, patterns):
             return kind
     return None
 
@@ -65,5 +67,5 @@ def fold(path: str) -> str:
     return unicodedata.normalize("NFC", path).casefold()
 
 
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+def matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)

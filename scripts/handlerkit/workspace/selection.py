@@ -12,6 +12,7 @@ from pathspec import GitIgnoreSpec
 from ..common import manifest
 from ..errors import Failure
 from .handlers import Handler
+from .model_layout import DATA_SUFFIXES
 
 NEVER_SHIPPED = (".*", "__pycache__", "*.py[co]", "*.env", "*.egg-info", "node_modules", "*~", "Thumbs.db")
 DEMO = "demo.py"
@@ -27,10 +28,15 @@ class Patterns:
             table = manifest.Bundle()  # Whoever loads the manifest reports it, and nothing is published without it.
         self.given = bool(table.include or table.exclude)
         self._include = _compile("include", table.include)
+        self._naming = _compile("include", filter(_names_something, table.include))
         self._exclude = _compile("exclude", table.exclude)
 
     def includes(self, name: str) -> bool:
         return self._include.match_file(name)
+
+    def names(self, name: str) -> bool:
+        """Whether `include` matches it by its name, its folder or a data format, and not by `*` or `*.json` alone."""
+        return self._naming.match_file(name)
 
     def excludes(self, name: str) -> bool:
         return self._exclude.match_file(name)
@@ -72,6 +78,13 @@ def walk(folder: Path, prefix: str = "") -> Iterator[str]:
 
 def _is_never_shipped(part: str) -> bool:
     return any(fnmatch(part, pattern) for pattern in NEVER_SHIPPED)
+
+
+def _names_something(pattern: str) -> bool:
+    if pattern.startswith("!") or pattern.endswith(DATA_SUFFIXES):
+        return True
+    first_part = pattern.removeprefix("/").removeprefix("**/").partition("/")[0]
+    return not re.search(r"(?<!\\)[*?\[]", first_part)
 
 
 def _compile(key: str, patterns: Iterable[str]) -> GitIgnoreSpec:

@@ -1,5 +1,6 @@
 """Whatever the bundle, the repo, the receipt and the flags, no plan touches a file that is protected or not ours."""
 
+import hashlib
 from dataclasses import replace
 from random import Random
 
@@ -7,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handlerkit.hub.receipt import FILENAME, Receipt, parse_receipt
-from handlerkit.hub.snapshot import Snapshot
+from handlerkit.hub.snapshot import RemoteFile, Snapshot
+from handlerkit.push.changes import Choices
 from handlerkit.push.plan import IGNORED, LFS, make_plan
 
 # Listed here, and not asked of the code under test.
@@ -74,4 +76,96 @@ def test_a_plan_delivers_all_the_code_and_leaves_nothing_to_do(situation):
     assert all(plan.outcome[path].oid == entry(data).oid for path, data in bundle.items() if path in CODE)
     if FILENAME in plan.writes:
         receipt = parse_receipt(plan.writes[FILENAME], snapshot.repo)
-    assert make_plan("me", bundle, Snapshot(snapshot.repo, "1" * 40, plan.outcome), receipt).up_to_date
+    again = make_plan("me", bundle, Snapshot(snapshot.repo, "1" * 40, plan.outcome), receipt)
+    assert again.idle and again.left_behind == plan.left_behind and again.up_to_date == (not plan.left_behind)
+
+
+# The same, with `--weights`, `--replace` and `include`.
+BASE = ["model.safetensors", "model-00001-of-00002.safetensors", "config.json"]
+LORA = ["lora/adapter_model.safetensors", "lora/adapter_model.bin", "lora/adapter_config.json"]
+MODELS = [*BASE, *LORA]
+DATA = ["data/vocab.txt", "data/routing_config.json", "data/table.pkl", "voice.wav"]
+CLUTTER = ["training_args.bin", "lora/optimizer.pt", "checkpoint-5/model.safetensors"]
+NEVER = ["README.md", ".gitattributes"]
+
+
+def stored(data, in_lfs):
+    if not in_lfs:
+        return entry(data)
+    return RemoteFile("pointer", len(data), hashlib.sha256(data).hexdigest())
+
+
+def draw_upload(random):
+    def some(choices, share):
+        return [each for each in choices if random.random() < share]
+
+    paths = some([*MODELS, *DATA, *CLUTTER, *NEVER, "handler.py"], random.choice([0.3, 0.6]))
+    binary = some(paths, 0.4)
+    bundle = {path: random.choice([b"a", b"b"]) for path in some(paths, 0.7)}
+    remote = {path: stored(random.choice([b"a", b"b"]), path in binary) for path in some(paths, 0.5)}
+    if remote.keys() & LORA or bundle.keys() & LORA:  # It takes weights to make a folder a model's.
+        bundle.setdefault(LORA[0], b"a")
+    claims = {path: remote[path].digest for path in some(remote, 0.5)} | dict.fromkeys(some(paths, 0.1), "edited")
+    receipt = Receipt("me", {}, claims)
+    remote[FILENAME] = entry(receipt.to_bytes())
+    included = some(bundle, random.choice([0, 0.5, 1]))
+    choices = Choices(
+        weights=random.random() < 0.5,
+        replace=some([*MODELS, *CLUTTER, *NEVER], random.choice([0, 0.7])),
+        included=included,
+        named=some(included, random.choice([0, 0.5])),
+    )
+    adopt = some(paths, random.choice([0, 1]))
+    return bundle, Snapshot("acme/model", "0" * 40, remote), receipt, adopt, dict.fromkeys(binary, LFS), None, choices
+
+
+uploads = st.integers(0, 2**32).map(Random).map(draw_upload)
+
+
+def arrives(plan, path, data):
+    found = plan.outcome.get(path)
+    return bool(found) and found.digest == stored(data, found.lfs_sha256).digest
+
+
+@settings(max_examples=1500)
+@given(uploads)
+def test_no_flag_or_pattern_loses_a_file_or_mixes_two_models(situation):
+    bundle, snapshot, receipt, adopt, _, _, choices = situation
+    plan = make_plan("me", *situation)
+    assert not (plan.conflicts and plan.touched)
+    assert not set(plan.touched) & set(NEVER)
+    for path in plan.deletes:
+        assert path not in (*MODELS, *CLUTTER, *bundle)
+        assert receipt.included[path] == snapshot.files[path].digest or path in adopt
+    for path in plan.writes.keys() - {FILENAME}:
+        is_own = path in choices.named or (path in choices.included and path in DATA) or path == "handler.py"
+        is_own = is_own or (path == "voice.wav" and not plan.goes_to_lfs(path))
+        assert plan.writes[path] == bundle[path] and (is_own or path not in CLUTTER)
+        if path not in snapshot.files:
+            assert is_own or choices.weights or path in choices.replace
+        elif path not in choices.replace:
+            is_ours = receipt.included.get(path) == snapshot.files[path].digest
+            assert is_own and (is_ours or (path in adopt and path not in MODELS))
+    for model in (BASE, LORA):
+        if plan.writes.keys() & model:
+            present = (plan.outcome.keys() | bundle.keys()) & set(model)
+            assert all(path in bundle and arrives(plan, path, bundle[path]) for path in present)
+
+
+@settings(max_examples=1000)
+@given(uploads)
+def test_a_plan_admits_all_that_it_leaves_behind_and_owns_no_model_unasked(situation):
+    bundle, snapshot, receipt, _, diverted, _, choices = situation
+    plan = make_plan("me", *situation)
+    if plan.conflicts:
+        return
+    missing = {path for path, data in bundle.items() if not arrives(plan, path, data)}
+    assert missing - {*CLUTTER, *NEVER} <= set(plan.left_behind) <= missing
+    assert not (plan.up_to_date and plan.left_behind)
+    assert not missing & set(choices.included) & set(DATA)
+    assert not (choices.weights and missing & set(MODELS))
+    if FILENAME in plan.writes:
+        receipt = parse_receipt(plan.writes[FILENAME], snapshot.repo)
+    assert {*receipt.files, *receipt.included} & set(MODELS) <= set(choices.named)
+    after = Snapshot(snapshot.repo, "1" * 40, plan.outcome)
+    assert make_plan("me", bundle, after, receipt, (), diverted, None, choices).idle

@@ -1,6 +1,7 @@
 """Weights, cards and others' files survive every push."""
 
 import json
+import re
 
 import pytest
 
@@ -56,7 +57,7 @@ def test_local_weights_cards_and_secrets_stay_on_the_machine(push, repo, hub, wo
     result = push("one")
     assert result.code == 0 and not repo.head.changed & before.tree.keys()
     assert not any(path.encode() in each.body for each in hub.requests for path in [*private, "safetensors"])
-    assert "hf upload acme/one large.safetensors" in result.err and "README.md is a model card" in result.err
+    assert re.search("large.safetensors .*--weights", result.err) and "README.md is a model card" in result.err
 
 
 @pytest.mark.parametrize("path", ["README.md", "model.safetensors", ".gitattributes", "config.json", "table.csv"])
@@ -118,7 +119,7 @@ def test_a_receipt_saved_by_an_editor(encoding):
 
 
 def test_a_newer_receipt_is_refused_whatever_the_flags(push, repo):
-    before = repo.commit({RECEIPT: '{"format": 2}'})
+    before = repo.commit({RECEIPT: '{"format": 3}'})
     assert "Upgrade handlerkit" in push("one", "--adopt", RECEIPT).err and repo.head is before
 
 
