@@ -1,6 +1,5 @@
 """One PEFT adapter: its LoRA layers, and the whole tensors that come with them."""
 
-import dataclasses
 import pickle
 import warnings
 from collections.abc import Mapping
@@ -12,8 +11,10 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from . import keys
+from . import keys, trained_tokens
+from .experts import fuse_experts, stacked_parameters
 from .keys import MISMATCH_FIX as MISMATCH_FIX
+from .lora_config import RestatedConfig
 from .source import BAD_FILE
 from .sources import ADAPTER_CONFIG, PlannedAdapter
 from .weights import Tensors, Weights
@@ -21,14 +22,6 @@ from .weights import Tensors, Weights
 __all__: list[str] = []
 
 TOKEN_AXIS = {"embedding_A": 1, "B.weight": 0}  # Of a LoRA on the embedding, and of one on the head.
-# PEFT is asked for empty LoRA layers alone. Whole tensors and ties are seen to here.
-ONLY_LORA_LAYERS = {
-    "modules_to_save": None,
-    "bias": "none",
-    "ensure_weight_tying": False,
-    "init_lora_weights": False,
-    "inference_mode": True,
-}
 
 
 class Adapter:
@@ -42,8 +35,23 @@ class Adapter:
         self.lora: Tensors = {}
         self.whole: Tensors = {}
         self.originals: Tensors = {}  # What each of `modules_to_save` was copied from.
+        self.token_rows: Tensors = {}
         for name in plan.weight_files:
-            self._sort_in(self._read(name))
+            tensors = self._read(name)
+            keys.require_tensors(self.source, name, {key: tensor.shape for key, tensor in tensors.items()})
+            self._sort_in(tensors)
+
+    def rows(self, weights: Weights) -> list[trained_tokens.Rows]:
+        """The single rows that it replaces, to be written once `replacements` are in."""
+        rows, faults = trained_tokens.match_rows(_renamed(self.token_rows, weights), self.config, weights)
+        self._require_fit(**faults)
+        return rows
+
+    def adapted_parameters(self, weights: Weights) -> set[str]:
+        """The tensors that it adapts directly, and not through the module that holds them."""
+        targets = self.config.get("target_parameters") or ()
+        listed = {key for key in weights.parameters if keys.ends_with(key, targets)}
+        return listed | stacked_parameters(_renamed(self.lora, weights), weights)
 
     def replacements(self, weights: Weights) -> Tensors:
         """The model's tensors that this adapter replaces, ready to be put in. The embedding may have more rows."""
@@ -51,16 +59,22 @@ class Adapter:
         unused = [key for key in whole if key not in weights]
         self._require_fit(unused=unused, misshapen=weights.misfits(whole))
 
-        saved_modules = [self._module(name, weights) for name in self.config.get("modules_to_save") or ()]
+        restated = self._restated(weights)
+        saved_modules = [restated.module(name) for name in self.config.get("modules_to_save") or ()]
         copied = [key for key in weights.parameters if keys.is_inside(key, saved_modules)]
         whole = self._for_tied_tensors(whole, copied, weights) | whole
         self._require_fit(missing=[key for key in copied if key not in whole])
-        return weights.fitted(whole)
+        return weights.fitted(trained_tokens.make_room(self.rows(weights), whole, weights))
 
     def attach(self, weights: Weights) -> None:
         """Put the LoRA layers into the model."""
-        lora = _renamed(self.lora, weights)
-        self._add_empty_layers(weights, lora)
+        restated = self._restated(weights)
+        fused = fuse_experts(_renamed(self.lora, weights), restated.with_patterns(), weights)
+        if fused.ranks:
+            keys.require_plain_experts(self.source, self.config)
+        self._require_fit(missing=fused.missing, misshapen=fused.misshapen)
+        self._add_empty_layers(weights, restated.for_peft(fused))
+        lora = fused.lora
         needed = self._parameters_by_saved_name(weights.model)
         found = {key: self._for_all_tokens(key, lora[key], needed[key], weights) for key in needed if key in lora}
         misshapen = []
@@ -78,7 +92,8 @@ class Adapter:
             weights.untie(f"{name}.weight")
             layer.merge(adapter_names=[self.slot])
             parent, _, child = name.rpartition(".")
-            setattr(weights.modules[parent], child, layer.get_base_layer())
+            if child != "base_layer":  # Or it is nested in another, and has left with that one.
+                setattr(weights.modules[parent], child, layer.get_base_layer())
         del weights.model.peft_config
 
     def _read(self, name: str) -> Tensors:
@@ -97,9 +112,11 @@ class Adapter:
             key = keys.model_key(saved_key, self.renames)
             if keys.lora_module(key):
                 self.lora[key] = tensor
+            elif key.endswith(keys.TOKEN_ROWS):
+                self.token_rows[key] = tensor
             elif keys.is_original(saved_key):
                 self.originals[key] = tensor
-            else:
+            elif not key.endswith(keys.OLD_TOKEN_ROWS):
                 self.whole[key] = tensor
 
     def _for_tied_tensors(self, whole: Tensors, copied: list[str], weights: Weights) -> Tensors:
@@ -118,43 +135,17 @@ class Adapter:
                     twins.setdefault(twin, originals[key])
         return twins
 
-    def _add_empty_layers(self, weights: Weights, lora: Tensors) -> None:
+    def _add_empty_layers(self, weights: Weights, config: Any) -> None:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # About ties and second adapters, which are seen to here.
-                peft.inject_adapter_in_model(self._peft_config(weights, lora), weights.model, self.slot)
+                peft.inject_adapter_in_model(config, weights.model, self.slot)
         except ValueError as error:
             problem = f"does not fit the base: {str(error)[:300]}"
             raise self.source.error(problem, MISMATCH_FIX, kind=keys.MISFIT) from None
 
-    def _peft_config(self, weights: Weights, lora: Tensors) -> Any:
-        options = {each.name for each in dataclasses.fields(peft.LoraConfig) if each.init} - {"runtime_config"}
-        config = {key: value for key, value in self.config.items() if key in options}
-        config["target_modules"] = self._targets(weights, lora)
-        for table in ("rank_pattern", "alpha_pattern"):
-            patterns = config.get(table) or {}
-            config[table] = {self._module(name, weights): value for name, value in patterns.items()}
-        return peft.LoraConfig(**config | ONLY_LORA_LAYERS)
-
-    def _targets(self, weights: Weights, lora: Tensors) -> Any:
-        """`target_modules` under the model's names: a list, or a regular expression."""
-        targets = self.config.get("target_modules")
-        adapted = {str(keys.lora_module(key)) for key in lora}
-        if not isinstance(targets, list):
-            was_renamed = self.renames or lora.keys() != self.lora.keys()
-            return sorted(adapted) if was_renamed else targets  # A regular expression cannot follow a renaming.
-        targets = [self._module(name, weights) for name in targets]
-        if self.config.get("ensure_weight_tying"):
-            ends = {key.removesuffix(".weight") for key in weights.per_token}
-            targets += ends & adapted  # The other end is saved, but not listed.
-        return targets
-
-    def _module(self, saved: str, weights: Weights) -> str:
-        """The model's name for a module in the config. One without a path, such as `q_proj`, means all so named."""
-        if "." not in saved:
-            return saved
-        key = keys.model_key(f"{saved}.weight", self.renames)
-        return weights.current_name(key).removesuffix(".weight")
+    def _restated(self, weights: Weights) -> RestatedConfig:
+        return RestatedConfig(self.config, self.renames, list(self.lora), weights)
 
     def _parameters_by_saved_name(self, model: Any) -> Tensors:
         parameters = {}

@@ -14,6 +14,7 @@ from . import heads, keys, machine, manifest
 from .errors import Fault
 from .source import BAD_FILE, Source, first_line
 from .sources import ADAPTER_CONFIG
+from .token_files import optional_json
 from .view import readable
 
 if TYPE_CHECKING:
@@ -118,23 +119,17 @@ def _head_options(model: manifest.Model, base: Source, adapter: "Adapter") -> di
         log.info("The labels of %s have no names. A config.json with id2label beside it gives them.", adapter.source)
         names = {index: f"LABEL_{index}" for index in range(count)}
     options: dict[str, Any] = {"id2label": names, "label2id": {name: index for index, name in names.items()}}
-    problem_type = _config(adapter.source).get("problem_type")
+    problem_type = optional_json(adapter.source, "config.json").get("problem_type")
     if problem_type:  # It decides between softmax and sigmoid.
         options["problem_type"] = problem_type
     return options
 
 
 def _label_names(source: Source, count: int) -> dict[int, str]:
-    names = _config(source).get("id2label") or {}
+    names = optional_json(source, "config.json").get("id2label") or {}
     if set(names) != set(map(str, range(count))):
         return {}
     return {int(index): name for index, name in names.items()}
-
-
-def _config(source: Source) -> dict[str, Any]:
-    if "config.json" not in source.files:
-        return {}
-    return source.read_json("config.json")
 
 
 def _judge(model: manifest.Model, source: Source, loaded: Any, report: Mapping[str, Any], supplied: set[str]) -> Base:

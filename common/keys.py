@@ -1,19 +1,30 @@
 """What an adapter's tensors are called in the model, and when they fit it. Shared by start-up and `check`."""
 
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from .errors import Fault
-from .source import Source
+from .source import BAD_FILE, Source
 
 __all__: list[str] = []
 
-# What PEFT's wrappers put between a module and its tensor.
-WRAPPER = re.compile(r"\.(?:base_layer|original_module|modules_to_save(?:\.default)?)(?=\.)")
-# Options of adapter_config.json that change more than LoRA layers and whole tensors.
-UNSUPPORTED = ("alora_invocation_tokens", "layer_replication", "target_parameters", "trainable_token_indices")
-CHANGES_BASE = ("pissa", "olora", "corda", "lora_ga")
+# What PEFT's wrappers put between a module and its tensor. Before a LoRA, `base_layer` tells nested ones apart.
+WRAPPER = re.compile(
+    r"\.(?:base_layer(?!(?:\.base_layer)*\.lora_)|original_module|token_adapter|modules_to_save(?:\.default)?)(?=\.)"
+)
+TOKEN_ROWS = ".trainable_tokens_delta"  # Despite its name, it holds the rows themselves.
+OLD_TOKEN_ROWS = ".trainable_tokens_original"
+# transformers 4 has a module for each expert. Version 5 stacks them, and joins two of their projections.
+EXPERT_PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+EXPERT_PARTS |= {name: name for name in EXPERT_PARTS.values()}
+FUSED_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
+PER_EXPERT = re.compile(rf"(?P<experts>.+\.experts)\.\d+\.(?P<part>{'|'.join(EXPERT_PARTS)})\.lora_.+")
+SELECTS_LAYERS = ("layers_to_transform", "exclude_modules")
+# Options of adapter_config.json that change more than LoRA layers, whole tensors and their rows.
+UNSUPPORTED = ("alora_invocation_tokens", "layer_replication")
+CHANGES_BASE = ("pissa", "olora", "corda", "astra", "lora_ga")
 MISMATCH_FIX = (
     "Set BASE_MODEL to the model that it was trained on. If only the names differ, add model.renames to endpoint.toml."
 )
@@ -40,6 +51,69 @@ def require_supported(adapter: Source, config: Mapping[str, Any]) -> None:
     if option:
         problem = f"has {option}, which a stack cannot apply."
         raise adapter.error(problem, "Merge it into its base with PEFT.", kind="unsupported-adapter")
+
+
+def require_tensors(adapter: Source, name: str, shapes: Mapping[str, Sequence[int]]) -> None:
+    """`shapes` are those in its file `name`."""
+    empty = [key for key, shape in shapes.items() if not math.prod(shape)]
+    if shapes and not empty:
+        return
+    problem = f"has a {name} with no tensors in it."
+    if empty:
+        problem = f"has a {name} with {len(empty):,} empty tensor(s) ({_some(empty)})."
+    fix = "Use a checkpoint's copy, or save it again. Under DeepSpeed ZeRO-3 or FSDP, gather the weights first."
+    raise adapter.error(problem, fix, kind=BAD_FILE)
+
+
+def require_plain_experts(adapter: Source, config: Mapping[str, Any]) -> None:
+    """For an adapter with a LoRA for each of the experts that the model has stacked."""
+    for option in ("use_dora", "lora_bias"):
+        if config.get(option):
+            problem = f"has {option} on single experts, which transformers 5 keeps in one tensor."
+            fix = "Merge it into its base with PEFT and transformers 4."
+            raise adapter.error(problem, fix, kind="unsupported-adapter")
+
+
+def require_same_parameters(attached: Mapping[str, Collection[str]]) -> None:
+    """`attached` gives, for each adapter that is not merged, the parameters that it adapts as `target_parameters`."""
+    adapted = {name: set(parameters) for name, parameters in attached.items() if parameters}
+    names = list(adapted)
+    for name in names[1:]:
+        differing = adapted[name] ^ adapted[names[0]]
+        if differing:
+            raise Fault(
+                f"PEFT cannot keep both {names[0]!r} and {name!r} attached, since only one adapts {_some(differing)}.",
+                "Set merge = true on one of them, or serve them apart.",
+                kind="attached-parameters",
+            )
+
+
+def token_indices(config: Mapping[str, Any], tensors: Iterable[str], embedding: Iterable[str]) -> dict[str, list[int]]:
+    """`trainable_token_indices` for each of the model's `tensors` that it names. A plain list is for `embedding`."""
+    listed = config.get("trainable_token_indices")
+    if not listed:
+        return {}
+    if not isinstance(listed, dict):
+        return dict.fromkeys(embedding, listed)
+    indices = {}
+    for key in tensors:
+        for module, of_module in listed.items():
+            if ends_with(key, [f"{module}.weight"]):
+                indices[key] = of_module
+    return indices
+
+
+def rows_with_tokens(key: str, rows: int, indices: Collection[int]) -> int:
+    """How long a tensor of `rows` rows becomes when those at `indices` are written."""
+    new = {index for index in indices if index >= rows}
+    needed = max(new, default=rows - 1) + 1
+    if rows + len(new) < needed:
+        raise Fault(
+            f"An adapter trains row {needed - 1:,} of {key}, but no weights hold all those from {rows:,} up to it.",
+            "Save it with save_embedding_layers=True, or set BASE_MODEL to the model with those rows.",
+            kind=UNTRAINED_ROWS,
+        )
+    return needed
 
 
 def require_trained_rows(before: Sequence[int], after: Sequence[int]) -> None:
@@ -70,7 +144,9 @@ def model_key(saved: str, renames: Mapping[str, str]) -> str:
 def lora_module(key: str) -> str | None:
     """The module that a LoRA tensor adapts; None for a tensor that replaces one of the model's."""
     module, found, _ = key.partition(".lora_")
-    return module if found else None
+    if not found:
+        return None
+    return module.replace(".base_layer", "")
 
 
 def is_original(saved: str) -> bool:
@@ -81,6 +157,11 @@ def is_original(saved: str) -> bool:
 def is_inside(key: str, modules: Iterable[str]) -> bool:
     """Whether a tensor belongs to one of the modules, each given as a name or as the end of a path."""
     return any(f".{module}." in f".{key}" for module in modules)
+
+
+def ends_with(name: str, endings: Iterable[str]) -> bool:
+    """As PEFT matches a list of targets."""
+    return any(f".{name}".endswith(f".{ending}") for ending in endings)
 
 
 def key_problems(

@@ -7,6 +7,7 @@ import transformers
 
 from .source import BAD_FILE, Source
 from .sources import PROCESSOR_FILES, Plan
+from .turns import processor_template
 from .view import view_of
 
 __all__: list[str] = []
@@ -29,7 +30,7 @@ def load_processor(plan: Plan, tokenizer: Any) -> Any:
         raise source.error(f"has a processor that does not load ({cause}).", fix, kind=BAD_FILE) from error
     if isinstance(processor, transformers.ProcessorMixin):
         processor.tokenizer = tokenizer
-        processor.chat_template = processor.chat_template or tokenizer.chat_template
+        processor.chat_template = processor_template(plan) or processor.chat_template or tokenizer.chat_template
     return processor
 
 
@@ -48,9 +49,9 @@ def _files(plan: Plan, source: Source) -> list[Path]:
     """A trainer may save the processor without the tokenizer or the model's config, which loading it needs."""
     of_tokenizer = []
     if plan.tokenizer.has_tokenizer:
-        of_processor = plan.tokenizer.matching("*processor_config.json")
+        of_processor = plan.tokenizer.matching("*processor_config.json", "chat_template.*")
         of_tokenizer = [path for path in plan.tokenizer.folder().iterdir() if path.name not in of_processor]
-    own = [source.file(name) for name in source.matching("*processor_config.json", "chat_template.*")]
+    own = [source.file(name) for name in source.matching("*processor_config.json")]
     return [*of_tokenizer, *own, plan.base.file("config.json")]
 
 

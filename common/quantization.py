@@ -5,6 +5,7 @@ from typing import get_args
 from . import manifest
 from .errors import Fault
 from .sources import Plan
+from .trainer_folder import unquantised_name
 
 __all__: list[str] = []
 
@@ -31,10 +32,12 @@ def adapters_to_merge(model: manifest.Model, plan: Plan, bits: str) -> list[str]
         return [adapter.name for adapter in plan.adapters if adapter.merge is not False]
     names = [adapter.name for adapter in plan.adapters if adapter.merge]
     if names and not model.merge_quantized:
+        otherwise = "bake the stack and quantise the baked model"
+        if is_saved_quantized(plan):
+            otherwise = f"set {plan.base.fix} to {unquantised_name(plan.base) or 'the original'}"
         raise Fault(
             f"Merging the adapter {names[0]!r} into a quantised base changes the output.",
-            "In endpoint.toml, set merge = false on it or model.merge_quantized = true; "
-            "or bake the stack and quantise the baked model.",
+            f"In endpoint.toml, set merge = false on it or model.merge_quantized = true; or {otherwise}.",
             kind="quantised-merge",
         )
     return names

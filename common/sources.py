@@ -14,6 +14,8 @@ from .baked import BAKE_RECORD as BAKE_RECORD
 from .baked import read_bake_record as read_bake_record
 from .baked import require_unchanged
 from .source import MISSING_FILE, Source, SourceError
+from .token_files import covering_tokenizer, extends
+from .trainer_folder import require_finished
 
 __all__ = ["Plan", "PlannedAdapter", "plan_stack", "select_base"]
 
@@ -47,6 +49,7 @@ class Plan:
     tokenizer: Source  # The base, if the model is for images or sound and no part has one.
     baked: dict[str, Any] | None  # The base's bake record, whose "adapters" are in its weights already.
     quantization: str | None = None  # The setting of that name, if the handler declares one.
+    tokenizer_is_named: bool = False  # By TOKENIZER or the manifest. Then its chat template comes first.
 
     @property
     def parts(self) -> list[Source]:
@@ -77,9 +80,11 @@ def plan_stack(
     if record:
         adapters = [adapter for adapter in adapters if not _is_baked_in(adapter, record, base)]
     for adapter in adapters:
+        require_finished(adapter.source)
         adapter.source.require(*adapter.files)
-    tokenizer = planner.tokenizer(base, adapters, baked=bool(record))
-    return Plan(base, adapters, tokenizer, record, getattr(settings, "quantization", None))
+    named = planner.named_tokenizer(base, baked=bool(record))
+    tokenizer = named or planner.tokenizer(base, adapters, baked=bool(record))
+    return Plan(base, adapters, tokenizer, record, getattr(settings, "quantization", None), named is not None)
 
 
 def select_base(model: manifest.Model, repo: Path, environ: Mapping[str, str] = os.environ) -> Source:
@@ -109,6 +114,7 @@ def declared_variables(model: manifest.Model, settings: env.Settings | None) -> 
 
 
 def require_whole_model(base: Source) -> None:
+    require_finished(base)
     if not base.weight_files:
         problem = "has no model.safetensors or shards of it."
         raise base.error(problem, f"Set {base.fix} to a whole model.", kind=MISSING_FILE)
@@ -159,23 +165,30 @@ class _Planner:
         on_top = [adapter for adapter in others if str(adapter.source) == str(self.own)]
         return [*below, *declared, *on_top]
 
-    def tokenizer(self, base: Source, adapters: list[PlannedAdapter], *, baked: bool) -> Source:
+    def named_tokenizer(self, base: Source, *, baked: bool) -> Source | None:
+        """The one that TOKENIZER or the manifest chooses. The handler's own repo counts only if it has one."""
         named = env.read("TOKENIZER", self.environ)
+        if not named and baked and self.model.tokenizer not in (None, "."):
+            return base  # Which has a copy of it.
         if not named and not baked:
             named = self.model.tokenizer
-        candidates = []
-        if named:
-            candidates.append(self._source(named, "The tokenizer", "TOKENIZER"))
-        if named in (None, "."):
-            if not baked:
-                candidates += [adapter.source for adapter in reversed(adapters)]
-            candidates.append(base)
-        for candidate in candidates:
-            if candidate.has_tokenizer:
-                return candidate
-        if named in (None, ".") and self._needs_no_tokenizer(base, adapters):
-            return base
-        raise no_tokenizer(candidates[-1])
+        if not named:
+            return None
+        source = self._source(named, "The tokenizer", "TOKENIZER")
+        if source.has_tokenizer:
+            return source
+        if named == ".":
+            return None
+        raise no_tokenizer(source)
+
+    def tokenizer(self, base: Source, adapters: list[PlannedAdapter], *, baked: bool) -> Source:
+        sources = [adapter.source for adapter in adapters]
+        if baked:  # Its own was chosen for the whole stack, so only more tokens are a reason for another.
+            sources = [source for source in sources if extends(source, base)]
+        chosen = covering_tokenizer(base, sources)
+        if not chosen.has_tokenizer and not self._needs_no_tokenizer(base, adapters):
+            raise no_tokenizer(base)
+        return chosen
 
     def _needs_no_tokenizer(self, base: Source, adapters: list[PlannedAdapter]) -> bool:
         if WITH_TEXT.search(self.model.auto_class):
@@ -191,12 +204,14 @@ class _Planner:
             return select_base(self.model, self.repo, self.environ)
         declared = self.declared_adapters(self.own)
         if not declared:
+            require_finished(self.own)
             problem = "has no weights, and endpoint.toml names no base."
             raise self.own.error(problem, "Set BASE_MODEL, or add model.base.", kind=MISSING_FILE)
         return self._base_named_by(declared[0].source, "BASE_MODEL")
 
     def _base_named_by(self, adapter: Source, variable: str) -> Source:
         """The base in an adapter's config, unless `variable` replaces it."""
+        require_finished(adapter)
         config = adapter.read_json(ADAPTER_CONFIG)
         chosen = env.read(variable, self.environ)
         if chosen:

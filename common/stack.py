@@ -13,7 +13,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from . import env, machine, manifest, quantization, vocab
+from . import env, machine, manifest, quantization, turns, vocab
 from .base_model import NOT_QUANTIZED as NOT_QUANTIZED
 from .base_model import Base, load_base, pick_dtype
 from .errors import Fault, Refusal
@@ -79,9 +79,12 @@ def load_plan(model: manifest.Model, plan: Plan) -> Stack:
     tokenizer = None
     if plan.tokenizer.has_tokenizer:
         tokenizer = load_tokenizer(plan.tokenizer)
+        turns.set_template(tokenizer, plan)
     base, switch = _load_weights(model, plan, bits, merged)
     loaded = base.model
     _require_a_row_for_each_token(loaded, tokenizer, plan)
+    if tokenizer is not None and loaded.can_generate():
+        turns.add_end_tokens(loaded.generation_config, tokenizer, plan)
     base.drop_untrained_pooler()
     form = str(loaded.dtype)
     if bits != "none" or quantization.is_saved_quantized(plan):

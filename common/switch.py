@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from . import keys
 from .adapter import Adapter, lora_layers
 from .errors import Fault, Refusal
+from .trained_tokens import Rows
 from .weights import Tensors, Weights
 
 __all__: list[str] = []
@@ -22,6 +23,7 @@ class Version:
     tensors: Tensors
     tokens: int  # How many of the head's rows it has weights for.
     slot: str = ""
+    rows: list[Rows] = field(default_factory=list)
 
 
 class Switch:
@@ -32,8 +34,9 @@ class Switch:
     ) -> None:
         self.weights, self.plain, self.versions = weights, plain, versions
         self.untrained = set(untrained)  # The tensors of a head that only attached adapters have weights for.
+        self._overwritten: list[Rows] = []
         self.layers = list(lora_layers(weights.model).values())
-        if plain.tokens < weights.tokens():
+        if plain.tokens < weights.tokens() and weights.head is not None:
             weights.model.get_output_embeddings().register_forward_hook(self._hide_unknown_tokens)
         self._turn_on(versions)
 
@@ -59,7 +62,11 @@ class Switch:
         tensors: Tensors = {}
         for version in versions:
             tensors |= version.tensors
+        while self._overwritten:
+            self._overwritten.pop().write(self.weights)
         self.weights.put(tensors)
+        for version in versions:
+            self._overwritten += [rows.write(self.weights) for rows in version.rows]
         self.tokens = max(version.tokens for version in versions)
         for layer in self.layers:
             layer.set_adapter([version.slot for version in self.on.values()], inference_mode=True)
@@ -81,11 +88,12 @@ def apply_adapters(
         )
     weights = Weights(model)
     base_rows = weights.rows()
+    attached = [adapter for adapter in adapters if adapter.name not in merged]
+    keys.require_same_parameters({adapter.name: adapter.adapted_parameters(weights) for adapter in attached})
     replaced_at = _merge(weights, adapters, merged)
     plain, versions = _put_versions(weights, adapters, merged, replaced_at)
-    for adapter in adapters:
-        if adapter.name in versions:
-            adapter.attach(weights)
+    for adapter in attached:
+        adapter.attach(weights)
     keys.require_trained_rows(base_rows, weights.rows())
     if not versions:
         return None
@@ -100,6 +108,8 @@ def _merge(weights: Weights, adapters: list[Adapter], merged: Collection[str]) -
             continue
         tensors = adapter.replacements(weights)
         weights.put(tensors)
+        for rows in adapter.rows(weights):
+            rows.write(weights)
         replaced_at |= dict.fromkeys(tensors, position)
         adapter.attach(weights)
         adapter.merge(weights)
@@ -123,7 +133,11 @@ def _put_versions(
         tokens = plain.tokens
         if weights.per_token & tensors.keys():
             tokens = weights.tokens()
-        versions[adapter.name] = Version(tensors, tokens, adapter.slot)
+        token_rows = adapter.rows(weights)
+        for rows in token_rows:
+            if weights.head is not None and weights[rows.key] is weights.head.weight:
+                tokens = max(tokens, max(rows.indices) + 1)
+        versions[adapter.name] = Version(tensors, tokens, adapter.slot, token_rows)
     for version in (plain, *versions.values()):
         version.tensors = weights.fitted(version.tensors)  # Every version gets the final number of rows.
     return plain, versions

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import warnings
 
 import peft
@@ -108,3 +109,23 @@ def first_output(model):
     }
     with torch.no_grad():
         return model(**{model.main_input_name: samples[model.main_input_name]})[0]
+
+
+def renamed_types():
+    """The model types whose modules transformers renames as it loads them, in ways that `check` does not follow."""
+    from transformers.conversion_mapping import _build_checkpoint_conversion_mapping
+
+    followed = {"model", "language_model", "vision_model", "visual", "block_sparse_moe", "mlp", "weight"}
+    types = set()
+    for name, rules in _build_checkpoint_conversion_mapping().items():
+        for rule in rules:
+            old, new = (
+                set(re.findall(r"[A-Za-z_]\w+", str(side))) for side in (rule.source_patterns, rule.target_patterns)
+            )
+            if "experts" in old & new or old ^ new <= followed:
+                continue
+            if name in transformers.CONFIG_MAPPING:
+                types.add(name)
+            elif name[0].isupper() and hasattr(transformers, name):
+                types.add(getattr(transformers, name).config_class.model_type)
+    return types

@@ -15,6 +15,7 @@ from ..errors import Failure, UsageError
 from ..workspace import Handler, shipped
 from ..workspace.bundle import build_bundle
 from ..workspace.environment import announce_demo, handler_environ, require_packages, run_python
+from ..workspace.handlers import real_path
 
 CHILD = Path(__file__).parent / "child"
 
@@ -24,7 +25,7 @@ def require_new(out: Path, handler: Handler) -> None:
     if out.is_symlink() or (out.exists() and not is_empty_folder):
         problem = f"{out} already exists, and bake will not overwrite it."
         raise Failure(problem, "Give --out a new folder.", kind="folder-taken")
-    if out.resolve().is_relative_to(handler.folder):
+    if real_path(out).is_relative_to(handler.folder):
         problem = f"{out} is inside {handler.name}'s folder, so it would join the bundle."
         raise Failure(problem, "Give --out another.", kind="inside-bundle")
 

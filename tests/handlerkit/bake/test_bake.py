@@ -162,6 +162,12 @@ def test_refusals(tmp_path, capsys, out, options, auto_class, code, message):
     assert (tmp_path / "taken/notes.txt").read_text() == "mine"
 
 
+def test_a_loop_of_links_is_no_crash(tmp_path, capsys):
+    (tmp_path / "loop").symlink_to(tmp_path / "loop")
+    assert main(["bake", str(handler(tmp_path)), "--out", str(tmp_path / "loop/out")]) == 1
+    assert "loop" in capsys.readouterr().err
+
+
 class TestUpload:
     @pytest.fixture
     def hub(self, monkeypatch):

@@ -10,28 +10,32 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from newer_common import newer
 
 from common.source import TOKENIZER_FILES, Source
 from common.sources import PlannedAdapter
 from common.stack import Stack
 
-FROM_BASE = (
-    "generation_config.json",
-    "*processor_config.json",
-    "chat_template.*",
-    "LICENSE*",
-    "NOTICE*",
-    "USE_POLICY*",
-)
+FROM_BASE = ("generation_config.json", "chat_template.*", "LICENSE*", "NOTICE*", "USE_POLICY*")
+OF_PROCESSOR = "*processor_config.json"
 FROM_TOKENIZER = (*TOKENIZER_FILES, "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
+# What start-up reads beside an adapter's weights.
+BESIDE_ADAPTER = (*FROM_TOKENIZER, OF_PROCESSOR, "tokenizer_config.json", "generation_config.json", "config.json")
 
 
 def write_config(stack: Stack, out: Path) -> None:
     base, loaded = stack.plan.base, stack.model.config
     (out / "generation_config.json").unlink(missing_ok=True)
     _copy(base, base.matching(*FROM_BASE), out)
-    config = base.read_json("config.json")
-    before = type(loaded).from_dict(base.read_json("config.json")).get_text_config()
+    _copy_processor(stack, out)
+    _write_end_tokens(stack, out)
+    config = base.read_json("config.json") | {"architectures": [type(stack.model).__name__]}
+    original = type(loaded).from_dict(base.read_json("config.json"))
+    for key in ("id2label", "label2id", "problem_type"):  # An adapter may have brought another head.
+        if getattr(loaded, key, None) != getattr(original, key, None):
+            config[key] = getattr(loaded, key)
+            config.pop("num_labels", None)
+    before = original.get_text_config()
     for key in ("vocab_size", "tie_word_embeddings"):
         value = getattr(loaded.get_text_config(), key, None)
         if value == getattr(before, key, None):
@@ -57,11 +61,58 @@ def write_tokenizer(stack: Stack, out: Path) -> None:
         config["tokenizer_class"] = type(tokenizer).__name__
     if isinstance(config.get("extra_special_tokens"), list):  # Version 4 takes that key for a table.
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if isinstance(tokenizer.chat_template, str):
+        _write_templates(stack, config, out)
+    elif tokenizer.chat_template:  # Several, by name.
+        (out / "chat_template.jinja").unlink(missing_ok=True)
+        named = tokenizer.chat_template.items()
+        config["chat_template"] = [{"name": name, "template": template} for name, template in named]
     _write(out / "tokenizer_config.json", config)
 
 
 def copy_adapter(adapter: PlannedAdapter, out: Path) -> None:
-    _copy(adapter.source, adapter.files, out / adapter.source.subfolder)
+    names = adapter.files
+    if adapter.source.subfolder:  # Otherwise the others are the base's, and are written already.
+        names += adapter.source.matching(*BESIDE_ADAPTER)
+    _copy(adapter.source, names, out / adapter.source.subfolder)
+
+
+def _copy_processor(stack: Stack, out: Path) -> None:
+    parts = [stack.plan.base, *(adapter.source for adapter in stack.plan.adapters)]
+    for part in reversed(parts):
+        if part.matching(OF_PROCESSOR):
+            _copy(part, part.matching(OF_PROCESSOR), out)
+            return
+
+
+def _write_end_tokens(stack: Stack, out: Path) -> None:
+    """The stack may end a turn at more tokens than its base does."""
+    generation = getattr(stack.model, "generation_config", None)
+    if generation is None or generation.eos_token_id is None:
+        return
+    if "generation_config.json" in stack.plan.base.files:
+        table = stack.plan.base.read_json("generation_config.json")
+    else:
+        table = generation.to_diff_dict()
+        table.pop("_from_model_config", None)
+    _write(out / "generation_config.json", table | {"eos_token_id": generation.eos_token_id})
+
+
+def _write_templates(stack: Stack, tokenizer_config: dict[str, Any], out: Path) -> None:
+    """In place of the copies, which may be of different parts of the stack."""
+    turns = newer("turns")
+    if turns is None:
+        return
+    template = stack.tokenizer.chat_template
+    of_processor = turns.processor_template(stack.plan) or template
+    for path in out.glob("chat_template.*"):
+        path.unlink()
+    tokenizer_config["chat_template"] = template  # Where older versions of transformers look.
+    has_processor = any(out.glob(OF_PROCESSOR))
+    if of_processor == template or not has_processor:
+        (out / "chat_template.jinja").write_text(template, encoding="utf-8")
+    else:  # The tokenizer would take a .jinja file for its own.
+        _write(out / "chat_template.json", {"chat_template": of_processor})
 
 
 def _for_both_versions(config: dict[str, Any], dtype: str) -> dict[str, Any]:

@@ -15,12 +15,14 @@ from typing import Any
 
 import torch
 from bake_files import copy_adapter, write_config, write_tokenizer
+from bake_probe import probe
+from newer_common import newer
 from safetensors import SafetensorError
 
 from common.manifest import Model, load_manifest
 from common.source import Source
 from common.sources import BAKE_FORMAT, BAKE_RECORD, Plan, PlannedAdapter, plan_stack
-from common.stack import PROBE, Stack, load_plan
+from common.stack import Stack, load_plan
 
 log = logging.getLogger("handlerkit")
 
@@ -55,16 +57,17 @@ def bake(handler: Path, out: Path, dtype: str | None, merge: list[str]) -> None:
     whole = plan_stack(model, handler)
     if whole.base.read_json("config.json").get("quantization_config"):
         problem = f"{whole.base.role} ({whole.base}) is quantised, so merging would change its output."
-        raise BakeFault(problem, "Set BASE_MODEL to the original.", kind="quantised-merge")
+        raise BakeFault(problem, f"Set {whole.base.fix} to {_original(whole.base)}.", kind="quantised-merge")
     attached = [each for each in whole.adapters if each.merge is False and each.name not in merge]
     merged = [dataclasses.replace(each, merge=True) for each in whole.adapters if each not in attached]
     for adapter in attached:
         log.info("%s stays attached, for requests to choose. `--merge %s` bakes it in.", adapter.name, adapter.name)
-    plan = dataclasses.replace(whole, adapters=merged)
+    _warn_of_changed_answers(whole, attached, merge)
+    plan = dataclasses.replace(whole, adapters=merged, tokenizer=_tokenizer_to_bake(whole, merged, attached))
 
     log.info("[1/3] Loading and merging")
     stack = load_plan(model, plan)
-    expected_ids, expected = _probe(stack)
+    expected_ids, expected = probe(stack)
 
     log.info("[2/3] Writing the model")
     _save(stack, out)
@@ -78,9 +81,9 @@ def bake(handler: Path, out: Path, dtype: str | None, merge: list[str]) -> None:
 
     log.info("[3/3] Loading it again to compare")
     baked = Source(location=str(out), role="The baked model", fix="--out")
-    ids, found = _probe(load_plan(model, Plan(baked, [], baked, None)))
+    ids, found = probe(load_plan(model, Plan(baked, [], baked, None)))
     difference = compare(expected_ids, expected, ids, found, TOLERANCE[saved_dtype])
-    log.info("The logits differ from the stack's by at most %.3g, over %d tokens.", difference, len(ids))
+    log.info("The logits differ from the stack's by at most %.3g.", difference)
     record = _record(plan, handler) | {"dtype": str(saved_dtype).removeprefix("torch."), "logit_difference": difference}
     (out / BAKE_RECORD).write_text(json.dumps(record, indent=2) + "\n")
 
@@ -102,16 +105,35 @@ def compare(expected_ids: list[int], expected: Any, ids: list[int], found: Any, 
     return difference
 
 
-def _probe(stack: Stack) -> tuple[list[int], Any]:
-    """Logits for a text and for the last ordinary tokens, which are the ones that an adapter adds."""
-    special = {index for index, token in stack.tokenizer.added_tokens_decoder.items() if token.special}
-    ordinary = sorted(set(stack.tokenizer.get_vocab().values()) - special)
-    ids = stack.tokenizer.encode(PROBE) + ordinary[-8:]
-    inputs = {"input_ids": torch.tensor([ids], device=stack.model.device)}
-    if stack.model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = inputs["input_ids"]
-    with torch.inference_mode():
-        return ids, stack.model(**inputs)[0].float().cpu()
+def _original(base: Source) -> str:
+    folder = newer("trainer_folder")
+    if folder and folder.unquantised_name(base):
+        return str(folder.unquantised_name(base))
+    return "the original"
+
+
+def _warn_of_changed_answers(whole: Plan, attached: list[PlannedAdapter], merge: list[str]) -> None:
+    newly_merged = [each.name for each in whole.adapters if each.merge is False and each.name in merge]
+    if not newly_merged:
+        return
+    for adapter in attached:
+        log.warning(
+            "warning: The answers of %s will change, since it will always run on top of %s. "
+            "To keep them, leave out --merge.",
+            adapter.name,
+            " and ".join(newly_merged),
+        )
+
+
+def _tokenizer_to_bake(whole: Plan, merged: list[PlannedAdapter], attached: list[PlannedAdapter]) -> Source:
+    """Tokens that an attached adapter added have no rows in the baked model. Start-up takes them from the adapter."""
+    token_files = newer("token_files")
+    if not token_files or str(whole.tokenizer) not in [str(adapter.source) for adapter in attached]:
+        return whole.tokenizer
+    without: Source = token_files.covering_tokenizer(whole.base, [adapter.source for adapter in merged])
+    if without.has_tokenizer and token_files.extends(whole.tokenizer, without):
+        return without
+    return whole.tokenizer
 
 
 def _save(stack: Stack, out: Path) -> None:
@@ -120,8 +142,11 @@ def _save(stack: Stack, out: Path) -> None:
     if generation:
         stack.model.generation_config = type(generation)()
     stack.model.save_pretrained(out, max_shard_size="5GB")
+    if generation:
+        stack.model.generation_config = generation
     write_config(stack, out)
-    write_tokenizer(stack, out)
+    if stack.tokenizer is not None:
+        write_tokenizer(stack, out)
     for weights in out.glob("*.safetensors"):  # They are written for their owner alone, unlike the rest.
         weights.chmod((out / "config.json").stat().st_mode)
 

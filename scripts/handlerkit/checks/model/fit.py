@@ -5,7 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...common import heads, keys
+from ...common.keys import SELECTS_LAYERS as SELECTS_LAYERS
 from .headers import Shapes
+from .parameters import EXPERT_WEIGHT, TargetedParameters
+from .parameters import Misshapen as Misshapen
 
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|shared|wte|word_embeddings|tok_embeddings|embed_in|embeddings)\.weight")
 HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
@@ -14,8 +17,6 @@ LAYER = re.compile(r"\.(?:layers|block|h|layer)\.(\d+)\.")
 MOVABLE = re.compile(r"(?<![^.])(?:model|language_model|(?<=vision_tower\.)vision_model)\.")
 FIRST_LAYER = re.compile(r"((encoder|transformer)\.layer|encoder\.(layers|stages)|h|layers)\.0\.")
 TASK_CLASS = re.compile(r"(Classification|QuestionAnswering|ObjectDetection|MultipleChoice|CTC)$")
-SELECTS_LAYERS = ("layers_to_transform", "exclude_modules")
-Misshapen = tuple[str, tuple[int, ...], tuple[int, ...]]
 Config = Mapping[str, Any]
 
 
@@ -46,6 +47,7 @@ class Skeleton:
         if self.embedding:
             self._per_token = self._heads | self._embeddings
 
+        self.unknown_names = False  # Whether the last adapter named tensors that the files lack.
         self._from_adapters: set[str] = set()
         modules = [key.rpartition(".")[0] for key in self.shapes]
         self._prefixes = sorted({module.partition(".")[0] for module in modules})
@@ -76,28 +78,36 @@ class Skeleton:
         tensors: Shapes = {}
         for saved_key, shape in saved.items():
             key = keys.model_key(saved_key, renames)
+            if key.endswith(keys.OLD_TOKEN_ROWS):
+                continue
             if not keys.is_original(saved_key):
                 tensors[key] = shape
             elif self.tied and self._find(key) in self._per_token:
                 self._grow(self._per_token, shape[0])  # The other end keeps the original, which may have grown.
         lora = {key: shape for key, shape in tensors.items() if keys.lora_module(key)}
-        replacing = {key: shape for key, shape in tensors.items() if key not in lora}
+        token_rows = {key: shape for key, shape in tensors.items() if key.endswith(keys.TOKEN_ROWS)}
+        replacing = {key: shape for key, shape in tensors.items() if key not in lora and key not in token_rows}
+        parameters = TargetedParameters(self.shapes, config, self._neutral)
+        of_parameters = parameters.own(lora)
+        of_modules = {key: shape for key, shape in lora.items() if key not in of_parameters}
         if TASK_CLASS.search(self._auto_class):
             self._take_head(replacing)
 
         unused = [key for key in replacing if self._find(key) is None]
-        unused += [key for key in lora if self._adapted_module(key) is None]
+        unused += [key for key in of_modules if self._adapted_module(key) is None]
         misshapen = self._replace(replacing, config)  # First, since a LoRA may cover the rows that these add.
-        misshapen += self._lora_misfits(lora, config)
+        misshapen += self._lora_misfits(of_modules, config) + parameters.misfits(of_parameters)
         missing: set[str] = set()
+        self.unknown_names = bool(unused)
         if not unused:  # Under other names, each tensor would be reported twice.
-            missing.update(_missing_halves(lora), self._missing_targets(lora, config))
+            missing.update(_missing_halves(lora), self._missing_targets(lora, config), parameters.missing(lora))
             if whole:
                 missing.update(self._missing_ends(tensors, config))
-        return keys.key_problems(missing, unused, misshapen)
+        return keys.key_problems(missing, unused, misshapen) or self._write_rows(token_rows, config)
 
     def replaces_embedding(self, saved: Shapes, renames: Mapping[str, str]) -> bool:
-        return any(self._find(keys.model_key(key, renames)) in self._per_token for key in saved)
+        tensors = [keys.model_key(key, renames).replace(keys.TOKEN_ROWS, ".weight") for key in saved]
+        return any(self._find(key) in self._per_token for key in tensors)
 
     def _take_head(self, tensors: Shapes) -> None:
         """The first adapter with a head sets its size, whatever the base has."""
@@ -110,6 +120,7 @@ class Skeleton:
 
     def _neutral(self, module: str) -> str:
         """A name that is the same in the files and in memory."""
+        module = f".{module}".replace(".block_sparse_moe.", ".mlp.")[1:]
         if not self._towers:
             return module
         return MOVABLE.sub("", f"{module}.").rstrip(".")
@@ -158,6 +169,26 @@ class Skeleton:
             return self._per_token
         return self._heads if key in self._heads else self._embeddings
 
+    def _write_rows(self, saved: Shapes, config: Config) -> list[str]:
+        """Grow as `trainable_token_indices` would, and say what does not fit."""
+        listed = keys.token_indices(config, self.shapes, self._embeddings)
+        given = {self._find(key.replace(keys.TOKEN_ROWS, ".weight")) or key: shape for key, shape in saved.items()}
+        tied = self._per_token if self.tied else set()
+        missing, misshapen = [], []
+        for key, indices in listed.items():
+            rows, *width = self.shapes[key]
+            if key not in given:
+                if not any(listed.get(twin) == indices for twin in tied & given.keys()):
+                    missing.append(key.removesuffix(".weight") + keys.TOKEN_ROWS)
+            elif given[key] != (len(indices), *width):
+                misshapen.append((key, given[key], (len(indices), *width)))
+            else:
+                self._grow({key, *tied}, keys.rows_with_tokens(key, rows, indices))
+        unused = given.keys() - listed.keys()
+        if listed:
+            unused -= tied
+        return keys.key_problems(missing, unused, misshapen)
+
     def _grow(self, ends: set[str], rows: int) -> None:
         for key in ends:
             old_rows, *rest = self.shapes[key]
@@ -200,6 +231,8 @@ class Skeleton:
         adapted = {self._adapted_module(key) for key in lora}
         for module in set(self._modules.values()) - adapted:
             targeted = module.rpartition(".")[2] in targets and LAYER.search(f".{module}")
+            if config.get("target_parameters") and EXPERT_WEIGHT.fullmatch(f"{module}.weight"):
+                continue
             if targeted and not keys.is_inside(f"{module}.weight", _saved_modules(config)):
                 yield f"{module}.lora_A.weight"
 

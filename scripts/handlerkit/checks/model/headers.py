@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ...common.files import read_text
+from ...common import token_files
 from ...common.source import BAD_FILE, Source, SourceError, Unreachable, first_line, gated_error
 from .own_repo import OwnRepo
 
@@ -29,15 +29,13 @@ def read_vocab(source: Source) -> dict[str, int] | None:
         if stored is None:
             return None
         return {token: int(index) for token, index in _with_added_tokens(source, stored).items()}
-    except (KeyError, TypeError, AttributeError, IndexError):
+    except token_files.MALFORMED:
         problem = "has tokenizer files that hold no vocabulary."
         raise source.error(problem, "Save the tokenizer again.", kind=BAD_FILE) from None
 
 
 def read_tokenizer_config(source: Source) -> dict[str, Any]:
-    if "tokenizer_config.json" not in source.files:
-        return {}
-    return source.read_json("tokenizer_config.json")
+    return token_files.optional_json(source, "tokenizer_config.json")
 
 
 def read_pieces(source: Source, name: str) -> list[str]:
@@ -52,31 +50,16 @@ def read_pieces(source: Source, name: str) -> list[str]:
 
 
 def _stored_vocab(source: Source) -> dict[str, Any] | None:
-    if "tokenizer.json" in source.files:
-        table = source.read_json("tokenizer.json")
-        vocab = table["model"]["vocab"]
-        if not isinstance(vocab, dict):  # Unigram's is a list of tokens with their scores.
-            vocab = {entry[0]: index for index, entry in enumerate(vocab)}
-        return vocab | {token["content"]: token["id"] for token in table.get("added_tokens") or ()}
-    if "vocab.json" in source.files:
-        return source.read_json("vocab.json")
-    if "vocab.txt" in source.files:
-        return {token: index for index, token in enumerate(read_text(source.file("vocab.txt")).split("\n")) if token}
-    if "spiece.model" in source.files:
+    vocab = token_files.stored_vocab(source)
+    if vocab is None and "spiece.model" in source.files:
         return {piece: index for index, piece in enumerate(read_pieces(source, "spiece.model"))}
-    return None
+    return vocab
 
 
 def _with_added_tokens(source: Source, vocab: dict[str, Any]) -> dict[str, Any]:
-    if "added_tokens.json" in source.files:
-        vocab = source.read_json("added_tokens.json") | vocab
-    config = read_tokenizer_config(source)
-    added = config.get("added_tokens_decoder") or {}
-    vocab = {token["content"]: int(index) for index, token in added.items()} | vocab
+    vocab = token_files.added_tokens(source) | vocab
     for role in ("bos", "eos", "unk", "pad"):
-        token = config.get(f"{role}_token")
-        if isinstance(token, dict):
-            token = token.get("content")
+        token = token_files.special_token(source, role)
         if token and token not in vocab:  # transformers gives it a new id.
             vocab[token] = max(vocab.values(), default=-1) + 1
     return vocab

@@ -4,8 +4,9 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
-from ...common import keys, quantization, vocab
+from ...common import keys, quantization, turns, vocab
 from ...common.errors import Fault
 from ...common.manifest import FILENAME, Model
 from ...common.source import MISSING_FILE, Source
@@ -16,9 +17,11 @@ from ..finding import Finding
 from ..subject import Subject
 from .architecture import model_problems, tokenizer_problems
 from .fit import Skeleton
-from .headers import read_pieces, read_shapes, read_vocab
+from .headers import Shapes, read_pieces, read_shapes, read_vocab
 from .memory import check_memory
+from .moved import renames_modules
 from .own_repo import OwnRepo, hub_environ, own_repo, quiet_hub
+from .parameters import adapted_parameters
 from .plan import check_access, explain, make_plan
 
 SAFETENSORS = "Save it as safetensors, or load it once with `handlerkit run`."
@@ -113,6 +116,7 @@ class _Stack:
         self.certain = True  # No file so far was passed over or refused, so the skeleton's rows are the model's.
         self.new_embedding = False
         self.attached_weights = 0
+        self.attached_parameters: dict[str, set[str]] = {}
 
     def check_architecture(self) -> Iterator[Finding]:
         yield from model_problems(self.subject, self.plan.base, str(self.plan.base), remote_code=False)
@@ -150,11 +154,20 @@ class _Stack:
         unreadable = sorted(set(adapter.weight_files) - set(readable))
         for name in unreadable:
             yield Finding("unchecked", "adapter", place, f"{name} has no header that can be read.", SAFETENSORS)
-        shapes = read_shapes(source, readable, self.own)
+        shapes: Shapes = {}
+        for name in readable:
+            in_file = read_shapes(source, [name], self.own)
+            keys.require_tensors(source, name, in_file)
+            shapes |= in_file
+        self._require_startable(adapter, config, shapes)
         if self.skeleton is None or not shapes:
             return
 
         problems = self.skeleton.apply(shapes, config, self.model.renames, whole=not unreadable)
+        if self.skeleton.unknown_names and renames_modules(self.plan.base.read_json("config.json")):
+            problem = f"The adapter {adapter.name!r} was not compared with the base, which is renamed as it loads."
+            yield Finding("unchecked", "adapter", place, problem, "Load it once with `handlerkit run`.")
+            return
         if problems:
             problem = f"The adapter {adapter.name!r} does not fit the base: it has {'; '.join(problems)}."
             yield Finding("error" if was_certain else "warning", "adapter", place, problem, MISMATCH)
@@ -164,6 +177,16 @@ class _Stack:
             self.new_embedding = True
         if adapter.merge is False:
             self.attached_weights += sum(math.prod(shape) for shape in shapes.values())
+
+    def _require_startable(self, adapter: PlannedAdapter, config: dict[str, Any], shapes: Shapes) -> None:
+        """What start-up asks of an adapter, whatever the base."""
+        turns.listed_end_ids(adapter.source)
+        turns.own_template(adapter.source)
+        if any(map(keys.PER_EXPERT.fullmatch, shapes)):
+            keys.require_plain_experts(adapter.source, config)
+        if adapter.merge is False:
+            self.attached_parameters[adapter.name] = adapted_parameters(shapes, config)
+            keys.require_same_parameters(self.attached_parameters)
 
     def check_head(self) -> Iterator[Finding]:
         if self.skeleton is None or not self.certain or not self.whole_plan or not self.skeleton.lacks_classifier():

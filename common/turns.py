@@ -1,0 +1,114 @@
+"""Which chat template a stack uses, and which tokens end its turns. Shared by start-up, `check` and `bake`."""
+
+import logging
+from typing import Any
+
+from .files import read_text
+from .source import BAD_FILE, Source
+from .sources import Plan
+from .token_files import optional_json, special_token
+from .vocab import id_list
+
+__all__: list[str] = []
+
+log = logging.getLogger("handlerkit")
+
+# The files that may hold a template, in the order in which transformers prefers them.
+OF_TOKENIZER = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")
+OF_PROCESSOR = ("chat_template.json", "chat_template.jinja", "processor_config.json")
+REPLY = "Zebra"
+EXCHANGE = [("user", "Hello"), ("assistant", REPLY), ("user", "Again")]
+
+
+def set_template(tokenizer: Any, plan: Plan) -> None:
+    template = _last_template(plan, OF_TOKENIZER)
+    if template is None:
+        return
+    tokenizer.chat_template = template
+    for adapter in plan.adapters:
+        if adapter.merge is False and own_template(adapter.source) not in (None, template):
+            log.warning("The adapter %r was saved with another chat template than the stack uses.", adapter.name)
+
+
+def processor_template(plan: Plan) -> Any:
+    """None if only a tokenizer_config.json has one, which may know nothing of images or sound."""
+    return _last_template(plan, OF_PROCESSOR)
+
+
+def own_template(source: Source, names: tuple[str, ...] = OF_TOKENIZER) -> Any:
+    """Its text, a table of several by name, or None."""
+    for name in names:
+        if name not in source.files:
+            continue
+        if name.endswith(".jinja"):
+            template: Any = read_text(source.file(name))
+        else:
+            template = source.read_json(name).get("chat_template")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}
+        if template:
+            return template
+    return None
+
+
+def listed_end_ids(source: Source) -> list[int]:
+    """Those in its generation_config.json."""
+    listed = optional_json(source, "generation_config.json").get("eos_token_id")
+    if listed is None or isinstance(listed, int):
+        return id_list(listed)
+    if not isinstance(listed, list) or not all(isinstance(each, int) for each in listed):
+        problem = f"has a generation_config.json whose eos_token_id is {listed!r}."
+        raise source.error(problem, "Make it a token's id, or a list of ids.", kind=BAD_FILE)
+    return listed
+
+
+def add_end_tokens(generation_config: Any, tokenizer: Any, plan: Plan) -> None:
+    """A base knows nothing of the tokens with which it was later taught to end a turn."""
+    vocab = tokenizer.get_vocab()
+    found: list[int | None] = []
+    for adapter in plan.adapters:
+        found += listed_end_ids(adapter.source)
+        found.append(vocab.get(special_token(adapter.source, "eos")))
+    found.append(_end_of_turn(tokenizer))
+
+    known = id_list(generation_config.eos_token_id)
+    real = set(vocab.values())
+    new = [index for index in dict.fromkeys(found) if index in real and index not in known]
+    if new:
+        generation_config.eos_token_id = [*known, *new]
+        log.info("A reply also ends at %s.", ", ".join(tokenizer.convert_ids_to_tokens(new)))
+
+
+def _last_template(plan: Plan, names: tuple[str, ...]) -> Any:
+    sources = [plan.tokenizer, *plan.parts]
+    if plan.tokenizer_is_named:
+        sources.append(plan.tokenizer)
+    for source in reversed(sources):
+        template = own_template(source, names)
+        if template:
+            return template
+    return None
+
+
+def _end_of_turn(tokenizer: Any) -> int | None:
+    """The added token that the template writes after a reply, or else that with which it opens the next turn."""
+    if not tokenizer.chat_template:
+        return None
+    after = _after_reply(tokenizer, EXCHANGE[:2]) or _after_reply(tokenizer, EXCHANGE)
+    added = {token: index for token, index in tokenizer.get_added_vocab().items() if after.startswith(token)}
+    if not added:
+        return None
+    return int(added[max(added, key=len)])
+
+
+def _after_reply(tokenizer: Any, turns: list[tuple[str, str]]) -> str:
+    as_text = [{"role": role, "content": text} for role, text in turns]
+    as_parts = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
+    for messages in (as_text, as_parts):
+        try:
+            prompt = str(tokenizer.apply_chat_template(messages, tokenize=False))
+        except Exception:  # A template is a program, and may raise anything. A request that needs it says so.
+            continue
+        if REPLY in prompt:
+            return prompt.rpartition(REPLY)[2].lstrip()
+    return ""
