@@ -78,7 +78,10 @@ def _deserialize(body: bytes, content_type: str | None) -> Any:
                 f"The body is not an image that the server can read: {error}.", "Send a whole image file."
             ) from None
     supported = ", ".join((*JSON_TYPES, *IMAGE_TYPES, *AUDIO_TYPES))
-    raise Refusal(f'Content type "{content_type}" not supported.', f"Supported content types are: {supported}")
+    fix = f"Supported content types are: {supported}"
+    if content_type is None:
+        fix = f"InferenceClient sends bytes with none, so give it the file's path, or any parameter. {fix}"
+    raise Refusal(f'Content type "{content_type}" not supported.', fix)
 
 
 def _half_convert(value: str) -> Any:

@@ -1,0 +1,33 @@
+"""Embeds text with sentence-transformers, for `InferenceClient.feature_extraction` and `sentence_similarity`.
+
+- A text in `inputs` gives its vector, as a list of numbers.
+- `{source_sentence, sentences}` gives a list of scores, one a sentence, by the model's own measure of similarity.
+- A list of either is a batch.
+"""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+sys.path.insert(0, str(Path(__file__).parent))  # hf-serve does not do this for us.
+
+from common.endpoint import Endpoint
+from interface import Request, Settings
+
+if TYPE_CHECKING:
+    from model import Job
+
+
+class EndpointHandler(Endpoint[Settings, Request, "Job"]):
+    adds_warnings = False
+
+    def load(self, settings: Settings) -> None:
+        from model import Embedder  # Here, since torch and transformers may be only in the private runtime.
+
+        self.model = Embedder(self.manifest, self.path, settings)
+
+    def prepare(self, request: Request) -> "Job":
+        return self.model.prepare(request)
+
+    def predict_batch(self, jobs: list["Job"]) -> list[list[float]]:
+        return self.model.answer(jobs)

@@ -1,0 +1,58 @@
+"""What every task does: check an item, run it through the pipeline with others like it, and shape the output."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+
+from common.one_pass import in_batches
+from common.stack import Stack
+from interface import TASK, Request, Settings
+
+
+@dataclass
+class Job:
+    request: Any
+    read: Callable[[], Any]  # Gives the pipeline's input. Media is never a string, which it would open as a path.
+    options: dict[str, Any]  # The pipeline's.
+    length: int = 0  # In tokens or samples.
+    shape: Hashable = None  # Set where inputs that differ in it cannot be padded alike.
+
+    @property
+    def kind(self) -> Hashable:
+        return repr(self.options), self.shape
+
+
+class Task:
+    def __init__(self, stack: Stack, settings: Settings, **parts: Any) -> None:
+        """`parts` are the tokenizer and processors that the task's pipeline needs."""
+        if not getattr(stack.model, "hf_device_map", None):
+            parts["device"] = stack.model.device  # Or the pipeline would move it.
+        self.pipeline = transformers.pipeline(TASK, model=stack.model, **parts)
+        self.settings = settings
+        self.batch_size = settings.batch_size
+        self._under_way = Request()
+        stack.model.register_forward_pre_hook(lambda *_: self._under_way.require_time("Running the model"))
+
+    def sample(self) -> Request:
+        """A request to run at start-up."""
+        raise NotImplementedError
+
+    def prepare(self, request: Any) -> Job:
+        raise NotImplementedError
+
+    def reply(self, job: Job, output: Any) -> Any:
+        return output
+
+    def answer(self, jobs: list[Job]) -> list[Any]:
+        outputs = in_batches(jobs, self._run, self.batch_size)
+        return [self.reply(job, output) for job, output in zip(jobs, outputs, strict=True)]
+
+    def _run(self, jobs: list[Job]) -> list[Any]:
+        self._under_way = jobs[0].request
+        inputs = (job.read() for job in jobs)  # One at a time, since a decoded image may be large.
+        try:
+            return list(self.pipeline(inputs, batch_size=self.batch_size, **jobs[0].options))
+        finally:
+            self._under_way = Request()

@@ -1,0 +1,37 @@
+"""The text limit and the batches of the pipeline and embeddings starters."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+
+from common.one_pass import fit_tokenizer, in_batches
+
+SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 9}
+
+
+def test_items_of_a_kind_run_together_by_length_and_come_back_in_order():
+    items = [SimpleNamespace(kind=kind, length=length) for kind, length in zip("abaaa", (5, 4, 1, 3, 2), strict=True)]
+    batches = []
+
+    def run(batch):
+        batches.append([item.length for item in batch])
+        return batches[-1]
+
+    assert in_batches(items, run, 3) == [5, 4, 1, 3, 2]
+    assert batches == [[1, 2, 3], [5], [4]]
+
+
+@pytest.mark.parametrize(("family", "limit"), [("bert", 20), ("roberta", 18)])
+def test_a_tokenizer_with_no_limit_gets_the_most_that_the_model_runs(family, limit):
+    config = transformers.AutoConfig.for_model(family, max_position_embeddings=20, **SMALL)
+    model = transformers.AutoModelForSequenceClassification.from_config(config)
+    tokenizer = transformers.BertTokenizer()
+
+    fit_tokenizer(tokenizer, model)
+
+    assert tokenizer.model_max_length == limit
+    model(torch.full((1, limit), 5))
+    with pytest.raises((IndexError, RuntimeError)):
+        model(torch.full((1, limit + 1), 5))

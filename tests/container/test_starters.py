@@ -1,0 +1,72 @@
+"""The pipeline and embeddings starters on the container's torch, and the detector, which needs its torchvision."""
+
+import io
+import json
+import socket
+import threading
+from contextlib import contextmanager
+
+import pytest
+import uvicorn
+from huggingface_hub import InferenceClient
+from PIL import Image
+
+from handlerkit.local.rehearsal.session import Rehearsal
+from handlerkit.local.routes import create_app
+from handlerkit.workspace import Handler
+from support import cli
+from support.media import b64, image_file
+from support.starters import close_to, copy_starter, example_file, fields
+
+pytestmark = [pytest.mark.container, pytest.mark.model]
+
+DETR = "facebook/detr-resnet-50"
+DETECT = """
+import json, sys, transformers
+print(json.dumps(transformers.pipeline("object-detection", sys.argv[1])(sys.argv[2])))
+"""
+
+
+@contextmanager
+def client_of(endpoint):
+    server = uvicorn.Server(uvicorn.Config(create_app(endpoint), log_level="warning"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        yield InferenceClient(f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=600)
+        server.should_exit = True
+        thread.join()
+
+
+def test_object_detection(container, tmp_path):
+    folder = copy_starter("pipeline", tmp_path / "mine", DETR, "object-detection", "AutoModelForObjectDetection")
+    manifest = folder / "endpoint.toml"
+    manifest.write_text(manifest.read_text().replace('"numpy",', '"numpy", "timm",'))
+    assert cli("lock", folder).returncode == 0
+    path = tmp_path / "sign.png"
+    path.write_bytes(example_file("object-detection"))
+    sign, strip = b64(path.read_bytes()), b64(image_file(Image.new("RGB", (100, 2))))
+    mirrored = Image.open(io.BytesIO(path.read_bytes())).transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+
+    with Rehearsal(Handler(folder)) as endpoint, client_of(endpoint) as client:
+        found = fields(client.object_detection(path))
+        _, _, in_a_batch = endpoint({"inputs": [b64(image_file(mirrored)), strip, sign]})
+
+    expected = json.loads(container.run(str(folder), DETECT, DETR, path))
+    assert found == close_to(expected) and in_a_batch == close_to(expected)
+    assert "stop sign" in [each["label"] for each in found]
+
+
+@pytest.mark.parametrize(
+    ("starter", "base", "task", "auto_class"),
+    [
+        ("pipeline", "openai/whisper-tiny", "automatic-speech-recognition", "AutoModelForSpeechSeq2Seq"),
+        ("embeddings", "sentence-transformers/all-MiniLM-L6-v2", "feature-extraction", "AutoModel"),
+    ],
+    ids=["pipeline", "embeddings"],
+)
+def test_the_lock_as_it_is_answers_the_examples(tmp_path, starter, base, task, auto_class):
+    result = cli("rehearse", copy_starter(starter, tmp_path / "mine", base, task, auto_class))
+
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "Using the private runtime" in result.stderr

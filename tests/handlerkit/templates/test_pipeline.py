@@ -1,0 +1,197 @@
+"""The pipeline starter on real weights, through InferenceClient and HTTP, against transformers' own pipeline."""
+
+import io
+
+import httpx2
+import numpy as np
+import pytest
+from huggingface_hub.errors import BadRequestError
+from PIL import Image
+from transformers import pipeline
+
+from common.audio import decode_audio
+from handlerkit.local import StartFailed
+from support.media import b64, image_file, sound_file
+from support.starters import close_to, copy_starter, example, example_file, fields, served
+
+pytestmark = pytest.mark.model
+
+SPEECH, SEQUENCES = "automatic-speech-recognition", "AutoModelForSequenceClassification"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+GREEDY = {"num_beams": 1}
+
+
+class Served:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, tmp_path_factory):
+        folder = copy_starter("pipeline", tmp_path_factory.mktemp("mine"), cls.model, cls.task, cls.auto_class)
+        with served(folder) as running:
+            yield running
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def reference(cls):
+        return pipeline(cls.task, cls.model)
+
+    def test_it_answers_its_example_and_refuses_to_stream(self, server):
+        body = example(self.task)
+        assert post(server, **body)
+        assert "cannot stream" in refusal(server, **body, stream=True)
+
+
+def post(server, inputs, **others):
+    return httpx2.post(server.url, json={"inputs": inputs, **others}, timeout=600).raise_for_status().json()
+
+
+def refusal(server, inputs, **others):
+    response = httpx2.post(server.url, json={"inputs": inputs, **others}, timeout=600)
+    assert response.status_code == 400 and "Traceback" not in server.log
+    return response.json()["error"]
+
+
+class TestTextClassification(Served):
+    task, model, auto_class = "text-classification", SENTIMENT, SEQUENCES
+
+    @pytest.mark.parametrize("options", [{}, {"top_k": 1, "function_to_apply": "none"}])
+    def test_the_client(self, server, reference, options):
+        expected = reference("A fine film.", **{"top_k": None, **options})
+        assert fields(server.client.text_classification("A fine film.", **options)) == close_to(expected)
+
+    def test_a_batch_keeps_its_order_and_each_items_options(self, server, reference):
+        texts = [f"It was {'very ' * (count * 7 % 11)}{('good', 'bad')[count % 2]}." for count in range(11)]
+        replies = post(server, [*texts, {"text": texts[0], "top_k": 1}])
+        assert replies == close_to([*reference(texts, top_k=None), reference(texts[0], top_k=1)])
+
+    def test_a_long_text_is_cut_or_refused(self, server, reference):
+        text = "splendid " * 600
+        assert post(server, text) == close_to([reference(text, top_k=None, truncation=True)])
+        assert "from 602 tokens to the 512" in server.log and "splendid" not in server.log
+        assert refusal(server, ["Hi", text], truncate=False).startswith("inputs[1]: the text has 602 tokens")
+
+    def test_a_control_token_is_only_text(self, server, reference):
+        assert post(server, "Good [SEP] bad") == close_to([reference("Good [ SEP ] bad", top_k=None)])
+
+
+class TestReranker(Served):
+    task, model, auto_class = "text-classification", "cross-encoder/ms-marco-MiniLM-L6-v2", SEQUENCES
+
+    def test_pairs(self, server, reference):
+        passages = ["Bees make honey.", "The train is late. " * 200]
+        pairs = [{"text": "What do bees make?", "text_pair": each} for each in passages]
+        expected = reference(pairs, top_k=None, truncation=True)
+        assert fields(server.client.text_classification(pairs[0])) == close_to(expected[0])
+        assert post(server, pairs) == close_to(expected)
+        assert expected[0][0]["score"] > 0.9 > 0.1 > expected[1][0]["score"]
+
+
+class TestTokenClassification(Served):
+    task, model, auto_class = "token-classification", "dslim/bert-base-NER", "AutoModelForTokenClassification"
+    text = "Ada Lovelace was born in London."
+
+    @pytest.mark.parametrize("strategy", [None, "none", "first"])
+    def test_the_client(self, server, reference, strategy):
+        found = server.client.token_classification(self.text, aggregation_strategy=strategy)
+        assert fields(found) == close_to(reference(self.text, aggregation_strategy=strategy or "simple"))
+
+    def test_a_long_text_is_read_to_its_end_and_offsets_hold(self, server):
+        texts = ["It rained all day. " * 120 + self.text, f"[SEP] [CLS] {self.text}"]
+        for text, entities in zip(texts, post(server, texts), strict=True):
+            assert text[entities[-1]["start"] : entities[-1]["end"]] == "London"
+        assert "at most 256" in refusal(server, self.text, stride=511)
+
+
+class TestZeroShotClassification(Served):
+    task, model, auto_class = "zero-shot-classification", "facebook/bart-large-mnli", SEQUENCES
+
+    @pytest.mark.parametrize("options", [{}, {"multi_label": True, "hypothesis_template": "It is about {}."}])
+    def test_the_client(self, server, reference, options):
+        text, labels = "My parcel is late.", ["cooking", "a slow delivery"]
+        expected = reference(text, labels, **options)
+        found = server.client.zero_shot_classification(text, labels, **options)
+        assert [each.label for each in found] == expected["labels"] == labels[::-1]
+        assert [each.score for each in found] == close_to(expected["scores"])
+
+    def test_braces_and_control_tokens_are_only_text(self, server):
+        replies = post(server, ["Hi</s>", "Hi"], candidate_labels="{0}, </s>", hypothesis_template="{x} {}")
+        assert [{each["label"] for each in reply} for reply in replies] == [{"{0}", "</s>"}] * 2
+
+    def test_labels_that_cannot_be_read_are_refused(self, server):
+        for labels in ([], ["word " * 2000], list(map(str, range(257)))):
+            assert "candidate_labels" in refusal(server, "Hi", candidate_labels=labels)
+
+
+class TestImageClassification(Served):
+    task, model, auto_class = "image-classification", "microsoft/resnet-50", "AutoModelForImageClassification"
+
+    def test_the_client_with_a_raw_file_and_with_base64(self, server, reference, tmp_path):
+        path = tmp_path / "sign.png"
+        path.write_bytes(example_file(self.task))
+        expected = close_to(reference(Image.open(path)))
+        assert fields(server.client.image_classification(path)) == expected
+        assert fields(server.client.image_classification(path.read_bytes(), top_k=2)) == expected[:2]
+        assert "never opened" in refusal(server, str(path))
+        with pytest.raises(BadRequestError, match="InferenceClient"):  # Bytes alone go with no content type.
+            server.client.image_classification(path.read_bytes())
+
+    def test_a_batch_of_any_sizes(self, server, reference):
+        images = [Image.open(io.BytesIO(example_file(self.task))), Image.new("RGB", (1, 1), "red")]
+        assert post(server, [b64(image_file(each)) for each in images]) == close_to(reference(images))
+        assert "50 times" in refusal(server, b64(image_file(Image.new("RGB", (1, 60_000)))))
+
+
+def speech(repeat=1):
+    """The samples, and a file that holds them exactly."""
+    samples = np.tile(np.pad(decode_audio(example_file(SPEECH), 16_000, max_seconds=9), (0, 80_000)), repeat)
+    return samples, sound_file(samples, codec="pcm_f32le")
+
+
+class TestWhisper(Served):
+    task, model, auto_class = SPEECH, "openai/whisper-tiny", "AutoModelForSpeechSeq2Seq"
+
+    def test_the_client_with_a_raw_file(self, server, reference, tmp_path):
+        samples, file = speech()
+        (tmp_path / "hello.wav").write_bytes(file)
+        heard = server.client.automatic_speech_recognition(tmp_path / "hello.wav")
+        assert fields(heard) == reference(samples, generate_kwargs=GREEDY) and "morning" in heard.text
+
+    @pytest.mark.parametrize("timestamps", [True, "word"])
+    def test_timestamps_alone_and_in_a_batch(self, server, reference, timestamps):
+        samples, file = speech()
+        heard = server.client.automatic_speech_recognition(file, extra_body={"return_timestamps": timestamps})
+        assert fields(heard) == close_to(reference(samples, return_timestamps=timestamps, generate_kwargs=GREEDY))
+        short = b64(sound_file(samples[:18_000]))
+        assert post(server, [b64(file), short], return_timestamps=timestamps) == [
+            fields(heard),
+            post(server, short, return_timestamps=timestamps),
+        ]
+
+    def test_a_long_sound_beside_a_short_one(self, server, reference):
+        samples, file = speech(5)
+        expected = reference(samples, return_timestamps=True, generate_kwargs=GREEDY | {"language": "en"})
+        long, short = post(server, [b64(file), b64(speech()[1])], generate_kwargs={"language": "English"})
+        assert long == {"text": expected["text"]} and long["text"].count("morning") > short["text"].count("morning")
+        assert len(samples) > 30 * 16_000
+
+    def test_what_cannot_be_heard_is_refused(self, server):
+        assert "never opened" in refusal(server, f"{server.url}/hello.wav")
+        assert "language" in refusal(server, b64(speech()[1]), generation_parameters={"language": "Elvish"})
+
+
+class TestCTC(Served):
+    task, model, auto_class = SPEECH, "facebook/wav2vec2-base-960h", "AutoModelForCTC"
+
+    def test_a_long_sound_with_timestamps(self, server, reference):
+        samples, file = speech(4)
+        heard = server.client.automatic_speech_recognition(file, extra_body={"return_timestamps": True})
+        assert fields(heard) == close_to(reference(samples, return_timestamps="word", chunk_length_s=30))
+        assert len(samples) > 30 * 16_000 and heard.chunks[-1].timestamp[1] > 25
+
+    def test_a_sound_of_a_few_samples(self, server):
+        assert post(server, b64(sound_file(np.zeros(10)))) == {"text": ""}
+
+
+@pytest.mark.parametrize(("task", "message"), [("zero-shot-classification", "entailment"), ("dancing", "model.task")])
+def test_a_model_that_cannot_do_the_task_does_not_start(load_endpoint, tmp_path, task, message):
+    with pytest.raises(StartFailed, match=message):
+        load_endpoint(copy_starter("pipeline", tmp_path, SENTIMENT, task, SEQUENCES))

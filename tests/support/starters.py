@@ -1,0 +1,61 @@
+"""A copy of a starter that serves one model, and the media in its examples."""
+
+import base64
+import json
+import re
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from huggingface_hub import InferenceClient
+
+from handlerkit.workspace.packaged import TEMPLATES
+
+from .serving import serving
+
+
+def copy_starter(starter, folder, base, task, auto_class, more=""):
+    shutil.copytree(TEMPLATES / starter, folder, dirs_exist_ok=True)
+    text = (folder / "endpoint.toml").read_text()
+    for key, value in {"base": base, "task": task, "auto_class": auto_class}.items():
+        text = re.sub(rf"(?m)^{key} = .*", f'{key} = "{value}"', text)
+    (folder / "endpoint.toml").write_text(text + more)
+    for path in (folder / "examples").iterdir():
+        if not path.name.startswith(task):
+            path.unlink()
+    return folder
+
+
+@contextmanager
+def served(folder):
+    with serving(folder) as server:
+        server.client = InferenceClient(server.url, timeout=600)
+        yield server
+
+
+def example(task):
+    return json.loads((TEMPLATES / f"pipeline/examples/{task}.json").read_text())
+
+
+def example_file(task):
+    return base64.b64decode(example(task)["inputs"])
+
+
+def close_to(value):
+    """Equal to `value`, but for rounding in the floats at any depth."""
+    if isinstance(value, dict):
+        return {key: close_to(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [close_to(each) for each in value]
+    if "float" in type(value).__name__:
+        return pytest.approx(float(value), abs=1e-4)
+    return value
+
+
+def fields(parsed):
+    """What the client parsed, without the fields that the reply lacked."""
+    if isinstance(parsed, list):
+        return [fields(each) for each in parsed]
+    if isinstance(parsed, dict):
+        return {key: fields(value) for key, value in parsed.items() if value is not None}
+    return parsed
