@@ -24,6 +24,7 @@ _LISTS = tomllib.loads(Path(__file__).with_name("model_types.toml").read_text(en
 MODEL_TYPES = {Version(version): frozenset(names.split()) for version, names in _LISTS.items()}
 # Not `...Model` or `...Config`: parts of older models have since become types of their own.
 MODEL_CLASS = re.compile(r"(\w+?)For[A-Z]\w+")
+UPGRADE = f"For a newer transformers, {ADOPT}."
 
 
 def check_own_model(subject: Subject) -> Iterator[Finding]:
@@ -123,9 +124,7 @@ def _how_to_get(subject: Subject, model_type: str) -> str:
     newest = moves.newest_tolerated(Requirement("transformers"))
     if subject.private or (newest and _supports(Version(newest), model_type)):
         return how_to_upgrade(subject, "transformers")
-    return (
-        f"requirements.txt can go no further than transformers {newest}, which lacks it too. For a newer one, {ADOPT}."
-    )
+    return f"requirements.txt can go no further than transformers {newest}, which lacks it too. {UPGRADE}"
 
 
 def _why_unsupported(config: dict[str, Any], version: Version) -> str:
