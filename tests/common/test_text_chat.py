@@ -215,3 +215,19 @@ def test_refusals(chat, item, kind):
     with pytest.raises(Refusal) as raised:
         prepare(chat, item)
     assert raised.value.kind == kind
+
+
+@pytest.mark.parametrize(("keep", "text"), [(False, ""), (True, "<s><s>")])
+def test_the_setting_that_keeps_special_tokens(build, keep, text):
+    chat = build(keep_special_tokens=keep)
+    chat.stack.model.lm_head.weight.zero_()  # Of equal scores, greedy takes the first: that of <s>.
+    assert ask(chat, {"max_new_tokens": 2})[0]["generated_text"] == text
+
+
+def test_an_adapter_that_is_attached_only_for_want_of_merging_stays_on(trained, monkeypatch):
+    folder, models = trained
+    monkeypatch.setattr("common.quantization.adapters_to_merge", lambda *_: [])  # As on a quantised base.
+    chat = TextChat(load_stack(Model(device_map="cpu"), folder / "a", {}), ChatSettings())
+    (reply,) = ask(chat, {"adapter": "none", "details": True})
+    assert chat.stack.attached
+    assert ids_of(reply) == reference_ids(models["a"], prepare(chat, {})[0].job.prompt_ids)
