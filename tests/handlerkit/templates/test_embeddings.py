@@ -119,6 +119,13 @@ def test_a_module_that_is_missing_stops_the_start(load_endpoint, saved, tmp_path
         load_endpoint(starter(tmp_path / "mine", tmp_path / "model"))
 
 
+def test_a_baked_model_that_lost_its_modules_is_not_pooled_by_guess(load_endpoint, saved, tmp_path):
+    shutil.copytree(saved, tmp_path / "model", ignore=shutil.ignore_patterns("modules.json"))
+    (tmp_path / "model/bake.json").write_text('{"format": 1, "adapters": []}')
+    with pytest.raises(StartFailed, match="baked without"):
+        load_endpoint(starter(tmp_path / "mine", tmp_path / "model"))
+
+
 @pytest.mark.parametrize("model", ["distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_plain_model_is_pooled_as_the_library_pools_it(load_endpoint, tmp_path, model):
     texts = [TEXTS[0], TEXTS[3]]

@@ -4,7 +4,6 @@ The library would load the weights itself, without the stack's adapters and chec
 a model, so this overrides three of its private methods, and endpoint.toml pins its version.
 """
 
-import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from common.source import Source
 from common.stack import Stack
 
 MODULES = "modules.json"
+MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
 def wrap_stack(stack: Stack) -> Any:
@@ -26,6 +26,10 @@ def wrap_stack(stack: Stack) -> Any:
     with_modules = [part for part in parts if MODULES in part.files]
     if with_modules:
         model = _with_saved_modules(stack, with_modules[-1])
+    elif stack.plan.baked:
+        problem = f"was baked without a {MODULES}, so how it pools is unknown."
+        fix = "Copy the original's sentence-transformers files and folders into it, or serve it unbaked."
+        raise stack.plan.base.error(problem, fix, kind="bad-modules")
     else:
         model = _with_pooling(stack)
     # Or a model that also sees images would open a text that looks like a link or a path.
@@ -65,9 +69,7 @@ def _download(source: Source) -> Path:
     """Each later module has a folder of its own, for its config and any weights."""
     for module in json.loads(read_text(source.file(MODULES))):
         if module["path"]:
-            subfolder = Path(source.subfolder, module["path"]).as_posix()
-            part = dataclasses.replace(source, subfolder=subfolder, revision=source.commit)
-            part.folder(weights=True)
+            source.fetch(f"{module['path']}/{name}" for name in MODULE_FILES)
     return source.folder()
 
 
