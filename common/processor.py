@@ -7,7 +7,7 @@ import transformers
 
 from .source import BAD_FILE, Source
 from .sources import PROCESSOR_FILES, Plan
-from .turns import processor_template
+from .turns import processor_template, tokenizer_template
 from .view import view_of
 
 __all__: list[str] = []
@@ -30,7 +30,7 @@ def load_processor(plan: Plan, tokenizer: Any) -> Any:
         raise source.error(f"has a processor that does not load ({cause}).", fix, kind=BAD_FILE) from error
     if isinstance(processor, transformers.ProcessorMixin):
         processor.tokenizer = tokenizer
-        processor.chat_template = processor_template(plan) or processor.chat_template or tokenizer.chat_template
+        processor.chat_template = processor_template(plan) or processor.chat_template or tokenizer_template(plan)
     return processor
 
 

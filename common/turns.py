@@ -21,13 +21,17 @@ EXCHANGE = [("user", "Hello"), ("assistant", REPLY), ("user", "Again")]
 
 
 def set_template(tokenizer: Any, plan: Plan) -> None:
-    template = _last_template(plan, OF_TOKENIZER)
+    template = tokenizer_template(plan)
     if template is None:
         return
     tokenizer.chat_template = template
     for adapter in plan.adapters:
         if adapter.merge is False and own_template(adapter.source) not in (None, template):
             log.warning("The adapter %r was saved with another chat template than the stack uses.", adapter.name)
+
+
+def tokenizer_template(plan: Plan) -> Any:
+    return _last_template(plan, OF_TOKENIZER)
 
 
 def processor_template(plan: Plan) -> Any:

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from common.errors import Fault
 from common.generate import Job, end_ids, generate
 from common.manifest import load_manifest
+from common.processor import load_processor
 from common.request import GenerationRequest
 from common.stack import load_stack
 from handlerkit.bake import folder
@@ -172,6 +173,8 @@ class TestTemplates:
             assert stack.processor.tokenizer is stack.tokenizer
             assert stack.processor.chat_template == (own or "with images")
             assert stack.tokenizer.chat_template == (own or "text only")
+        (repo.base / "chat_template.json").unlink()
+        assert load_processor(repo.load().plan, byte_tokenizer()).chat_template == (own or "text only")
 
 
 class TestTwoTokenizers:
