@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from common.chat_request import ReplyRequest
 from common.env import ModelSettings
 from common.errors import Fault
 from common.fields import field
 from common.media import MediaSettings
-from common.request import GenerationRequest
 
 log = logging.getLogger("handlerkit")
 
@@ -58,7 +58,7 @@ def _is_hub_id(text: str) -> bool:
 
 
 @dataclass(kw_only=True)
-class Request(GenerationRequest):
+class Request(ReplyRequest):
     ignored: ClassVar = ("sample_rate", "model_id")
 
     audio_base64: Any = field(help="The sound file, as base64.", media="audio", bare=True)

@@ -4,8 +4,6 @@ from common.errors import Refusal
 from common.messages import Message, Picture, read_messages, require_question
 from interface import Request, Settings
 
-__all__ = ["DEFAULT_QUESTION", "Message", "Picture", "read_conversation"]
-
 DEFAULT_QUESTION = "Describe the image."
 
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from common.chat_request import ReplyRequest
 from common.env import ModelSettings
 from common.fields import field
 from common.manifest import Quantization
 from common.media import ImageSettings
-from common.request import GenerationRequest
 
 
 @dataclass(kw_only=True)
@@ -25,7 +25,7 @@ class Settings(ImageSettings, ModelSettings):
 
 
 @dataclass(kw_only=True)
-class Request(GenerationRequest):
+class Request(ReplyRequest):
     ignored: ClassVar = ("inputs",)  # See `bare_field`.
 
     image: Any = field(None, "The image.", media="image", bare=True)

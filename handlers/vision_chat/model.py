@@ -11,9 +11,10 @@ from common.chat import Chat, Messages, Turn
 from common.errors import Fault
 from common.image import decode_image
 from common.manifest import Manifest
+from common.messages import Message, Picture
 from common.request import GenerationRequest
 from common.sources import plan_stack
-from conversation import DEFAULT_QUESTION, Message, Picture, read_conversation
+from conversation import DEFAULT_QUESTION, read_conversation
 from interface import Request, Settings
 
 MAX_ASPECT = 100  # Qwen's processors refuse an image that is over 200 times as long as it is wide.

@@ -4,10 +4,10 @@ from collections.abc import Collection
 from typing import Any
 
 import llguidance
-import llguidance.hf
 import torch
 
 from common.errors import Fault
+from common.grammar import allowed_tokens, keep_only, token_table
 
 from .grammar import Progress, grammar
 from .labels import LETTERS
@@ -23,7 +23,7 @@ class Vocabulary:
     """The tokenizer as llguidance sees it. Takes a second to build, and serves every request."""
 
     def __init__(self, tokenizer: Any, rows: int, ends: Collection[int]) -> None:
-        self.tokens = llguidance.hf.from_tokenizer(tokenizer, n_vocab=max(rows, len(tokenizer)), eos_token=sorted(ends))
+        self.tokens = token_table(tokenizer, rows, ends)
         small = [bytes([byte]) for byte in range(0xC0) if byte >= 0x80 or chr(byte).isalnum()]
         self.small_steps = [self.tokens.tokenize_bytes(each)[0] for each in small]
         ending = Progress(part=len(LETTERS)).endings()[0].encode()
@@ -57,7 +57,7 @@ class Guide:
             scores.fill_(-torch.inf)
             scores[self.forced.pop(0)] = 0
             return
-        allowed = torch.frombuffer(bytearray(self.matcher.compute_logit_bias()), dtype=torch.uint8).bool()
+        allowed = allowed_tokens(self.matcher)
         if self.matcher.is_error():
             # Its own message quotes the text.
             raise Fault("llguidance could not follow the grammar.", "Try another seed, or set constrain to never.")
@@ -66,7 +66,7 @@ class Guide:
             small[self.vocabulary.small_steps] = True
             if (small & allowed).any():
                 allowed &= small
-        scores.masked_fill_(~allowed[: len(scores)].to(scores.device), -torch.inf)
+        keep_only(scores, allowed)
 
     def _advance(self, ids: list[int], written: bytes) -> None:
         text = written.decode(errors="ignore")  # The last character may be incomplete.
