@@ -14,6 +14,7 @@ COMMANDS = {
     "init": "make a workspace",
     "new": "add a handler to the workspace",
     "refresh": "update the workspace's common/, keeping local edits",
+    "install": "install what the handlers run on, for this machine",
     "list": "list the handlers",
     "run": "send requests to a handler on this machine",
     "serve": "host a handler on this machine, with a playground",

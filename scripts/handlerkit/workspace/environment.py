@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -54,14 +53,16 @@ def require_packages(handler: Handler, variables: Mapping[str, str] | None = Non
     if unmet:
         raise Failure(
             f"{handler.name} needs packages that are missing here or have another version: {', '.join(unmet)}.",
-            f"Install them with:\n  {install_command(packages)}",
+            f"Install them with `handlerkit install`, which runs:\n  {install_command(packages)}",
         )
 
 
 def install_command(arguments: list[str]) -> str:
-    has_pip = any(metadata.distributions(name="pip"))  # An environment made by uv has none.
-    installer = ["pip", "install"] if has_pip else ["uv", "pip", "install"]
-    return shlex.join([sys.executable, "-m", *installer, *arguments])
+    command = [sys.executable, "-m", "uv", "pip", "install", *arguments]
+    unmet = runtime.unmet(["torch", *(each for each in arguments if each.lower().startswith("torch"))])
+    if unmet:  # Else PyTorch's own index, which a mirror may not serve, is not needed.
+        command += ["--torch-backend", "auto"]  # The build for the CPU, unless uv finds a GPU's driver.
+    return shlex.join(command)
 
 
 def demo_variables(handler: Handler) -> dict[str, str]:

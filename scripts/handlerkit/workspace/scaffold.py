@@ -16,6 +16,7 @@ from .baseline import Baseline, as_bytes
 from .handlers import Handler, find_root
 from .interface import describe
 from .packaged import HANDLERS, TEMPLATES, WHEEL_NAME, files_under, own_wheel
+from .starter import Starter
 
 # Templates have other names, so that git, pytest and the linters do not take them for this project's own files.
 WORKSPACE_FILES = {
@@ -23,7 +24,6 @@ WORKSPACE_FILES = {
     ".gitignore": "gitignore.in",
     ".github/workflows/handlers.yml": "handlers.yml.in",
     "pytest.ini": "pytest.ini.in",
-    "scripts/packages.py": "packages.py.in",
     "scripts/push.py": "push.py.in",
     "tests/test_handlers.py": "test_handlers.py.in",
 }
@@ -53,15 +53,19 @@ def init_workspace(root: Path) -> list[str]:
     return kept
 
 
-def new_handler(root: Path, name: str, original: str | None = None) -> Handler:
-    """Copy the starter, or the packaged handler `original`, and aim the copy at a repo of its own."""
+def new_handler(root: Path, name: str, original: str | None = None, *, starter: Starter | None = None) -> Handler:
+    """Copy a starter, or the packaged handler `original`, and aim the copy at a repo of its own."""
     if not VALID_NAME.fullmatch(name):
         raise UsageError(
             f"{name!r} cannot name a handler.",
             "Use up to 32 lower-case letters and digits, starting with a letter, "
             "with single _ or - between words, such as my_model.",
         )
-    source = _packaged_handler(original) if original else TEMPLATES / "starter"
+    source = TEMPLATES / "starter"
+    if original:
+        source = _packaged_handler(original)
+    elif starter:
+        source = TEMPLATES / starter.task.starter
     folder = root / "handlers" / name
     if os.path.lexists(folder):
         raise Failure(f"{folder} already exists.", "Choose another name, or remove it.")
@@ -71,6 +75,8 @@ def new_handler(root: Path, name: str, original: str | None = None) -> Handler:
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".draft-") as drafts:
         draft = Handler(Path(drafts, name))
         _write_missing(draft.folder, files)
+        if starter:
+            starter.tailor(draft.folder)
         try:
             interface = describe(draft)
             if interface:

@@ -86,7 +86,7 @@ def test_init_new_check_run_and_push(kind, wheel, hub, tmp_path):
     run("git", "clone", "--quiet", root, clone := tmp_path / "clone")
     runner = install(tmp_path / "runner", next(clone.glob(".handlerkit/*.whl")))
     inside["cwd"] = clone
-    assert "transformers==" in run(runner / "python", "scripts/packages.py", **inside)
+
     run(runner / "python", "scripts/push.py", "--create", **inside)
     assert hub.repos[f"tester/{name}"].files["common/stack.py"] == (root / "common/stack.py").read_bytes()
 

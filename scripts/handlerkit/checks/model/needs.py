@@ -57,7 +57,7 @@ def check_requested_bits(subject: Subject, model: Model, setting: str | None) ->
 
 
 def check_saved_quantization(subject: Subject, config: Config, place: str) -> Iterator[Finding]:
-    method = _quantization_method(config)
+    method = quantization_method(config)
     table = QUANTIZERS if subject.version("transformers").major >= 5 else QUANTIZERS_BEFORE_5
     missing = []
     if method in table and not any(map(subject.has, table[method])):
@@ -93,7 +93,7 @@ def _how_to_add(subject: Subject, package: str) -> str:
     return how_to_add(subject, f'"{line}"', eager=False)
 
 
-def _quantization_method(config: Config) -> str | None:
+def quantization_method(config: Config) -> str | None:
     table = config.get("quantization_config") or _text_config(config).get("quantization_config")
     if not isinstance(table, dict):
         return None

@@ -1,0 +1,37 @@
+"""What a model will need, told from its files before there is a manifest to check."""
+
+import math
+from pathlib import Path
+
+from ...common.source import Source
+from .headers import read_shapes
+from .needs import BITSANDBYTES, QUANTIZERS, Config, quantization_method
+from .own_repo import OwnRepo
+
+
+def count_weights(base: Source) -> int:
+    """Those of safetensors files. A pickle has no header to count them in."""
+    names = [name for name in base.weight_files if name.endswith(".safetensors")]
+    shapes = read_shapes(base, names, OwnRepo(Path(base.location)))
+    return sum(map(math.prod, shapes.values()))
+
+
+def packages_for(config: Config) -> list[str]:
+    """Beyond transformers and PEFT."""
+    method = quantization_method(config)
+    packages = QUANTIZERS.get(method or "", [])[:1]
+    if method == "bitsandbytes":
+        packages = [BITSANDBYTES]
+    elif method == "gptq":
+        packages.append("optimum")
+    if _uses_timm(config):
+        packages.append("timm")
+    return packages
+
+
+def _uses_timm(config: Config) -> bool:
+    backbone = config.get("backbone_config")
+    if isinstance(backbone, dict):
+        return backbone.get("model_type") == "timm_backbone"
+    named_in_timm = bool(config.get("backbone")) and config.get("use_timm_backbone", True)
+    return named_in_timm or config.get("model_type") == "timm_wrapper"

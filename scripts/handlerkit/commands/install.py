@@ -1,0 +1,33 @@
+"""Install what the handlers run on into this environment, with the build of torch that suits this machine."""
+
+import argparse
+import shlex
+import subprocess
+
+from .. import output
+from ..common import runtime
+from ..errors import Failure
+from ..workspace import select_handlers
+from ..workspace.environment import install_command
+
+FIX = (
+    "If PyTorch's index cannot be reached, install torch yourself and run this again. "
+    "If two handlers' pins conflict, name one."
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", metavar="NAME", nargs="*", help="handlers, or their folders (default: all)")
+
+
+def run(args: argparse.Namespace) -> int:
+    handlers = select_handlers(args.names)
+    packages = sorted({each for handler in handlers for each in handler.manifest.runtime.packages})
+    if not runtime.unmet(packages):
+        output.note("Everything is installed already.")
+        return 0
+    command = install_command(packages)
+    output.note(command)
+    if subprocess.run(shlex.split(command), stdin=subprocess.DEVNULL, stdout=2, check=False).returncode:
+        raise Failure("uv could not install the packages; its reason is above.", FIX)
+    return 0

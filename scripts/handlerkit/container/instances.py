@@ -1,0 +1,36 @@
+"""The platform's instances on AWS, cheapest first, and which of them suits a model."""
+
+from dataclasses import dataclass
+
+LARGEST_FOR_A_CPU = 600_000_000  # Weights. Above this, a CPU takes seconds for what a GPU does at once.
+HEADROOM = 1.3  # For activations and the cache of keys and values.
+PROCESSES_GB = 2  # The server and the private runtime, before any weights.
+
+
+@dataclass(frozen=True)
+class Instance:
+    accelerator: str
+    instance_type: str
+    instance_size: str
+    memory_gb: int
+
+
+CPUS = [Instance("cpu", "intel-spr", f"x{cores}", 2 * cores) for cores in (2, 4, 8, 16)]
+# Not the T4, which lacks the bfloat16 that most language models are trained in.
+GPUS = [
+    Instance("gpu", "nvidia-l4", "x1", 24),
+    Instance("gpu", "nvidia-l40s", "x1", 48),
+    *(Instance("gpu", "nvidia-a100", f"x{cards}", 80 * cards) for cards in (1, 2, 4, 8)),
+]
+
+
+def fitting_instance(weights: int, *, quantized: bool = False) -> Instance:
+    """The cheapest for this many weights, or the largest where none holds them. `check` then says so."""
+    if weights <= LARGEST_FOR_A_CPU and not quantized:
+        choices, needed = CPUS, weights * 4 / 1e9 * HEADROOM + PROCESSES_GB
+    else:
+        choices, needed = GPUS, weights * 2 / 1e9 * HEADROOM
+    for instance in choices:
+        if instance.memory_gb >= needed:
+            return instance
+    return choices[-1]

@@ -1,0 +1,171 @@
+"""`handlerkit new --model`, on folders and repos that hold only what it reads."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import save
+
+from handlerkit.common.pins import read_pins
+from handlerkit.container.instances import fitting_instance
+from handlerkit.errors import Failure
+from handlerkit.workspace import find_handler
+from handlerkit.workspace.tasks import pick_task
+from support import write_files
+from support.tool import in_process
+
+TOKENIZER = {"tokenizer.json": json.dumps({"model": {"vocab": {"a": 0}}})}
+WEIGHTS = save({"model.embed_tokens.weight": np.zeros((4, 2), np.float32)})
+LLAMA = {"config.json": '{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}', "model.safetensors": WEIGHTS}
+CLUTTER = {
+    "training_args.bin": "",
+    "README.md": "",
+    "trainer_state.json": "{}",
+    "runs/events": "",
+    "all_results.json": "{}",
+}
+
+
+def lora(base="acme/base", **config):
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, **config}
+    return {"adapter_config.json": json.dumps(config), "adapter_model.safetensors": WEIGHTS}
+
+
+@pytest.fixture
+def tool(root, cloud, monkeypatch, capsys):
+    cloud.hub.seed("acme/base", LLAMA | TOKENIZER)
+    return in_process(monkeypatch, capsys)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "more", "task", "auto_class"),
+    [
+        ("Qwen3ForCausalLM", {}, "text-generation", "AutoModelForCausalLM"),
+        ("GPT2LMHeadModel", {}, "text-generation", "AutoModelForCausalLM"),
+        ("Qwen3ForCausalLM", {"has_modules": True}, "feature-extraction", "AutoModel"),
+        ("BertForMaskedLM", {}, "feature-extraction", "AutoModel"),
+        ("BertModel", {"chosen": "sentence-similarity"}, "sentence-similarity", "AutoModel"),
+        ("BertForSequenceClassification", {"has_modules": True}, "text-classification", "SequenceClassification"),
+        (
+            "BartForSequenceClassification",
+            {"labels": "ENTAILMENT"},
+            "zero-shot-classification",
+            "SequenceClassification",
+        ),
+        ("BertForMaskedLM", {"adapter": {"task_type": "TOKEN_CLS"}}, "token-classification", "TokenClassification"),
+        ("LlamaForCausalLM", {"adapter": {"task_type": "SEQ_CLS"}}, "text-classification", "SequenceClassification"),
+        (
+            "WhisperForConditionalGeneration",
+            {"adapter": {"task_type": "SEQ_2_SEQ_LM"}},
+            "automatic-speech-recognition",
+            "SpeechSeq2Seq",
+        ),
+        ("Wav2Vec2ForCTC", {"chosen": "automatic-speech-recognition"}, "automatic-speech-recognition", "CTC"),
+        (
+            "ViTModel",
+            {"adapter": {"auto_mapping": {"base_model_class": "ViTForImageClassification"}}},
+            "image-classification",
+            "ImageClassification",
+        ),
+        ("YolosForObjectDetection", {}, "object-detection", "ObjectDetection"),
+    ],
+)
+def test_the_task_comes_from_the_files(architecture, more, task, auto_class):
+    options = {"adapter": {}, "has_modules": False, **more}
+    config = {"architectures": [architecture], "vocab_size": 9, "id2label": {"0": options.pop("labels", "yes")}}
+    picked = pick_task(config, **options)
+    assert picked.name == task and picked.auto_class.endswith(auto_class)
+
+
+@pytest.mark.parametrize(
+    ("config", "fix"),
+    [
+        ({"architectures": ["Qwen3VLForConditionalGeneration"], "vision_config": {}}, "--from vision_chat"),
+        ({"architectures": ["T5ForConditionalGeneration"], "is_encoder_decoder": True}, "--from teapot"),
+        ({"architectures": ["Dinov2Model"]}, "--task"),
+        ({}, "--task"),
+    ],
+)
+def test_a_model_that_no_starter_suits(config, fix):
+    with pytest.raises(Failure) as failure:
+        pick_task(config, adapter={}, has_modules=False)
+    assert failure.value.kind == "unknown-task" and fix in failure.value.fix
+
+
+@pytest.mark.parametrize(
+    ("billions", "instance"),
+    [(0.1, "intel-spr x2"), (0.5, "intel-spr x4"), (8, "nvidia-l4 x1"), (14, "nvidia-l40s x1"), (70, "nvidia-a100 x4")],
+)
+def test_the_hardware_is_the_cheapest_that_fits(billions, instance):
+    found = fitting_instance(int(billions * 1e9))
+    assert f"{found.instance_type} {found.instance_size}" == instance
+
+
+@pytest.mark.parametrize("where", ["", "checkpoint-100/"])
+def test_a_trainers_folder_gives_its_adapter_and_none_of_its_clutter(tool, cloud, tmp_path, where):
+    saved = {f"{where}{name}": data for name, data in (lora() | TOKENIZER | CLUTTER).items()}
+    earlier = {f"checkpoint-20/{name}": data for name, data in lora("acme/gone").items()}
+    result = tool("new", "mine", "--model", write_files(tmp_path / "out", saved | earlier))
+
+    assert result.code == 0 and "push mine --create --weights" in result.err, result.err
+    handler = find_handler("mine")
+    names = {path.name for path in handler.folder.iterdir()}
+    assert names >= {*lora(), *TOKENIZER, "runtime.lock", "ENDPOINT.md"} and not names & {*CLUTTER, "checkpoint-20"}
+    model = handler.manifest.model
+    assert (model.base, [each.source for each in model.adapters]) == ("acme/base", ["."])
+    assert read_pins(handler.folder) == {"acme/base": cloud.hub.repos["acme/base"].head.sha}
+
+
+def test_a_base_that_only_the_trainers_machine_had(tool, cloud, tmp_path, monkeypatch):
+    commit = cloud.hub.repos["acme/base"].head.sha
+    cached = write_files(tmp_path / "a", lora(f"/data/hub/models--acme--base/snapshots/{commit}"))
+    assert tool("new", "cached", "--model", cached).code == 0
+    assert find_handler("cached").manifest.model.base == f"acme/base@{commit}"
+
+    unknown = write_files(tmp_path / "b", lora("/data/llama"))
+    result = tool("new", "mine", "--model", unknown)
+    assert result.code == 1 and "Set ADAPTER_BASE_MODEL" in result.err
+    monkeypatch.setenv("ADAPTER_BASE_MODEL", "acme/base")
+    assert tool("new", "mine", "--model", unknown).code == 0
+    assert find_handler("mine").manifest.model.base == "acme/base"
+
+
+def test_models_and_adapters_on_the_hub_are_named_and_pinned_but_not_copied(tool, cloud, monkeypatch):
+    monkeypatch.setenv("BASE_MODEL", "")
+    cloud.hub.seed("acme/lora", lora())
+    assert tool("new", "mine", "--model", "acme/lora").code == 0
+    handler = find_handler("mine")
+    assert [each.source for each in handler.manifest.model.adapters] == ["acme/lora"]
+    assert read_pins(handler.folder).keys() == {"acme/base", "acme/lora"} and not list(handler.folder.glob("adapter*"))
+
+
+def test_a_whole_model_in_a_folder_becomes_the_handlers_own(tool, tmp_path):
+    modules = {"modules.json": "[]", "1_Pooling/config.json": "{}"}
+    assert tool("new", "mine", "--model", write_files(tmp_path / "out", LLAMA | TOKENIZER | modules)).code == 0
+    handler = find_handler("mine")
+    assert (handler.manifest.model.base, handler.manifest.model.task) == (None, "feature-extraction")
+    assert all((handler.folder / name).is_file() for name in [*LLAMA, *modules])
+    assert handler.examples and all(path.name.startswith("feature-extraction") for path in handler.examples)
+
+
+def test_a_quantised_base_gets_its_package_a_gpu_and_an_adapter_that_stays_attached(tool, cloud, tmp_path):
+    config = json.loads(LLAMA["config.json"]) | {"quantization_config": {"quant_method": "bitsandbytes"}}
+    cloud.hub.seed("acme/base-bnb-4bit", LLAMA | TOKENIZER | {"config.json": json.dumps(config)})
+    assert tool("new", "mine", "--model", write_files(tmp_path / "out", lora("acme/base-bnb-4bit"))).code == 0
+    handler = find_handler("mine")
+    assert "\nbitsandbytes==" in (handler.folder / "runtime.lock").read_text()
+    assert (handler.manifest.hardware.accelerator, handler.manifest.model.adapters[0].merge) == ("gpu", False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--model", "./absent"], "neither a folder nor a Hub id"),
+        (["--model", "tests"], "no config.json"),
+        (["--model", "acme/absent"], "private or does not exist"),
+        (["--task", "text-generation"], "--model"),
+    ],
+)
+def test_a_mistake_leaves_no_handler(tool, root, arguments, words):
+    result = tool("new", "mine", *arguments)
+    assert result.code and words in result.err and not (root / "handlers/mine").exists()
