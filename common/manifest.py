@@ -69,6 +69,11 @@ class Model:
         for name in names:
             if names.count(name) > 1:
                 raise Fault(f"model.adapters has the name {name!r} twice.", "Give each adapter its own.")
+        for pattern in self.ignore_keys:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise Fault(f"model.ignore_keys has {pattern!r}, which is invalid: {error}.", "Correct it.") from None
         for pattern, replacement in self.renames.items():
             try:
                 re.sub(pattern, replacement, "")

@@ -12,14 +12,14 @@ from .errors import Failure
 
 COMMANDS = {
     "init": "make a workspace",
-    "new": "add a handler to the workspace",
+    "new": "add a handler to the workspace, for any model",
     "refresh": "update the workspace's common/, keeping local edits",
     "install": "install what the handlers run on, for this machine",
     "list": "list the handlers",
     "run": "send requests to a handler on this machine",
     "serve": "host a handler on this machine, with a playground",
     "build": "write a handler's bundle to a folder",
-    "lock": "resolve each handler's runtime.lock",
+    "lock": "lock each handler's packages and pin its models",
     "docs": "generate each handler's ENDPOINT.md",
     "check": "find what would fail on the endpoint",
     "rehearse": "start a handler on the container's packages, and send its examples",

@@ -10,8 +10,8 @@ import pytest
 
 from support import ROOT, cli, write_files
 from support.hub import Hub
+from support.released import write_released
 
-RELEASE = "d2681c5"
 COUNTER = """
 import sys
 from dataclasses import dataclass
@@ -43,14 +43,8 @@ class EndpointHandler(Endpoint):
 @pytest.fixture(scope="module")
 def released_tool(tmp_path_factory):
     """The variables under which `cli` runs the released tool."""
-    archive = subprocess.run(
-        ["git", "archive", RELEASE, "common", "handlers", "scripts"], cwd=ROOT, capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip(f"needs the commit {RELEASE}, which a shallow clone lacks")
     folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
+    write_released(folder, "common", "handlers", "scripts")
     return {"PYTHONPATH": str(folder / "scripts")}
 
 
@@ -89,6 +83,16 @@ def test_it_runs_checks_pushes_and_refreshes(root, released_tool):
         assert (root / "common/mine.py").is_file()
         generated_tests = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=root, capture_output=True)
         assert b"1 passed" in generated_tests.stdout
+
+
+@pytest.mark.parametrize("newer", ['deploy.access = "public"', 'bundle.exclude = ["notes"]'])
+def test_a_key_that_its_common_would_refuse_is_not_shipped(root, newer):
+    write_files(root / "handlers/counter", {"handler.py": COUNTER, "endpoint.toml": f'repo = "counter"\n{newer}'})
+    with Hub() as hub:
+        for command in (["push", "--create", "--no-check"], ["build", "counter", "--out", "out"]):
+            result = cli(*command, cwd=root, env=hub.environ())
+            assert result.returncode == 1 and "handlerkit refresh" in result.stderr
+        assert not hub.repos
 
 
 @pytest.mark.model

@@ -9,6 +9,7 @@ from .. import output
 from ..errors import Failure
 from ..workspace import find_handler
 from ..workspace.bundle import Bundle, build_for_publishing
+from ..workspace.shipped import require_startable
 from ..workspace.handlers import real_path
 
 
@@ -20,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     handler = find_handler(args.name)
     bundle = build_for_publishing(handler).published()
+    require_startable(bundle)
     if real_path(args.out).is_relative_to(handler.folder):
         problem = f"{args.out} is inside the handler's folder, so it would be bundled too."
         raise Failure(problem, "Choose another --out.")

@@ -81,7 +81,7 @@ def declares_hardware(handler: Handler) -> bool:
 def unpushed_files(hub: Hub, handler: Handler, snapshot: Snapshot) -> list[str]:
     job = Job(hub, handler)
     job.look_at(snapshot)
-    return sorted([*job.plan.touched, *(conflict.path for conflict in job.plan.conflicts)])
+    return sorted([*job.plan.touched, *job.plan.left_behind, *(conflict.path for conflict in job.plan.conflicts)])
 
 
 def first_example(hub: Hub, snapshot: Snapshot) -> tuple[str, Any] | None:

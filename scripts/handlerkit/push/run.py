@@ -10,6 +10,7 @@ from ..hub import Hub, Unreadable, repo_name
 from ..hub.snapshot import Snapshot
 from ..workspace import Handler
 from ..workspace.protected import is_plain_path, protection
+from ..workspace.shipped import require_startable
 from .commit import commit
 from .job import Job, ReadOnly, covers
 from .report import show_conflicts, show_plan, warn_of_unpushed_checks
@@ -151,6 +152,8 @@ def _check(jobs: Sequence[Job], options: Options) -> None:
     handlers = [job.handler for job in jobs]
     if not options.check:
         checks.require_no_tokens(handlers)
+        for job in jobs:
+            require_startable(job.bundle)
     elif jobs[0].hub.token:
         checks.require_passing(handlers, {job.handler.name: job.repo for job in jobs if job.exists})
     else:  # As on a pull request from a fork, where every gated or private model would be a false alarm.

@@ -76,7 +76,7 @@ def build_bundle(handler: Handler) -> Bundle:
     _add_own_files(bundle, patterns)
     if handler.common.parent != handler.folder:
         _add_common(bundle, patterns)
-    _require_essentials(bundle, patterns)
+    _require_essentials(bundle)
     return replace(bundle, files=dict(sorted(bundle.files.items())))
 
 
@@ -180,10 +180,9 @@ def _is_cached_download(link: Path) -> bool:
     return target.parent.name == "blobs" and link.is_relative_to(target.parent.parent / "snapshots")
 
 
-def _require_essentials(bundle: Bundle, patterns: Patterns) -> None:
-    reader = bundle.files.get("common/manifest.py")
+def _require_essentials(bundle: Bundle) -> None:
     essentials = ["handler.py"]
-    if reader:  # Without its manifest, the endpoint would start on the defaults.
+    if "common/manifest.py" in bundle.files:  # Without its manifest, the endpoint would start on the defaults.
         essentials.append(manifest.FILENAME)
     for name in essentials:
         if name in bundle.excluded:
@@ -192,12 +191,6 @@ def _require_essentials(bundle: Bundle, patterns: Patterns) -> None:
         if name in bundle.ignored:
             fix = f"Remove that rule, or {how_to_name(bundle.handler, name, 'include')}."
             raise Failure(f"Git ignores {name}, which the endpoint needs.", fix, kind="essential")
-    if patterns.given and reader and b"class Bundle" not in reader.read_bytes():
-        raise Failure(
-            f"{reader} is older than `[bundle]`, so the endpoint would refuse {manifest.FILENAME}.",
-            "Run `handlerkit refresh`.",
-            kind="old-common",
-        )
 
 
 def listed(names: list[str]) -> str:

@@ -26,7 +26,6 @@ class Patterns:
             table = manifest.load_manifest(handler.folder).bundle  # Read afresh, for `serve --reload`.
         except (ValueError, OSError):
             table = manifest.Bundle()  # Whoever loads the manifest reports it, and nothing is published without it.
-        self.given = bool(table.include or table.exclude)
         self._include = _compile("include", table.include)
         self._naming = _compile("include", filter(_names_something, table.include))
         self._exclude = _compile("exclude", table.exclude)

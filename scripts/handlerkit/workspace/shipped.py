@@ -10,6 +10,7 @@ from typing import Any
 
 from ..common.errors import Fault
 from ..common.manifest import FILENAME
+from ..errors import Failure
 from .bundle import Bundle
 from .handlers import PACKAGED_COMMON, Handler
 
@@ -36,6 +37,17 @@ def require_readable_manifest(handler: Handler, folder: Path | None = None) -> N
         return
     cause = refusal["problem"].replace(str(folder / FILENAME), FILENAME)
     raise Fault(f"The handler's common/ cannot read its manifest: {cause}", how_to_refresh(handler), kind=OLD_COMMON)
+
+
+def require_startable(bundle: Bundle) -> None:
+    """For the commands that ship a bundle without `check`. What cannot be asked on this machine is let through."""
+    if "common/manifest.py" not in bundle.files:
+        return
+    try:
+        require_readable_manifest(bundle.handler)
+    except Fault as error:
+        if error.kind == OLD_COMMON:
+            raise Failure(error.problem, error.fix, kind=error.kind) from None
 
 
 def how_to_refresh(handler: Handler) -> str:

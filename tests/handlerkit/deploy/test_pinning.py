@@ -11,7 +11,7 @@ from handlerkit.deploy.pinning import pin_models
 from handlerkit.errors import Failure
 from handlerkit.workspace import Handler
 from support import ROOT, write_files
-from support.old_common import write_released_common
+from support.released import write_released
 from support.pinned import BASE, PLANNING_HANDLER, adapter, lora
 
 
@@ -113,7 +113,7 @@ def test_check_warns_until_it_is_pinned(hub, make):
 def test_an_older_common_is_told_to_refresh(hub, make, tmp_path, capsys):
     handler = make('base = "acme/base"')
     pin_models(handler)
-    write_released_common(tmp_path)
+    write_released(tmp_path, "common")
     assert "handlerkit refresh" in unpinned(handler)[0].fix
     assert pin_models(handler) == [] and "handlerkit refresh" in capsys.readouterr().err
 

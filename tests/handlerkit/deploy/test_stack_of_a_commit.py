@@ -8,7 +8,7 @@ from handlerkit.deploy.pinning import pin_models
 from handlerkit.workspace import Handler
 from support import write_files
 from support.hub import WRITE_TOKEN
-from support.old_common import write_released_common
+from support.released import write_released
 from support.pinned import BASE, PLANNING_HANDLER, adapter, lora
 
 GENERATING_HANDLER = """
@@ -113,7 +113,7 @@ def test_a_vanished_commit_is_refused_before_billing(project, cloud):
 
 
 def test_a_manifest_that_the_commits_common_refuses(project, cloud, tmp_path):
-    write_released_common(tmp_path)
+    write_released(tmp_path, "common")
     push(project, '[deploy]\naccess = "public"')
     result = project.deploy()
     assert result.code == 1 and "handlerkit refresh" in result.err and not cloud.seen("^POST")

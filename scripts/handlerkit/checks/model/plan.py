@@ -98,7 +98,7 @@ def _check_reach(subject: Subject, plan: Plan, own: OwnRepo) -> Iterator[Finding
 def _own_repo_not_checked(subject: Subject, error: ValueError) -> Finding:
     reason = "of --offline" if subject.offline else "it does not exist yet or cannot be read"
     problem = f"The part of the stack in the handler's own repo was not checked, because {reason}."
-    fix = f"Upload it before you deploy. The folder alone gives: {error}"
+    fix = f"Put it in the folder, and push with --weights. The folder alone gives: {error}"
     return Finding("unchecked", "stack", FILENAME, problem, fix)
 
 

@@ -21,6 +21,7 @@ KNOWN = [
     ("TypeError", r"keyword argument 'dtype'", "Write `torch_dtype=`: `dtype=` came with transformers 4.56."),
     ("TypeError", r"unexpected keyword argument", f"{VERSIONS}. Use the arguments of those versions."),
     ("ImportError|PackageNotFoundError", r"bitsandbytes", "Add bitsandbytes to requirements.txt."),
+    (".*", r"torch ?>= ?2\.\d", "It needs a newer torch. `handlerkit check` gives the line for endpoint.toml."),
     ("ImportError", r"relative import", "Import it by its own name, since the repo is not loaded as a package."),
     (
         "ImportError|AttributeError",

@@ -11,7 +11,7 @@ from handlerkit.checks import check_handler
 from handlerkit.workspace import Handler
 from support import ROOT, write_files
 from support.hub import Hub
-from support.old_common import write_released_common
+from support.released import write_released
 
 HANDLER = """
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ def make(tmp_path):
 
     def handler(manifest, settings="pass", common="current", files=None):
         if common == "released":
-            write_released_common(tmp_path)
+            write_released(tmp_path, "common")
         else:
             shutil.copytree(ROOT / "common", tmp_path / "common")
         own = {"handler.py": HANDLER.format(settings=settings), **(files or {})}
@@ -151,7 +151,7 @@ def test_the_hub_is_read_with_the_token_and_its_silence_is_no_verdict(make, monk
 @pytest.mark.parametrize(
     ("manifest", "code"),
     [
-        ('[bundle]\nexclude = ["x"]', "bundle"),  # The bundler refuses it before any check runs.
+        ('[bundle]\nexclude = ["x"]', "manifest"),
         ('[deploy]\naccess = "public"', "manifest"),
         ('[model]\nbase = "base"\n[bundle]', "manifest"),
     ],
