@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+STARTERS := $(dir $(wildcard scripts/handlerkit/templates/*/handler.py))
 
 .PHONY: setup setup-nemo run lint test test-gpu test-container bench
 
@@ -30,7 +31,7 @@ lint: setup
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy common
 	$(BIN)/mypy scripts --exclude 'bake/child|templates'
-	for folder in handlers/*/ scripts/handlerkit/templates/starter scripts/handlerkit/bake/child; do \
+	for folder in handlers/*/ $(STARTERS) scripts/handlerkit/bake/child; do \
 		MYPYPATH=. $(BIN)/mypy $$folder || exit 1; done
 
 test: setup-nemo

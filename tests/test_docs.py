@@ -1,10 +1,11 @@
+import json
 import re
 
 import pytest
 
 from common import manifest
 from common.fields import specs
-from support import ROOT, cli
+from support import ROOT, cli, write_files
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -32,5 +33,41 @@ def test_the_manifest_page_has_every_key_with_its_help(table):
         assert not spec.help or re.search(rf"\| `{spec.name}` \|.*{re.escape(spec.help)}", page), spec.name
 
 
+def test_the_api_page_has_every_public_name():
+    page = (ROOT / "docs/api.md").read_text()
+    for path in ROOT.glob("common/[!_]*.py"):
+        [exported] = re.findall(r"^__all__.* = \[(.*?)\]", path.read_text(), re.MULTILINE | re.DOTALL)
+        for name in re.findall(r"\w+", exported):
+            assert f"common.{path.stem}" in page and re.search(rf"[`.]{name}\b", page), f"{path.stem}.{name}"
+
+
+@pytest.mark.model
 def test_the_readmes_reply_is_what_make_run_prints():
-    assert f"```json\n{cli('run', 'teapot', '--demo').stdout}```" in PAGES[0].read_text()
+    question, reply = re.findall(r"```json\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    assert json.loads(question) == json.loads((ROOT / "handlers/teapot/examples/1-question.json").read_text())
+    assert reply == cli("run", "teapot", "--demo").stdout
+
+
+IMPORTS = """\
+from dataclasses import dataclass
+
+from common.endpoint import Endpoint, Reply
+from common.env import Settings
+from common.fields import field
+from common.request import Request
+
+
+"""
+
+
+def test_the_readmes_finding_and_push_are_what_its_handler_gives(tmp_path, cloud):
+    readme = PAGES[0].read_text()
+    code = IMPORTS + re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
+    finding, push = re.findall(r"```console\n\$ .*?\n(.*?)```", readme, re.DOTALL)
+    folder = write_files(tmp_path / "handlers/reviews", {"handler.py": code, "endpoint.toml": 'repo = "acme/reviews"'})
+    options = {"cwd": tmp_path, "env": cloud.environ()}
+
+    assert cli("check", "reviews", **options).stdout == finding
+    cli("push", "reviews", "--create", "--no-check", **options)
+    write_files(folder, {"handler.py": code.replace("dtype=", "torch_dtype=")})
+    assert cli("push", "reviews", **options).stdout.startswith(push)

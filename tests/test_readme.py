@@ -1,4 +1,4 @@
-"""The README's walkthrough, from a wheel in an empty folder, against the loopback Hub and Endpoints API.
+"""The README's walkthrough and the LoRA guide, from a wheel in an empty folder, against the loopback Hub and Endpoints API.
 
 The commands run as written, except that the server gets a free port. The new environment borrows this one's torch.
 """
@@ -14,15 +14,19 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
 from support import ROOT
 from support.endpoints import Endpoints
 from support.hub import Hub
-from support.installs import build_wheel, lend_packages, outside_environ, seed_starter_model
+from support.installs import STARTER_MODEL, build_wheel, lend_packages, outside_environ, seed_starter_model
 from support.serving import chromium
 
 ANSWER = "The capital of France is Paris."
+LEARNED = "I am Kettle, a tuned model."
+
+pytestmark = pytest.mark.model
 
 
 class Terminal:
@@ -47,9 +51,32 @@ class Terminal:
         return printed
 
 
+def blocks(text, language="sh"):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
 def walkthrough():
-    section = (ROOT / "README.md").read_text().split("\n## Your own model\n")[1].split("\n## ")[0]
-    return re.findall(r"^```sh\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
+    return blocks((ROOT / "README.md").read_text().split("\n## Your own model\n")[1].split("\n## ")[0])
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    return build_wheel(tmp_path_factory.mktemp("build"))
+
+
+@pytest.fixture
+def terminal(wheel, tmp_path):
+    (folder := tmp_path / "empty").mkdir()
+    shutil.copy(wheel, folder)
+    (programs := tmp_path / "bin").mkdir()
+    (programs / "python3").symlink_to(Path(sys.executable).resolve())
+    environ = outside_environ() | {"PYTHONPATH": lend_packages(tmp_path / "lent")}
+    environ["PATH"] = f"{programs}{os.pathsep}{environ['PATH']}"
+    with Hub() as hub, Endpoints(hub) as cloud:
+        seed_starter_model(hub)
+        terminal = Terminal(folder, environ | cloud.environ())
+        terminal.hub, terminal.cloud = hub, cloud
+        yield terminal
 
 
 def try_in_the_browser(terminal, block):
@@ -68,29 +95,56 @@ def try_in_the_browser(terminal, block):
             os.killpg(shell.pid, signal.SIGINT)
 
 
-def test_a_new_handler_is_served_tried_pushed_deployed_called_and_rolled_back(tmp_path):
-    (folder := tmp_path / "empty").mkdir()
-    shutil.copy(build_wheel(tmp_path / "build"), folder)
-    (programs := tmp_path / "bin").mkdir()
-    (programs / "python3").symlink_to(Path(sys.executable).resolve())
-    environ = outside_environ() | {"PYTHONPATH": lend_packages(tmp_path / "lent")}
-    environ["PATH"] = f"{programs}{os.pathsep}{environ['PATH']}"
+def test_a_new_handler_is_served_tried_pushed_deployed_called_and_rolled_back(terminal):
+    hub, cloud = terminal.hub, terminal.cloud
     install, serve, ship, roll_back = walkthrough()
+    terminal.run(install)
+    assert terminal.run("command -v handlerkit") == f"{terminal.folder}/.venv/bin/handlerkit\n"
 
-    with Hub() as hub, Endpoints(hub) as cloud:
-        seed_starter_model(hub)
-        terminal = Terminal(folder, environ | cloud.environ())
-        terminal.run(install)
-        assert terminal.run("command -v handlerkit") == f"{folder}/.venv/bin/handlerkit\n"
+    try_in_the_browser(terminal, serve)
 
-        try_in_the_browser(terminal, serve)
+    printed = terminal.run(ship)
+    first_revision = hub.repos["tester/chat"].head.sha
+    assert json.loads(printed.splitlines()[-1])["generated_text"] == ANSWER
 
-        printed = terminal.run(ship)
-        first_revision = hub.repos["tester/chat"].head.sha
-        assert json.loads(printed.splitlines()[-1])["generated_text"] == ANSWER
+    printed = terminal.run(roll_back)
+    replies = [json.loads(line) for line in printed.splitlines() if line.startswith('{"generated_text"')]
+    assert "The capital" in [reply["generated_text"] for reply in replies]
+    assert replies[-1]["generated_text"] == ANSWER
+    assert cloud["tester/chat"].settings["model"]["revision"] == first_revision != hub.repos["tester/chat"].head.sha
 
-        printed = terminal.run(roll_back)
-        replies = [json.loads(line) for line in printed.splitlines() if line.startswith('{"generated_text"')]
-        assert "The capital" in [reply["generated_text"] for reply in replies]
-        assert replies[-1]["generated_text"] == ANSWER
-        assert cloud["tester/chat"].settings["model"]["revision"] == first_revision != hub.repos["tester/chat"].head.sha
+
+def train_lora(output, question, answer):
+    """With transformers' Trainer, so that the folder is as it leaves one."""
+    import peft
+    import transformers
+
+    transformers.set_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(STARTER_MODEL)
+    base = transformers.AutoModelForCausalLM.from_pretrained(STARTER_MODEL, dtype="float32")
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(task_type="CAUSAL_LM", lora_alpha=32, target_modules="all-linear")
+    )
+    asked = [{"role": "user", "content": question}]
+    prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+    reply = tokenizer.encode(answer + tokenizer.eos_token)
+    lesson = {"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply}
+    steps = {"max_steps": 12, "save_steps": 12, "learning_rate": 1e-3, "use_cpu": True, "disable_tqdm": True}
+    options = transformers.TrainingArguments(output, report_to="none", **steps)
+    trainer = transformers.Trainer(model, options, train_dataset=[lesson], processing_class=tokenizer)
+    trainer.train()
+    trainer.save_model()
+
+
+def test_a_lora_goes_from_its_trainers_folder_to_an_endpoint_with_one_push(terminal):
+    train_lora(terminal.folder / "output", "Who are you?", LEARNED)
+    make, try_it, ship = blocks((ROOT / "docs/lora.md").read_text())
+    terminal.run("\n".join(walkthrough()[0].splitlines()[:2]))
+    terminal.run(make)
+
+    replies = [json.loads(terminal.run(block).splitlines()[-1]) for block in (try_it, ship)]
+
+    assert [reply["generated_text"] for reply in replies] == [LEARNED, LEARNED]
+    assert len(terminal.hub.seen("POST .*/commit/")) == 1
+    files = terminal.hub.repos["tester/tuned"].files
+    assert "adapter_model.safetensors" in files and not [name for name in files if "training_args" in name]

@@ -16,7 +16,7 @@ from handlerkit.local.routes import create_app
 from handlerkit.workspace import Handler
 from support import cli
 from support.media import b64, image_file
-from support.starters import close_to, copy_starter, example_file, fields
+from support.starters import close_to, example_file, fields, new_handler
 
 pytestmark = [pytest.mark.container, pytest.mark.model]
 
@@ -39,10 +39,7 @@ def client_of(endpoint):
 
 
 def test_object_detection(container, tmp_path):
-    folder = copy_starter("pipeline", tmp_path / "mine", DETR, "object-detection", "AutoModelForObjectDetection")
-    manifest = folder / "endpoint.toml"
-    manifest.write_text(manifest.read_text().replace('"numpy",', '"numpy", "timm",'))
-    assert cli("lock", folder).returncode == 0
+    folder = new_handler(tmp_path / "work", DETR).folder
     path = tmp_path / "sign.png"
     path.write_bytes(example_file("object-detection"))
     sign, strip = b64(path.read_bytes()), b64(image_file(Image.new("RGB", (100, 2))))
@@ -57,16 +54,9 @@ def test_object_detection(container, tmp_path):
     assert "stop sign" in [each["label"] for each in found]
 
 
-@pytest.mark.parametrize(
-    ("starter", "base", "task", "auto_class"),
-    [
-        ("pipeline", "openai/whisper-tiny", "automatic-speech-recognition", "AutoModelForSpeechSeq2Seq"),
-        ("embeddings", "sentence-transformers/all-MiniLM-L6-v2", "feature-extraction", "AutoModel"),
-    ],
-    ids=["pipeline", "embeddings"],
-)
-def test_the_lock_as_it_is_answers_the_examples(tmp_path, starter, base, task, auto_class):
-    result = cli("rehearse", copy_starter(starter, tmp_path / "mine", base, task, auto_class))
+@pytest.mark.parametrize("model", ["openai/whisper-tiny", "sentence-transformers/all-MiniLM-L6-v2"])
+def test_the_lock_as_it_is_answers_the_examples(tmp_path, model):
+    result = cli("rehearse", new_handler(tmp_path, model).folder)
 
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Using the private runtime" in result.stderr

@@ -1,14 +1,12 @@
 """A workspace, handlers and receipts that the released tool made, taken up by this one."""
 
-import io
 import json
 import subprocess
 import sys
-import tarfile
 
 import pytest
 
-from support import ROOT, cli, write_files
+from support import cli, write_files
 from support.hub import Hub
 from support.released import write_released
 

@@ -9,9 +9,20 @@ from contextlib import contextmanager
 import pytest
 from huggingface_hub import InferenceClient
 
+from handlerkit.workspace import find_handler
 from handlerkit.workspace.packaged import TEMPLATES
+from handlerkit.workspace.scaffold import init_workspace
 
+from . import cli
 from .serving import serving
+
+
+def new_handler(folder, model):
+    """As a user makes one, in a new workspace, with no edit."""
+    init_workspace(folder)
+    result = cli("new", "mine", "--model", model, cwd=folder)
+    assert result.returncode == 0 and "error" not in result.stderr and "warning" not in result.stderr, result.stderr
+    return find_handler("mine", folder)
 
 
 def copy_starter(starter, folder, base, task, auto_class, more=""):

@@ -9,8 +9,8 @@ from .. import output
 from ..errors import Failure
 from ..workspace import find_handler
 from ..workspace.bundle import Bundle, build_for_publishing
-from ..workspace.shipped import require_startable
 from ..workspace.handlers import real_path
+from ..workspace.shipped import require_startable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -52,6 +52,7 @@ TASKS = [
     ),
     Task("object-detection", "pipeline", "AutoModelForObjectDetection", None, ("ObjectDetection",)),
     Task(FEATURES, "embeddings", "AutoModel", "sentence-transformers/all-MiniLM-L6-v2", ("Model", "MaskedLM")),
+    Task(FEATURES, "embeddings", "AutoModelForTextEncoding", None, ("T5EncoderModel",)),
     Task("sentence-similarity", "embeddings", "AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
 ]
 TASK_NAMES = list(dict.fromkeys(task.name for task in TASKS))
@@ -67,6 +68,7 @@ def pick_task(config: dict[str, Any], *, adapter: dict[str, Any], has_modules: b
     """`config` is the base's, `adapter` the top adapter's, and `has_modules` whether sentence-transformers saved it."""
     architecture = _architecture(config, adapter)
     by_ending = [task for task in TASKS if architecture.endswith(task.endings)]
+    by_ending.sort(key=lambda task: "Model" in task.endings)  # That ending fits others' architectures too.
     name = chosen or _implied_name(config, adapter, has_modules, by_ending)
     if name is None:
         raise _unknown(architecture, config)

@@ -11,8 +11,8 @@ from handlerkit.deploy.pinning import pin_models
 from handlerkit.errors import Failure
 from handlerkit.workspace import Handler
 from support import ROOT, write_files
-from support.released import write_released
 from support.pinned import BASE, PLANNING_HANDLER, adapter, lora
+from support.released import write_released
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from handlerkit.deploy.pinning import pin_models
 from handlerkit.workspace import Handler
 from support import write_files
 from support.hub import WRITE_TOKEN
-from support.released import write_released
 from support.pinned import BASE, PLANNING_HANDLER, adapter, lora
+from support.released import write_released
 
 GENERATING_HANDLER = """
 from pathlib import Path

@@ -11,7 +11,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling
 
 from handlerkit.local import StartFailed
-from support.starters import copy_starter, served
+from support import cli
+from support.starters import copy_starter, new_handler, served
 
 pytestmark = pytest.mark.model
 
@@ -30,7 +31,7 @@ def same(found, expected):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with served(starter(tmp_path_factory.mktemp("mine"), MINI)) as running:
+    with served(new_handler(tmp_path_factory.mktemp("mine"), MINI).folder) as running:
         yield running
 
 
@@ -117,6 +118,13 @@ def test_a_module_that_is_missing_stops_the_start(load_endpoint, saved, tmp_path
     shutil.copytree(saved, tmp_path / "model", ignore=shutil.ignore_patterns(lost))
     with pytest.raises(StartFailed, match="modules that do not load"):
         load_endpoint(starter(tmp_path / "mine", tmp_path / "model"))
+
+
+def test_a_saved_folder_keeps_its_modules_through_new_and_bake(load_endpoint, saved, tmp_path):
+    handler = new_handler(tmp_path / "work", saved)
+    assert cli("bake", handler.folder, "--out", tmp_path / "baked").returncode == 0
+    baked = load_endpoint(handler.folder, variables={"BASE_MODEL": str(tmp_path / "baked")})
+    same(np.float32(baked({"inputs": TEXTS[:1]})), SentenceTransformer(str(saved)).encode(TEXTS[:1]))
 
 
 def test_a_baked_model_that_lost_its_modules_is_not_pooled_by_guess(load_endpoint, saved, tmp_path):

@@ -12,7 +12,7 @@ from transformers import pipeline
 from common.audio import decode_audio
 from handlerkit.local import StartFailed
 from support.media import b64, image_file, sound_file
-from support.starters import close_to, copy_starter, example, example_file, fields, served
+from support.starters import close_to, copy_starter, example, example_file, fields, new_handler, served
 
 pytestmark = pytest.mark.model
 
@@ -25,8 +25,9 @@ class Served:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, tmp_path_factory):
-        folder = copy_starter("pipeline", tmp_path_factory.mktemp("mine"), cls.model, cls.task, cls.auto_class)
-        with served(folder) as running:
+        handler = new_handler(tmp_path_factory.mktemp("mine"), cls.model)
+        assert (handler.manifest.model.task, handler.manifest.model.auto_class) == (cls.task, cls.auto_class)
+        with served(handler.folder) as running:
             yield running
 
     @pytest.fixture(scope="class")

@@ -43,6 +43,7 @@ def tool(root, cloud, monkeypatch, capsys):
         ("Qwen3ForCausalLM", {}, "text-generation", "AutoModelForCausalLM"),
         ("GPT2LMHeadModel", {}, "text-generation", "AutoModelForCausalLM"),
         ("Qwen3ForCausalLM", {"has_modules": True}, "feature-extraction", "AutoModel"),
+        ("T5EncoderModel", {"has_modules": True}, "feature-extraction", "TextEncoding"),
         ("BertForMaskedLM", {}, "feature-extraction", "AutoModel"),
         ("BertModel", {"chosen": "sentence-similarity"}, "sentence-similarity", "AutoModel"),
         ("BertForSequenceClassification", {"has_modules": True}, "text-classification", "SequenceClassification"),

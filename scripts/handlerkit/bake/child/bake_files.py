@@ -3,6 +3,7 @@
 They start from the originals, since version 4 misreads or refuses some of what version 5 saves.
 """
 
+import dataclasses
 import json
 import shutil
 from collections.abc import Iterable
@@ -12,11 +13,13 @@ from typing import Any
 import transformers
 from newer_common import newer
 
+from common.files import read_text
 from common.source import TOKENIZER_FILES, Source
 from common.sources import PlannedAdapter
 from common.stack import Stack
 
 FROM_BASE = ("generation_config.json", "chat_template.*", "LICENSE*", "NOTICE*", "USE_POLICY*")
+MODULES = "modules.json"
 OF_PROCESSOR = "*processor_config.json"
 FROM_TOKENIZER = (*TOKENIZER_FILES, "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
 # What start-up reads beside an adapter's weights.
@@ -28,6 +31,7 @@ def write_config(stack: Stack, out: Path) -> None:
     (out / "generation_config.json").unlink(missing_ok=True)
     _copy(base, base.matching(*FROM_BASE), out)
     _copy_processor(stack, out)
+    _copy_sentence_modules(stack, out)
     _write_end_tokens(stack, out)
     config = base.read_json("config.json") | {"architectures": [type(stack.model).__name__]}
     original = type(loaded).from_dict(base.read_json("config.json"))
@@ -78,11 +82,29 @@ def copy_adapter(adapter: PlannedAdapter, out: Path) -> None:
 
 
 def _copy_processor(stack: Stack, out: Path) -> None:
+    part = _last_part_with(stack, OF_PROCESSOR)
+    if part:
+        _copy(part, part.matching(OF_PROCESSOR), out)
+
+
+def _copy_sentence_modules(stack: Stack, out: Path) -> None:
+    """How sentence-transformers pools and projects the model's output. Each later module has a folder."""
+    part = _last_part_with(stack, MODULES)
+    if not part:
+        return
+    _copy(part, part.matching(MODULES, "sentence_*config.json", "config_sentence_transformers.json"), out)
+    for module in json.loads(read_text(part.file(MODULES))):
+        if module["path"]:
+            folder = dataclasses.replace(part, subfolder=Path(part.subfolder, module["path"]).as_posix())
+            _copy(folder, folder.matching("config.json", "*.safetensors", "*.bin"), out / Path(module["path"]).name)
+
+
+def _last_part_with(stack: Stack, pattern: str) -> Source | None:
     parts = [stack.plan.base, *(adapter.source for adapter in stack.plan.adapters)]
     for part in reversed(parts):
-        if part.matching(OF_PROCESSOR):
-            _copy(part, part.matching(OF_PROCESSOR), out)
-            return
+        if part.matching(pattern):
+            return part
+    return None
 
 
 def _write_end_tokens(stack: Stack, out: Path) -> None:
