@@ -1,4 +1,4 @@
-"""The README's walkthrough and the LoRA guide, from a wheel in an empty folder, against the loopback Hub and Endpoints API.
+"""The README's walkthrough and the LoRA guide, from a wheel in an empty folder, against the loopback services.
 
 The commands run as written, except that the server gets a free port. The new environment borrows this one's torch.
 """
