@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Two processes with one thread each. A file's tests stay together, since they share its loaded models.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 STARTERS := $(dir $(wildcard scripts/handlerkit/templates/*/handler.py))
 
-.PHONY: setup setup-nemo run lint test test-gpu test-container bench
+.PHONY: setup setup-nemo run lint test test-fast test-gpu test-container bench
 
 setup: $(VENV)/.installed
 
@@ -35,13 +37,16 @@ lint: setup
 		MYPYPATH=. $(BIN)/mypy $$folder || exit 1; done
 
 test: setup-nemo
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-fast: setup
+	$(PYTEST) -m 'not (model or slow or container)' --ignore tests/handlers $(ARGS)
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu $(ARGS)
 
 test-container: setup
-	$(BIN)/pytest -m container tests/container $(ARGS)
+	$(PYTEST) -m container tests/container $(ARGS)
 
 bench: setup
 	$(BIN)/python -m bench $(ARGS)

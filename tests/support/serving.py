@@ -92,9 +92,10 @@ class Server:
         return self._log.read_text()
 
 
-def hear_hangups():
-    """For a child process, since the tests may run under nohup."""
+def hear_signals():
+    """For a child process, since the tests may run under nohup or in the background."""
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 @contextmanager
@@ -103,7 +104,7 @@ def serving(folder, *options, files=None, env=None):
     command = [sys.executable, "-P", "-m", "handlerkit", "serve", str(folder), "--port", "0", *options]
     with tempfile.NamedTemporaryFile("w") as log:
         process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=log, text=True, env=env, preexec_fn=hear_hangups
+            command, stdout=subprocess.PIPE, stderr=log, text=True, env=env, preexec_fn=hear_signals
         )
         with process:
             try:

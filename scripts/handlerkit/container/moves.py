@@ -15,11 +15,15 @@ def moved(versions: Mapping[str, str]) -> dict[str, str]:
     return {name: new for name, new in present.items() if Version(new) != Version(CONTAINER.packages[name])}
 
 
+def in_server(versions: Mapping[str, str]) -> list[str]:
+    """The server's packages that `versions` would move."""
+    return [name for name in moved(versions) if name in CONTAINER.server_packages]
+
+
 def untried(versions: Mapping[str, str]) -> list[str]:
     """The server's packages that `versions` would move to where it is not known to start."""
     after = {**CONTAINER.packages, **versions}
-    names = [name for name in moved(versions) if name in CONTAINER.server_packages]
-    return [name for name in names if not any(_holds(each, after) for each in _ranges(name))]
+    return [name for name in in_server(versions) if not any(_holds(each, after) for each in _ranges(name))]
 
 
 def newest_tolerated(requirement: Requirement) -> str | None:

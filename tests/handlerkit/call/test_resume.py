@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support.serving import eventually
+from support.serving import eventually, hear_signals
 
 FROZEN_FORMAT_1 = """\
 {"format": 1, "target": "http://example.test"}
@@ -31,7 +31,7 @@ def echoes(path):
 def test_a_stopped_run_goes_on_with_no_line_lost_or_doubled(tool, echo, requests, out, stop):
     arguments = ["call", echo.url, requests(*range(30)), "--out", out, "--concurrency", "2"]
     echo.before = lambda number: number in (5, 20) and echo.release.wait(60)
-    with subprocess.Popen([sys.executable, "-P", "-m", "handlerkit", *arguments]) as process:
+    with subprocess.Popen([sys.executable, "-P", "-m", "handlerkit", *arguments], preexec_fn=hear_signals) as process:
         eventually(lambda: 20 in echo.asked and len(out.read_text().splitlines()) == 5)
         assert "Another call is writing" in tool(*arguments).log
         process.send_signal(stop)

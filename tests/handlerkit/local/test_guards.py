@@ -12,7 +12,7 @@ import httpx2
 import pytest
 
 from support import ROOT, cli, write_files
-from support.serving import PLAIN, eventually, hear_hangups, serving
+from support.serving import PLAIN, eventually, hear_signals, serving
 
 RELEASED = "d2681c5"
 WORKER = {
@@ -210,7 +210,7 @@ def test_a_signal_during_the_load_leaves_nothing_behind(tmp_path, command, stop)
         [sys.executable, "-P", "-m", "handlerkit", *command, folder],
         env=os.environ | {"TMPDIR": str(temporary)},
         stderr=subprocess.PIPE,
-        preexec_fn=hear_hangups,
+        preexec_fn=hear_signals,
     ) as process:
         assert process.stderr.readline() == b"loading\n"
         process.send_signal(stop)

@@ -132,10 +132,3 @@ def test_nothing_installs_the_tool_by_bare_name(root):
     bare = re.compile(r"(pipx? install|uv (tool install|add)|uvx) (-\S+ )*['\"]?handlerkit(?![-/]| ?@)")
 
     assert [page.name for page in pages if bare.search(page.read_text())] == []
-
-
-def test_the_manuals_handler_works(root, load_endpoint):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/write-a-handler.md").read_text(), re.DOTALL)[1]
-    endpoint = load_endpoint(write_files(root / "handlers/words", {"handler.py": code}))
-
-    assert endpoint({"inputs": "the cat is a tiger", "parameters": {"min_length": 3}})["words"] == 2

@@ -80,16 +80,19 @@ def is_avoided(package: str, file: PipFile, install: Install) -> bool:
 
 
 def lines_that_fit(line: Requirement) -> list[str]:
-    """Lines that install a package and leave the server's own alone. There are none if no version does."""
-    if not moves.untried(resolve_lines([line]).versions):
+    """Lines that install a package and leave the server's own alone, or failing that, running. Else there are none."""
+    newest = resolve_lines([line]).versions
+    if not moves.in_server(newest):
         return [str(line)]
     unmoved = {name: f"{name}=={CONTAINER.packages[name]}" for name in CONTAINER.server_packages}
     version = resolve_lines([line], unmoved.values()).versions.get(canonicalize_name(line.name))
-    if version is None:
+    if version is None and moves.untried(newest):
         return []
+    if version is None:
+        return [str(line)]
     pinned = Requirement(str(line))
     pinned.specifier = SpecifierSet(f"=={version}")
-    still_moved = moves.untried(resolve_lines([pinned]).versions)  # By what it depends on.
+    still_moved = moves.in_server(resolve_lines([pinned]).versions)  # By what it depends on.
     return [str(pinned), *(unmoved[name] for name in still_moved)]
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -132,16 +131,19 @@ def _pulls_in(subject: Subject, line: Requirement | None, moved: dict[str, str])
     if line:
         place, cause = subject.requirements.place(line.name), f"`{line}`"
     untried = [name for name in moves.untried(subject.install.versions) if name in moved]
-    in_server = [name for name in moved if name in CONTAINER.server_packages]
+    in_server = moves.in_server(moved)
     changes = [f"{name} {moved[name]} (from {CONTAINER.packages[name]})" for name in untried or in_server or moved]
     change = f"{cause} pulls in {', '.join(changes)}"
     if untried:
         transformers_5 = Version(moved.get("transformers", "0")).major >= 5
         return _error(place, change, line, transformers_5=transformers_5)
-    warning = Finding("warning", "server-package", place, f"{change}, which other packages may rely on.", _REHEARSE)
-    if in_server:
-        return replace(warning, problem=f"{change}. The server imports that, and has started with such versions.")
-    return warning
+    if not in_server:
+        return Finding("warning", "server-package", place, f"{change}, which other packages may rely on.", _REHEARSE)
+    fix = _REHEARSE
+    if line and line.name not in in_server and lines_that_fit(line) != [str(line)]:
+        fix = f"Write {listed(lines_that_fit(line))} instead, which moves none. Or run `handlerkit rehearse`."
+    problem = f"{change}. The server imports that, and has started with such versions."
+    return Finding("warning", "server-package", place, problem, fix)
 
 
 def _working_lines(line: Requirement | None) -> list[str]:

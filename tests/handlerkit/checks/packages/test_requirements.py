@@ -140,14 +140,14 @@ def test_what_comes_with_a_package_may_be_imported_though_it_has_no_wheel(check,
     ]
 
 
-@pytest.mark.parametrize("declared", [None, "opencv-python-headless"])
-def test_the_advice_names_a_version_that_passes(check, publish, declared):
+@pytest.mark.parametrize(("declared", "severity"), [(None, "error"), ("opencv-python-headless", "warning")])
+def test_the_advice_names_a_version_that_passes(check, publish, declared, severity):
     publish("numpy", "1.26.4")
     publish("numpy", "2.2.0")
     publish("opencv-python-headless", "4.11.0", "numpy")
     publish("opencv-python-headless", "4.12.0", "numpy>=2")
     [finding] = check("import cv2", {"requirements.txt": declared}, offline=False)
-    assert finding.severity == "error" and "opencv-python-headless==4.11.0" in finding.fix
+    assert finding.severity == severity and "opencv-python-headless==4.11.0" in finding.fix
     assert check("import cv2", {"requirements.txt": "opencv-python-headless==4.11.0"}, offline=False) == []
 
 
@@ -158,7 +158,7 @@ def test_a_line_that_keeps_a_package_where_it_is_counts_and_is_advised(check, pu
     publish("pictures", "2.0", "numpy>=2")
     publish("upscaler", "1.0", "pictures")
     [finding] = check(files={"requirements.txt": "upscaler"}, offline=False)
-    assert finding.fix.startswith("Write `upscaler==1.0` and `numpy==1.26.4` instead.")
+    assert finding.fix.startswith("Write `upscaler==1.0` and `numpy==1.26.4` instead")
     assert check(files={"requirements.txt": "upscaler==1.0\nnumpy==1.26.4"}, offline=False) == []
 
 
