@@ -11,10 +11,11 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from . import keys, trained_tokens
-from .experts import fuse_experts, stacked_parameters
+from . import keys
 from .keys import MISMATCH_FIX as MISMATCH_FIX
-from .lora_config import RestatedConfig
+from .loading import trained_tokens
+from .loading.experts import fuse_experts, stacked_parameters
+from .loading.lora_config import RestatedConfig
 from .source import BAD_FILE
 from .sources import ADAPTER_CONFIG, PlannedAdapter
 from .weights import Tensors, Weights

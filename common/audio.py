@@ -12,9 +12,9 @@ import numpy as np
 import soxr
 from numpy.typing import NDArray
 
-from . import sound_length
 from .errors import Refusal
 from .fields import show
+from .formats import sound_length
 from .media import MAX_BYTES, media_bytes, no_deadline
 
 __all__ = ["Samples", "decode_audio"]

@@ -10,16 +10,16 @@ import transformers
 
 from . import manifest
 from .chat_request import ReplyRequest
-from .chat_template import ChatTemplate
 from .errors import Refusal
 from .generate import Job, fit_context, generate
+from .generation.chat_template import ChatTemplate
+from .generation.messages import Messages as Messages
+from .generation.reply_text import ReplyText, Speller
 from .literal import MARK as MARK
 from .literal import ZERO_WIDTH_SPACE as ZERO_WIDTH_SPACE
 from .literal import LiteralText
+from .loading.processor import load_processor as _load_any_processor
 from .media import Decoded
-from .messages import Messages as Messages
-from .processor import load_processor as _load_any_processor
-from .reply_text import ReplyText, Speller
 from .request import GenerationRequest
 from .sources import PROCESSOR_FILES as PROCESSOR_FILES
 from .sources import Plan

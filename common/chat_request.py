@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from .env import ModelSettings
 from .errors import Refusal
 from .fields import field, show
-from .messages import Message, Messages, read_messages, require_question
+from .generation.messages import Message, Messages, read_messages, require_question
 from .request import GenerationRequest
 
 __all__ = ["CHAT_REPLY", "ChatRequest", "ChatSettings", "ReplyRequest"]

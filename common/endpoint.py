@@ -14,10 +14,11 @@ from pathlib import Path
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast, get_args
 
-from . import env, home, machine, private
+from . import env, machine
 from .child import Child
 from .errors import Refusal
 from .fields import REQUIRED, Spec, schema, specs
+from .hosting import home, private
 from .manifest import load_manifest
 from .request import Parser, Request, blame
 

@@ -10,10 +10,10 @@ import torch
 import transformers
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from . import sampling
 from .errors import Refusal
+from .generation import sampling
+from .generation.token_rules import TokenRules, tokens_only
 from .request import GenerationRequest
-from .token_rules import TokenRules, tokens_only
 from .vocab import id_list
 
 __all__ = ["Completion", "Job", "fit_context", "generate"]

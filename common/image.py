@@ -11,9 +11,9 @@ from typing import Any
 import pillow_heif
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
-from . import image_colour, jpeg_end
 from .errors import Refusal
 from .fields import show
+from .formats import image_colour, jpeg_end
 from .media import MAX_BYTES, MAX_PIXELS, media_bytes, no_deadline
 
 __all__ = ["decode_image"]

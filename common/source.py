@@ -18,7 +18,7 @@ from . import env, machine
 from .errors import Fault
 from .fields import BOOLEANS
 from .files import read_text
-from .pins import MODELS_LOCK, PIN_VANISHED, Pins, look_up, read_pins
+from .loading.pins import MODELS_LOCK, PIN_VANISHED, Pins, look_up, read_pins
 
 __all__ = ["Source", "SourceError"]
 

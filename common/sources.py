@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from . import env, machine, manifest
-from .baked import BAKE_FORMAT as BAKE_FORMAT
-from .baked import BAKE_RECORD as BAKE_RECORD
-from .baked import read_bake_record as read_bake_record
-from .baked import require_unchanged
+from .loading.baked import BAKE_FORMAT as BAKE_FORMAT
+from .loading.baked import BAKE_RECORD as BAKE_RECORD
+from .loading.baked import read_bake_record as read_bake_record
+from .loading.baked import require_unchanged
+from .loading.token_files import covering_tokenizer, extends
+from .loading.trainer_folder import require_finished
 from .source import MISSING_FILE, Source, SourceError
-from .token_files import covering_tokenizer, extends
-from .trainer_folder import require_finished
 
 __all__ = ["Plan", "PlannedAdapter", "plan_stack", "select_base"]
 

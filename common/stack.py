@@ -13,16 +13,17 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from . import env, machine, manifest, quantization, turns, vocab
-from .base_model import NOT_QUANTIZED as NOT_QUANTIZED
-from .base_model import Base, load_base, pick_dtype
+from . import env, machine, manifest, vocab
 from .errors import Fault, Refusal
 from .fields import show
-from .processor import load_processor
+from .loading import quantization, turns
+from .loading.base_model import NOT_QUANTIZED as NOT_QUANTIZED
+from .loading.base_model import Base, load_base, pick_dtype
+from .loading.processor import load_processor
+from .loading.view import BYTE_ORDER_MARKS as BYTE_ORDER_MARKS
+from .loading.view import readable
 from .source import BAD_FILE, Source
 from .sources import Plan, no_tokenizer, plan_stack
-from .view import BYTE_ORDER_MARKS as BYTE_ORDER_MARKS
-from .view import readable
 from .weights import token_embedding
 
 if TYPE_CHECKING:

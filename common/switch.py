@@ -10,7 +10,7 @@ import torch
 from . import keys
 from .adapter import Adapter, lora_layers
 from .errors import Fault, Refusal
-from .trained_tokens import Rows
+from .loading.trained_tokens import Rows
 from .weights import Tensors, Weights
 
 __all__: list[str] = []

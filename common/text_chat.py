@@ -5,15 +5,15 @@ from functools import cached_property
 from typing import Any
 
 from .chat_request import ChatRequest, ChatSettings
-from .chat_template import ChatTemplate
 from .errors import Fault, Refusal
 from .fields import show
 from .generate import Completion, Job, end_ids, fit_context, generate
-from .grammar import Constraint, token_table
+from .generation.chat_template import ChatTemplate
+from .generation.grammar import Constraint, token_table
+from .generation.messages import Messages
+from .generation.reply_format import read_format
+from .generation.reply_text import INCOMPLETE, ReplyText, Speller
 from .literal import LiteralText
-from .messages import Messages
-from .reply_format import read_format
-from .reply_text import INCOMPLETE, ReplyText, Speller
 from .request import GenerationRequest
 from .stack import Stack
 

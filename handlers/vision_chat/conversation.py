@@ -1,7 +1,7 @@
 """Every form of request as one list of messages, checked before any image is decoded."""
 
 from common.errors import Refusal
-from common.messages import Message, Picture, read_messages, require_question
+from common.generation.messages import Message, Picture, read_messages, require_question
 from interface import Request, Settings
 
 DEFAULT_QUESTION = "Describe the image."

@@ -9,9 +9,9 @@ from PIL import Image
 
 from common.chat import Chat, Messages, Turn
 from common.errors import Fault
+from common.generation.messages import Message, Picture
 from common.image import decode_image
 from common.manifest import Manifest
-from common.messages import Message, Picture
 from common.request import GenerationRequest
 from common.sources import plan_stack
 from conversation import DEFAULT_QUESTION, read_conversation

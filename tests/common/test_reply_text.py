@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.generate import Completion
-from common.reply_text import ReplyText, Speller
-from common.sampling import Choice
+from common.generation.reply_text import ReplyText, Speller
+from common.generation.sampling import Choice
 from support.vision_models import byte_tokenizer
 
 TEXT = st.text("ab \né東", min_size=1, max_size=30)

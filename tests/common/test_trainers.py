@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from common.errors import Fault
 from common.generate import Job, end_ids, generate
+from common.loading.processor import load_processor
 from common.manifest import load_manifest
-from common.processor import load_processor
 from common.request import GenerationRequest
 from common.stack import load_stack
 from handlerkit.bake import folder

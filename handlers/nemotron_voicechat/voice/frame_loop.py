@@ -10,7 +10,7 @@ import torch
 from transformers import DynamicCache
 
 from channel_projector import Samples
-from common import sampling
+from common.generation import sampling
 from common.request import GenerationRequest
 
 from .config import VoiceConfig

@@ -13,7 +13,7 @@ import torch
 
 from common.errors import Fault
 from common.generate import Completion, Job, Row, batches, end_ids, generate
-from common.token_rules import TokenRules
+from common.generation.token_rules import TokenRules
 
 BATCH_SIZES = (1, 2, 4, 8)
 LENGTHS = (256, 512, 1024, 2048, 4096, 8192)

@@ -7,7 +7,7 @@ import llguidance
 import torch
 
 from common.errors import Fault
-from common.grammar import allowed_tokens, keep_only, token_table
+from common.generation.grammar import allowed_tokens, keep_only, token_table
 
 from .grammar import Progress, grammar
 from .labels import LETTERS

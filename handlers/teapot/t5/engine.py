@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from common.generate import Completion, Job, Row, batches
-from common.token_rules import TokenRules
+from common.generation.token_rules import TokenRules
 
 from .cache import load_graphs
 from .conversion import ACTIVATIONS

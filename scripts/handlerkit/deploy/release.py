@@ -7,7 +7,7 @@ from typing import Any
 
 from ..common import env, manifest
 from ..common.files import decode_text, read_text
-from ..common.pins import MODELS_LOCK, parse_pins
+from ..common.loading.pins import MODELS_LOCK, parse_pins
 from ..errors import Failure
 from ..hub import Hub
 from ..hub.snapshot import Snapshot, differing

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..checks.model.own_repo import OwnRepo, folders_in_use, lay_under, quiet_hub
 from ..common import manifest
 from ..common.errors import Explained, Fault
-from ..common.pins import MODELS_LOCK, PIN_VANISHED, read_pins
+from ..common.loading.pins import MODELS_LOCK, PIN_VANISHED, read_pins
 from ..common.source import MISSING_FILE, Source
 from ..errors import Failure
 from ..hub import Hub

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..common.errors import Fault
-from ..common.pins import COMMIT, Pins
+from ..common.loading.pins import COMMIT, Pins
 from . import shipped
 from .bundle import Bundle
 from .handlers import PACKAGED_COMMON
@@ -44,7 +44,7 @@ def loads_through_common(files: Collection[str]) -> bool:
 
 def reads_pins(files: Collection[str]) -> bool:
     """A bundle has this module only if its `common/source.py` imports it."""
-    return "common/pins.py" in files
+    return "common/loading/pins.py" in files
 
 
 def how_to_pin(bundle: Bundle) -> str:

@@ -102,7 +102,7 @@ def find_sources(job: Table) -> Table:
         except ValueError as error:
             if not errors:  # Otherwise it has met the same obstacle.
                 errors.append(error)
-    names = {source.pin_name for source in named if not source.local} | _common("pins").looked_up
+    names = {source.pin_name for source in named if not source.local} | _common("loading.pins").looked_up
     return {"names": sorted(names), "obstacles": [_obstacle_table(error, manifest.model) for error in errors]}
 
 

@@ -49,7 +49,7 @@ def test_the_wheel_has_one_top_level_name_and_everything_that_gets_copied(wheel)
     names = packed(wheel).keys()
 
     assert {name.split("/")[0] for name in names} == {"handlerkit"}
-    for path in [*ROOT.glob("common/*.py"), *ROOT.glob("handlers/*/runtime.lock")]:
+    for path in [*ROOT.glob("common/**/*.py"), *ROOT.glob("handlers/*/runtime.lock")]:
         assert f"handlerkit/{path.relative_to(ROOT)}" in names
     assert "handlerkit/local/playground/static/index.html" in names
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from handlerkit.common.pins import read_pins
+from handlerkit.common.loading.pins import read_pins
 from handlerkit.container.instances import fitting_instance
 from handlerkit.errors import Failure
 from handlerkit.workspace import find_handler

@@ -182,7 +182,10 @@ def test_an_empty_assistant_message_is_an_empty_turn(endpoint, prompts, content)
 
 @pytest.mark.parametrize("messages", [[user()] * 400_000, [user(*[""] * 400_000)], [user(*[""] * 99)] * 101])
 def test_a_flood_of_empty_messages_or_parts_is_refused_unread(endpoint, messages):
-    with mock.patch("common.messages._message", side_effect=AssertionError), pytest.raises(ValueError) as caught:
+    with (
+        mock.patch("common.generation.messages._message", side_effect=AssertionError),
+        pytest.raises(ValueError) as caught,
+    ):
         endpoint({"inputs": {"messages": [*messages, user("Hello.")]}})
     assert "MAX_MESSAGE_PARTS" in str(caught.value)
 

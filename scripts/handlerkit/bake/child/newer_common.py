@@ -6,8 +6,7 @@ from typing import Any
 
 
 def newer(module: str) -> Any:
-    """The module of `common`, or None."""
-    name = f"common.{module}"
-    if importlib.util.find_spec(name) is None:
+    """The module of `common.loading`, or None."""
+    if importlib.util.find_spec("common.loading") is None:
         return None
-    return importlib.import_module(name)
+    return importlib.import_module(f"common.loading.{module}")

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...common import heads, keys
+from ...common import keys
 from ...common.keys import SELECTS_LAYERS as SELECTS_LAYERS
+from ...common.loading import heads
 from .headers import Shapes
 from .parameters import EXPERT_WEIGHT, TargetedParameters
 from .parameters import Misshapen as Misshapen

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ...common import token_files
+from ...common.loading import token_files
 from ...common.source import BAD_FILE, Source, SourceError, Unreachable, first_line, gated_error
 from .own_repo import OwnRepo
 

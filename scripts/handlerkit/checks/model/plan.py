@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...common import env, quantization
-from ...common.baked import CHANGED_SINCE_BAKE
+from ...common import env
+from ...common.loading import quantization
+from ...common.loading.baked import CHANGED_SINCE_BAKE
 from ...common.manifest import FILENAME, Adapter, Model
 from ...common.source import MISSING_FILE, Source, SourceError, Unreachable
 from ...common.sources import Plan, require_whole_model

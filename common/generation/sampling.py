@@ -6,10 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from .errors import Fault
-from .request import GenerationRequest
-
-__all__: list[str] = []
+from ..errors import Fault
+from ..request import GenerationRequest
 
 GREEDY_BELOW = 1e-5
 

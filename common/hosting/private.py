@@ -5,12 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from . import env, runtime
-from .child import Child, Picture
-from .fields import specs
-from .manifest import Manifest
-
-__all__: list[str] = []
+from .. import env, runtime
+from ..child import Child, Picture
+from ..fields import specs
+from ..manifest import Manifest
 
 log = logging.getLogger("handlerkit")
 
@@ -53,7 +51,7 @@ def is_needed(manifest: Manifest, settings: env.Settings) -> bool:
 
 def start(folder: Path, model_path: Path, cache: str | None) -> Child:
     packages = runtime.install(folder, cache)
-    around_common = Path(__file__).parent.parent  # In a workspace, `common` lies outside the handler's folder.
+    around_common = Path(__file__).parents[2]  # In a workspace, `common` lies outside the handler's folder.
     search = [str(packages), str(around_common)]
     if os.environ.get("PYTHONPATH"):
         search.append(os.environ["PYTHONPATH"])

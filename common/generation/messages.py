@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .errors import Refusal
-from .fields import Spec, show
-
-__all__: list[str] = []
+from ..errors import Refusal
+from ..fields import Spec, show
 
 Messages = list[dict[str, Any]]  # As transformers takes them. Each `content` is text or a list of parts.
 

@@ -9,11 +9,9 @@ from typing import Any
 
 import torch
 
-from .errors import Fault
+from ..errors import Fault
+from ..vocab import id_list
 from .sampling import ban
-from .vocab import id_list
-
-__all__: list[str] = []
 
 log = logging.getLogger("handlerkit")
 

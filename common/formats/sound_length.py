@@ -10,8 +10,6 @@ from typing import Any, Literal
 
 import av
 
-__all__: list[str] = []
-
 UNKNOWN_SIZE = 0x7F00_0000  # Writers to a pipe put a size of about 2 or 4 GB in the header.
 MAX_CHUNKS = 10_000  # Before the one that matters. More would cost time, and real files have far fewer.
 OGG_HEADER = 27

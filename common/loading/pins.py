@@ -5,10 +5,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from .errors import Fault, require_format
-from .files import read_text
-
-__all__: list[str] = []
+from ..errors import Fault, require_format
+from ..files import read_text
 
 MODELS_LOCK = "models.lock"
 FORMAT = 1

@@ -9,8 +9,6 @@ import numpy as np
 from PIL import Image, ImageCms
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, SAMPLEFORMAT
 
-__all__: list[str] = []
-
 SIGNED = 2  # A TIFF's sample format.
 WHITE_IS_ZERO = 0  # A TIFF's photometric interpretation.
 USUAL_WHITES = (1, 255, 65_535)

@@ -5,12 +5,10 @@ from typing import Any
 
 import transformers
 
-from .source import BAD_FILE, Source
-from .sources import PROCESSOR_FILES, Plan
+from ..source import BAD_FILE, Source
+from ..sources import PROCESSOR_FILES, Plan
 from .turns import processor_template, tokenizer_template
 from .view import view_of
-
-__all__: list[str] = []
 
 
 def load_processor(plan: Plan, tokenizer: Any) -> Any:

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .chat_request import ChatRequest
-from .errors import Refusal
-from .fields import Spec, show
-
-__all__: list[str] = []
+from ..chat_request import ChatRequest
+from ..errors import Refusal
+from ..fields import Spec, show
 
 FIELDS = ("json_schema", "grammar", "response_format")
 TYPES = ("json", "json_schema", "json_object", "regex", "text")

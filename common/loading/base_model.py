@@ -10,17 +10,17 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from . import heads, keys, machine, manifest
-from .errors import Fault
-from .source import BAD_FILE, Source, first_line
-from .sources import ADAPTER_CONFIG
+from .. import keys, machine, manifest
+from ..errors import Fault
+from ..source import BAD_FILE, Source, first_line
+from ..sources import ADAPTER_CONFIG
+from . import heads
 from .token_files import optional_json
 from .view import readable
 
 if TYPE_CHECKING:
-    from .adapter import Adapter
+    from ..adapter import Adapter
 
-__all__: list[str] = []
 
 log = logging.getLogger("handlerkit")
 

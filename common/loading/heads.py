@@ -3,8 +3,6 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-__all__: list[str] = []
-
 POOLER = re.compile(r"(\w+\.)?pooler\.(dense\.)?(weight|bias)")
 # Only training reads these: the heads of pre-training, batch norm's counter, and the mask of SpecAugment.
 TRAINING_ONLY = re.compile(

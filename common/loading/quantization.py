@@ -2,12 +2,10 @@
 
 from typing import get_args
 
-from . import manifest
-from .errors import Fault
-from .sources import Plan
+from .. import manifest
+from ..errors import Fault
+from ..sources import Plan
 from .trainer_folder import unquantised_name
-
-__all__: list[str] = []
 
 
 def requested_bits(model: manifest.Model, plan: Plan, *, on_gpu: bool) -> str:

@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 
-from . import keys
-from .weights import Tensors, Weights
-
-__all__: list[str] = []
+from .. import keys
+from ..weights import Tensors, Weights
 
 
 @dataclass

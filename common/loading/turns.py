@@ -3,13 +3,11 @@
 import logging
 from typing import Any
 
-from .files import read_text
-from .source import BAD_FILE, Source
-from .sources import Plan
+from ..files import read_text
+from ..source import BAD_FILE, Source
+from ..sources import Plan
+from ..vocab import id_list
 from .token_files import optional_json, special_token
-from .vocab import id_list
-
-__all__: list[str] = []
 
 log = logging.getLogger("handlerkit")
 

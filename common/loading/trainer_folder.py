@@ -3,9 +3,7 @@
 import re
 from pathlib import Path
 
-from .source import MISSING_FILE, Source
-
-__all__: list[str] = []
+from ..source import MISSING_FILE, Source
 
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 UNSLOTH_4BIT = re.compile(r"(unsloth/.+?)(-unsloth)?-bnb-4bit", re.IGNORECASE)

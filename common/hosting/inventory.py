@@ -11,8 +11,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-__all__: list[str] = []
-
 FILENAME = ".inventory-1.json"  # The number is the format: a list in another is not found, and the folder is rebuilt.
 BYTECODE_HEADER_BYTES = 16
 

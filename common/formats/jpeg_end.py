@@ -6,8 +6,6 @@ Pillow refuses both. Given the marker it accepts both, and paints what is missin
 import re
 from collections.abc import Callable
 
-__all__: list[str] = []
-
 END_MARKER = b"\xff\xd9"
 START_OF_SCAN = b"\xff\xda"
 SCAN_HEADER = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]([\x01-\x04])")

@@ -4,9 +4,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from .manifest import FILENAME
-
-__all__: list[str] = []
+from ..manifest import FILENAME
 
 
 def defining_folders(cls: type) -> list[Path]:

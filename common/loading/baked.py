@@ -3,10 +3,8 @@
 import os
 from typing import Any
 
-from .errors import require_format
-from .source import BAD_FILE, Source
-
-__all__: list[str] = []
+from ..errors import require_format
+from ..source import BAD_FILE, Source
 
 BAKE_RECORD = "bake.json"
 BAKE_FORMAT = 1

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .generate import Completion
-
-__all__: list[str] = []
+from ..generate import Completion
 
 INCOMPLETE = "\ufffd"  # What a tokenizer gives for the first bytes of a character.
 MOST_WAITING = 16  # Tokens held back for a character to end. Bytes that never make one must not pile up.

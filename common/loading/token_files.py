@@ -3,11 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .errors import Fault
-from .files import read_text
-from .source import Source
-
-__all__: list[str] = []
+from ..errors import Fault
+from ..files import read_text
+from ..source import Source
 
 Vocab = dict[str, int]
 # What reading JSON of another layout raises.

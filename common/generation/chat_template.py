@@ -4,11 +4,9 @@ from typing import Any
 
 import jinja2
 
-from .errors import Refusal
-from .literal import LiteralText
+from ..errors import Refusal
+from ..literal import LiteralText
 from .messages import Messages
-
-__all__: list[str] = []
 
 Parts = list[dict[str, Any]]
 
