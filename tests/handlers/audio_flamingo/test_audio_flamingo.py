@@ -151,7 +151,8 @@ def test_one_model_serves_both_modes_at_production_shapes(repo, monkeypatch):
         json.dumps({"peft_type": "LORA", "r": 16, "target_modules": targets})
     )
     monkeypatch.setattr(torch.nn.Parameter, "is_meta", False)  # Start-up would take them for offloaded weights.
-    monkeypatch.setattr(stack, "_load_base", lambda *_, **__: model)
+    monkeypatch.setattr(stack, "load_base", lambda *_, **__: stack.Base(model, set(), False))
+    monkeypatch.setattr("common.chat.Chat.answer", lambda *_: {})  # The warm-up, which tensors with no values fail.
     monkeypatch.setattr(adapter.Adapter, "_read", lambda _, name: whole if name.endswith(".bin") else lora)
     loaded, resident = in_process("audio_flamingo", repo).model.chat.stack, {}
     for names in (["think"], []):
