@@ -17,8 +17,8 @@ REQUEST_RULES = (
     "at the top level, in that order of precedence. `null` means absent. A list in `inputs` is a batch."
 )
 VARIABLE_RULES = (
-    "Set these in the endpoint's settings. A bad value stops start-up and is named in the log. `HF_TOKEN`, else "
-    "`HF_READ_TOKEN`, authorises downloads."
+    "Set these in the endpoint's settings. A bad value stops start-up and is named in the log. For a gated or "
+    "private model, make a read-only token the secret `HF_READ_TOKEN`."
 )
 
 Schema = dict[str, Any]
