@@ -118,10 +118,8 @@ class Job:
 
     def _absent(self) -> set[str]:
         """That a fresh checkout lacks a file which git ignores is no wish to delete it."""
-        if self._receipt is None:
-            return set()
         patterns = Patterns(self.handler)
-        missing = filter(is_plain_path, self._receipt.included.keys() - self.contents.keys())
+        missing = filter(is_plain_path, self._pushed_before - self.contents.keys())
         wanted = [path for path in missing if patterns.includes(path) and not patterns.excludes(path)]
         if not wanted:
             return set()

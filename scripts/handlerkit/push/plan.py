@@ -111,17 +111,17 @@ class _Planner:
     def receipt(self, handler: str) -> Receipt:
         files, included = {}, {}
         for path in self.claimed:
-            if path not in self.bundle:
-                included[path] = self.owned[path]
-                continue
             if path in self.plan.writes:
                 entry = self.plan.written(path)
             else:
                 entry = self.remote[path]
+            digest = entry.digest
+            if path not in self.bundle:  # The Hub's copy may have been edited, which does not make that ours.
+                digest = self.owned[path]
             if protection(path) or entry.lfs_sha256:
-                included[path] = entry.digest
+                included[path] = digest
             else:
-                files[path] = entry.digest
+                files[path] = digest
         return Receipt(handler, files, included)
 
     def model_writes(self) -> list[str]:

@@ -107,14 +107,16 @@ def test_a_model_that_is_included_by_name_is_updated_but_never_deleted(push, rep
     assert push("one").code == 0 and path in repo.files and path.encode() not in repo.files[RECEIPT]
 
 
-def test_a_checkout_that_lacks_an_ignored_file_keeps_it_until_it_is_excluded(push, repo, folder):
-    write_files(folder, {".gitignore": "*.pkl", "data/a.pkl": "a"})
+@pytest.mark.parametrize("name", ["a.pkl", "labels.csv"])
+def test_a_checkout_that_lacks_an_ignored_file_keeps_it_until_it_is_excluded(push, repo, folder, name):
+    path = f"data/{name}"
+    write_files(folder, {".gitignore": name, path: "a"})
     include(folder, "data/")
     push("one")
-    (folder / "data/a.pkl").unlink()
-    assert "up to date" in push("one").out and "data/a.pkl" in repo.files
-    include(folder, "data/", exclude=["a.pkl"])
-    assert push("one").code == 0 and "data/a.pkl" not in repo.files
+    (folder / path).unlink()
+    assert "up to date" in push("one").out and path in repo.files
+    include(folder, "data/", exclude=[name])
+    assert push("one").code == 0 and path not in repo.files
 
 
 def test_a_file_that_is_taken_out_of_include_stays_and_is_not_ours(push, repo, folder):
