@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from ..hub.content import Content, is_same
 from ..workspace.bundle import listed
-from ..workspace.model_layout import holds_tensors, is_library_config, is_part, trainer_output
+from ..workspace.model_layout import holds_tensors, is_data, is_library_config, is_part, trainer_output
 from ..workspace.protected import ADAPTER, CARD, CONFIGURATION, HIDDEN, protection
 from .changes import Choices, Conflict, Plan
 
@@ -21,13 +21,14 @@ def place_protected(plan: Plan, path: str, content: Content, choices: Choices, f
         return
     kind = protection(path)
     state = difference(plan, path)
+    may_be_private = _may_be_private(path, choices, folders)
     if kind in (CARD, HIDDEN):
         plan.notes.append(f"{path} is {kind}, which a push never writes. {state}.")
         if remote or path in choices.included:  # A trainer saves a blank card with every model.
             plan.left_behind.append(path)
-    elif path in choices.replace:
+    elif path in choices.replace and (remote or not may_be_private):  # The flag may name only its folder.
         plan.writes[path] = content
-    elif _may_be_private(path, choices, folders):
+    elif may_be_private:
         plan.notes.append(f"{path} is ignored by git, and may not be a model's. {state}. To push it, {INCLUDE}.")
         plan.left_behind.append(path)
     elif not choices.weights:
@@ -84,9 +85,11 @@ def _leave_behind(plan: Plan, path: str, choices: Choices) -> None:
 
 
 def _may_be_private(path: str, choices: Choices, folders: Collection[str]) -> bool:
-    """People keep a `db_config.json` out of git because of what it holds, and weights only because of their size."""
-    if path not in choices.ignored or protection(path) != CONFIGURATION:
+    """People keep a `db_config.json` or a `token.pickle` out of git for what it holds, and weights for their size."""
+    if path not in choices.ignored:
         return False
+    if protection(path) != CONFIGURATION:
+        return is_data(path)
     alone_at_the_top = "/" not in path and "" not in folders
     return alone_at_the_top or not is_library_config(path)
 

@@ -152,6 +152,17 @@ def test_ignored_settings_are_not_taken_for_a_models(push, hub, folder):
     assert all(f"note: {name} " in result.err for name in private)
 
 
+@pytest.mark.parametrize("flags", [["--weights"], ["--replace", "lora"]])
+def test_ignored_data_is_not_swept_up_with_a_model(push, hub, folder, flags):
+    private = ["token.pickle", "cache/customers.npy", "lora/train_set.pkl", "lora/db_config.json"]
+    write_files(folder, dict.fromkeys([*private, "lora/model.joblib"], "{}"))
+    write_files(folder, {".gitignore": "*.pickle\n*.npy\n*.pkl\n*.joblib\ndb_config.json"})
+    result = push("one", *flags, "--create")
+    files = hub.repos["acme/one"].files
+    assert files.keys() >= {*ADAPTER, "lora/model.joblib"} and not files.keys() & private
+    assert all(f"note: {name} " in result.err for name in private)
+
+
 @pytest.mark.parametrize(
     ("path", "data", "code"),
     [
