@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -27,7 +27,7 @@ class Patterns:
         except (ValueError, OSError):
             table = manifest.Bundle()  # Whoever loads the manifest reports it, and nothing is published without it.
         self._include = _compile("include", table.include)
-        self._naming = _compile("include", filter(_names_something, table.include))
+        self._naming = _compile("include", list(filter(_names_something, table.include)))
         self._exclude = _compile("exclude", table.exclude)
 
     def includes(self, name: str) -> bool:
@@ -86,7 +86,14 @@ def _names_something(pattern: str) -> bool:
     return not re.search(r"(?<!\\)[*?\[]", first_part)
 
 
-def _compile(key: str, patterns: Iterable[str]) -> GitIgnoreSpec:
+def _compile(key: str, patterns: list[str]) -> GitIgnoreSpec:
+    for pattern in patterns:
+        if pattern.startswith(("./", "!./")):  # A file that was meant to stay here would be published.
+            raise Failure(
+                f"bundle.{key} in {manifest.FILENAME} has {pattern!r}, but a pattern with ./ matches nothing.",
+                f"Write {pattern.replace('./', '/', 1)!r}.",
+                kind="bad-pattern",
+            )
     try:
         return GitIgnoreSpec.from_lines(patterns)
     except (ValueError, re.error) as error:

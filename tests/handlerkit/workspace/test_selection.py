@@ -119,6 +119,8 @@ def test_include_overrules_git_and_exclude_overrules_both(folder):
         ({".gitignore": "handler.py"}, "essential"),
         ({".gitignore": "*.toml", "endpoint.toml": "", "a.py": "import common.manifest"}, "essential"),
         ({"endpoint.toml": "bundle.exclude = ['a\\']"}, "bad-pattern"),
+        ({"endpoint.toml": 'bundle.exclude = ["./notes.txt"]'}, "bad-pattern"),
+        ({"endpoint.toml": 'bundle.include = ["data/", "!./data/private.csv"]'}, "bad-pattern"),
     ],
 )
 def test_a_choice_that_would_break_the_endpoint_is_refused(folder, files, kind):
