@@ -44,6 +44,8 @@ def parse_requests(text: str, name: str) -> list[Line]:
             ) from None
         except RecursionError:
             raise Failure(f"{name}, line {number}: the JSON is nested too deeply.", "Flatten it.") from None
+        except ValueError:  # Python's limit on an integer's digits.
+            raise Failure(f"{name}, line {number}: a number has too many digits.", "Send it as a string.") from None
         lines.append(Line(number, body))
         following = _skip_blanks(text, end)
         number += text.count("\n", start, following)
