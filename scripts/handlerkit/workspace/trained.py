@@ -63,7 +63,8 @@ def find_trained(text: str) -> Trained:
         named = Source.parse(text, Path(empty), environ, role="The model", fix="--model")
         if ADAPTER_CONFIG in named.files and not named.weight_files:
             environ["ADAPTER_BASE_MODEL"] = _base_for(named)
-        plan = plan_stack(manifest.Model(device_map="cpu"), Path(empty), environ | {"BASE_MODEL": text})
+        of_any_task = manifest.Model(device_map="cpu", auto_class="AutoModel")  # Which may have no tokenizer.
+        plan = plan_stack(of_any_task, Path(empty), environ | {"BASE_MODEL": text})
     return Trained(named, plan)
 
 

@@ -149,6 +149,23 @@ def test_a_whole_model_in_a_folder_becomes_the_handlers_own(tool, tmp_path):
     assert handler.examples and all(path.name.startswith("feature-extraction") for path in handler.examples)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "task"),
+    [("ViTForImageClassification", "image-classification"), ("YolosForObjectDetection", "object-detection")],
+)
+def test_a_model_for_images_needs_no_tokenizer(tool, cloud, architecture, task):
+    config = json.dumps({"model_type": "vit", "architectures": [architecture]})
+    cloud.hub.seed("acme/eye", {"config.json": config, "model.safetensors": WEIGHTS, "preprocessor_config.json": "{}"})
+    result = tool("new", "mine", "--model", "acme/eye")
+    assert result.code == 0 and "error" not in result.err, result.err
+    assert find_handler("mine").manifest.model.task == task
+
+
+def test_a_model_for_text_does_need_one(tool, root, tmp_path):
+    result = tool("new", "mine", "--model", write_files(tmp_path / "out", LLAMA))
+    assert result.code == 1 and "no tokenizer" in result.err and not (root / "handlers/mine").exists()
+
+
 def test_a_quantised_base_gets_its_package_a_gpu_and_an_adapter_that_stays_attached(tool, cloud, tmp_path):
     config = json.loads(LLAMA["config.json"]) | {"quantization_config": {"quant_method": "bitsandbytes"}}
     cloud.hub.seed("acme/base-bnb-4bit", LLAMA | TOKENIZER | {"config.json": json.dumps(config)})
