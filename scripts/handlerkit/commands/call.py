@@ -17,6 +17,7 @@ from ..call.saved_audio import AudioSaver, add_save_option
 from ..call.seconds import seconds
 from ..call.sender import DEFAULT_TIMEOUT, DEFAULT_WAIT, Sender, Unavailable
 from ..errors import Failure, UsageError
+from ..redact import escape_json
 from ..workspace import find_handler
 
 MAX_CONCURRENCY = 256
@@ -86,7 +87,7 @@ def _write(outcomes: Iterable[Outcome], replies: TextIO, save_audio: AudioSaver)
             failures += 1
             output.note(f"error: the request on line {outcome.line.number} failed: {outcome.reply['error']}")
         reply = save_audio(outcome.reply, outcome.line.number)
-        print(json.dumps(reply, ensure_ascii=False), file=replies, flush=True)
+        print(escape_json(json.dumps(reply, ensure_ascii=False)), file=replies, flush=True)
     return failures
 
 

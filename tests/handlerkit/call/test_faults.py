@@ -128,3 +128,11 @@ def test_an_error_is_redacted_and_a_reply_is_exact(tool, echo, requests, monkeyp
     assert result.replies == read(tmp_path / "out.jsonl") and result.replies[1] == {"echo": text}
     shown = result.log + result.replies[0]["error"]
     assert "***" in shown and not any(each in shown for each in ("\x1b", WRITE_TOKEN, "their-own"))
+
+
+def test_a_reply_keeps_its_value_and_cannot_steer_the_terminal(tool, echo, requests, tmp_path):
+    text = "\x9b2J\u202e ලංකා"
+
+    tool("call", echo.url, requests(text), "--out", "out.jsonl")
+
+    assert (tmp_path / "out.jsonl").read_text() == '{"echo": "\\u009b2J\\u202e ලංකා"}\n'
