@@ -48,6 +48,8 @@ class Starter:
         table: dict[str, Any] = {}
         if self.model.is_adapter or not named.local:  # Else the weights are the handler's own.
             table["base"] = str(plan.base)
+        if plan.tokenizer_is_named:
+            table["tokenizer"] = str(plan.tokenizer)
         table |= {"task": self.task.name, "auto_class": self.task.auto_class}
         adapters: list[dict[str, Any]] = [{"name": each.name, "source": str(each.source)} for each in plan.adapters]
         if not adapters:
@@ -68,6 +70,8 @@ class Starter:
             return {"note": "There is no stand-in, so the model itself is loaded."}
         variables = tomlkit.inline_table()
         variables["BASE_MODEL"] = self.task.stand_in
+        if self.model.plan.tokenizer_is_named:
+            variables["TOKENIZER"] = self.task.stand_in
         if self.model.is_adapter:
             variables[ADAPTER_VARIABLE] = "none"
         return {"note": f"{self.task.stand_in} stands in for the model.", "variables": variables}

@@ -52,13 +52,14 @@ class Trained:
 
 
 def find_trained(text: str) -> Trained:
-    """Reads configs alone. BASE_MODEL replaces the base that an adapter names, as it does at start-up."""
+    """Reads configs alone. As at start-up, BASE_MODEL replaces an adapter's base, and TOKENIZER the tokenizer."""
     folder = Path(text).expanduser()
     if folder.is_dir():
         text = str(_saved_model(folder.absolute()))
     elif folder.exists() or not HUB_ID.fullmatch(text.removeprefix("https://huggingface.co/")):
         raise UsageError(f"--model is {text!r}, which is neither a folder nor a Hub id.", "Give one of those.")
-    environ = {name: value for name, value in os.environ.items() if name not in variable_names(manifest.Model())}
+    ignored = set(variable_names(manifest.Model())) - {"TOKENIZER"}
+    environ = {name: value for name, value in os.environ.items() if name not in ignored}
     with tempfile.TemporaryDirectory() as empty:
         named = Source.parse(text, Path(empty), environ, role="The model", fix="--model")
         if ADAPTER_CONFIG in named.files and not named.weight_files:
@@ -70,15 +71,23 @@ def find_trained(text: str) -> Trained:
 
 def _saved_model(folder: Path) -> Path:
     """A run that never saved its model at the top has only its checkpoints."""
-    if (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file():
+    if _has_weights(folder):  # Its config says less: some trainers write that before the first step.
         return folder
-    steps = {int(path.name[11:]): path for path in folder.glob("checkpoint-*") if path.name[11:].isdecimal()}
+    checkpoints = [path for path in folder.glob("checkpoint-*/") if path.name[11:].isdecimal()]
+    steps = {int(path.name[11:]): path for path in checkpoints if _has_weights(path)}
+    if not steps and ((folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file()):
+        return folder  # Planning names what it lacks.
     if not steps:
-        problem = f"{folder} has no config.json, no {ADAPTER_CONFIG} and no checkpoint."
+        problem = f"{folder} has no config.json, no {ADAPTER_CONFIG} and no checkpoint with weights."
         raise UsageError(problem, "Give the folder that `save_pretrained` or the trainer wrote.")
     last = steps[max(steps)]
     output.note(f"Taking the last checkpoint, {last.name}. To choose another, give its folder.")
     return last
+
+
+def _has_weights(folder: Path) -> bool:
+    source = Source(location=str(folder), role="The model", fix="--model")
+    return bool(source.weight_files or source.adapter_file)
 
 
 def _base_for(adapter: Source) -> str:

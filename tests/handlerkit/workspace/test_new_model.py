@@ -155,15 +155,41 @@ def test_a_whole_model_in_a_folder_becomes_the_handlers_own(tool, tmp_path):
 )
 def test_a_model_for_images_needs_no_tokenizer(tool, cloud, architecture, task):
     config = json.dumps({"model_type": "vit", "architectures": [architecture]})
-    cloud.hub.seed("acme/eye", {"config.json": config, "model.safetensors": WEIGHTS, "preprocessor_config.json": "{}"})
+    weights = save({"classifier.weight": np.zeros((4, 2), np.float32)})
+    cloud.hub.seed("acme/eye", {"config.json": config, "model.safetensors": weights, "preprocessor_config.json": "{}"})
     result = tool("new", "mine", "--model", "acme/eye")
     assert result.code == 0 and "error" not in result.err, result.err
     assert find_handler("mine").manifest.model.task == task
 
 
-def test_a_model_for_text_does_need_one(tool, root, tmp_path):
-    result = tool("new", "mine", "--model", write_files(tmp_path / "out", LLAMA))
-    assert result.code == 1 and "no tokenizer" in result.err and not (root / "handlers/mine").exists()
+def test_a_model_for_text_needs_a_tokenizer_and_the_advice_gives_it_one(tool, root, tmp_path, monkeypatch):
+    folder = write_files(tmp_path / "out", LLAMA)
+    result = tool("new", "mine", "--model", folder)
+    assert result.code == 1 and "Set TOKENIZER" in result.err and not (root / "handlers/mine").exists()
+
+    monkeypatch.setenv("TOKENIZER", "acme/base")
+    assert tool("new", "mine", "--model", folder).code == 0
+    manifest = find_handler("mine").manifest
+    assert manifest.model.tokenizer == "acme/base"
+    assert manifest.demo.variables["TOKENIZER"] == manifest.demo.variables["BASE_MODEL"]
+
+
+@pytest.mark.parametrize("unfinished", ["adapter_config.json", "config.json", "checkpoint-9/trainer_state.json"])
+def test_a_stopped_run_gives_the_last_checkpoint_that_has_weights(tool, tmp_path, unfinished):
+    files = {f"checkpoint-5/{name}": data for name, data in lora().items()} | {unfinished: "{}"}
+    result = tool("new", "mine", "--model", write_files(tmp_path / "out", files))
+    assert result.code == 0 and "checkpoint-5" in result.err, result.err
+
+
+@pytest.mark.parametrize(("dtype", "instance"), [("float16", "nvidia-l40s"), ("float32", "nvidia-l4")])
+def test_the_hardware_fits_pickled_weights_too(tool, cloud, dtype, instance):
+    config = json.loads(LLAMA["config.json"]) | {"torch_dtype": dtype}
+    shard = "pytorch_model-00001-of-00001.bin"
+    index = {"metadata": {"total_size": 26 * 10**9}, "weight_map": {"a": shard}}
+    files = {"config.json": json.dumps(config), shard: "x", "pytorch_model.bin.index.json": json.dumps(index)}
+    cloud.hub.seed("acme/old", files | TOKENIZER)
+    assert tool("new", "mine", "--model", "acme/old").code == 0
+    assert find_handler("mine").manifest.hardware.instance_type == instance
 
 
 def test_a_quantised_base_gets_its_package_a_gpu_and_an_adapter_that_stays_attached(tool, cloud, tmp_path):

@@ -8,10 +8,13 @@ from .headers import read_shapes
 from .needs import BITSANDBYTES, QUANTIZERS, Config, quantization_method
 from .own_repo import OwnRepo
 
+PICKLE_INDEX = "pytorch_model.bin.index.json"
+
 
 def count_weights(base: Source) -> int:
-    """Those of safetensors files. A pickle has no header to count them in."""
     names = [name for name in base.weight_files if name.endswith(".safetensors")]
+    if not names:
+        return _count_pickled(base)
     shapes = read_shapes(base, names, OwnRepo(Path(base.location)))
     return sum(map(math.prod, shapes.values()))
 
@@ -27,6 +30,18 @@ def packages_for(config: Config) -> list[str]:
     if _uses_timm(config):
         packages.append("timm")
     return packages
+
+
+def _count_pickled(base: Source) -> int:
+    """By their size, since a pickle has no header. A single file on the Hub counts as none."""
+    size = 0
+    if PICKLE_INDEX in base.files:
+        size = base.read_json(PICKLE_INDEX).get("metadata", {}).get("total_size", 0)
+    elif base.local:
+        size = sum(base.file(name).stat().st_size for name in base.weight_files)
+    config = base.read_json("config.json")
+    is_half = (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
+    return size // (2 if is_half else 4)
 
 
 def _uses_timm(config: Config) -> bool:
