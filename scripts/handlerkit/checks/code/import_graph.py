@@ -15,7 +15,9 @@ NEVER_ON_THE_ENDPOINT = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "t.TYPE_CHECKI
 
 class ImportGraph:
     def __init__(self, trees: Mapping[str, ast.Module], files: list[str]) -> None:
-        self.trees = trees
+        self.trees = dict(trees)
+        if ENTRY in trees:
+            self.trees[ENTRY] = _without_script_functions(trees[ENTRY])
         self.files = set(files)
         self.folders: set[str] = set()
         for name in files:
@@ -82,6 +84,17 @@ def running(node: ast.AST) -> Iterator[ast.AST]:
         current = pending.pop()
         yield current
         pending += reversed(children(current))
+
+
+def _without_script_functions(tree: ast.Module) -> ast.Module:
+    """Less the functions that only code such as `if __name__ == "__main__"` names."""
+    named = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    while True:
+        unused = named - {node.id for node in running(tree) if isinstance(node, ast.Name)}
+        body = [node for node in tree.body if not (isinstance(node, ast.FunctionDef) and node.name in unused)]
+        if len(body) == len(tree.body):
+            return tree
+        tree = ast.Module(body, type_ignores=[])
 
 
 def _folders_above(name: str) -> list[str]:

@@ -68,13 +68,8 @@ def _missing_name(subject: Subject, dotted: str, place: str) -> Iterator[Finding
             if parent == "transformers" and class_is_too_new(name, version):
                 return  # The check of architectures reports it.
             problem = f"The container's {package} {version} has no {parent}.{name}."
-            yield Finding(
-                "error",
-                "missing-name",
-                place,
-                problem,
-                f"Correct the name, or get a newer version. {how_to_upgrade(subject, package)}",
-            )
+            fix = "If it is misspelt or was removed, use the current name. If it is new, get a newer version."
+            yield Finding("error", "missing-name", place, problem, f"{fix} {how_to_upgrade(subject, package)}")
             return
         parent += f".{name}"
 

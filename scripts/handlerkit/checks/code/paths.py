@@ -2,6 +2,7 @@
 
 import ast
 import posixpath
+import re
 from collections.abc import Iterator
 
 from ..finding import Finding
@@ -16,7 +17,12 @@ READERS = {
     *("SentenceTransformer", "CrossEncoder", "InferenceSession", "YOLO"),
 }
 PATH_METHODS = {"open", "read_text", "read_bytes", "iterdir"}
-PATH_KEYWORDS = {"file", "f", "model", "model_id", "model_path", "model_file", "pretrained_model_name_or_path"}
+PATH_KEYWORDS = {
+    *("file", "filename", "f"),
+    *("model", "model_id", "model_path", "model_file", "pretrained_model_name_or_path"),
+}
+EXTENDS_SYS_PATH = ("sys.path.append", "sys.path.insert")
+WRITE_MODE = re.compile(r"[wax][bt+]{0,2}(:\w+)?")
 
 
 def check_paths(subject: Subject) -> Iterator[Finding]:
@@ -24,22 +30,35 @@ def check_paths(subject: Subject) -> Iterator[Finding]:
     calls = [(module, call) for module in modules for call in module.calls()]
     if any(call.function in ("os.chdir", "contextlib.chdir") for _, call in calls):
         return
+    has_other_folder = any(_adds_a_folder_that_may_exist(module, call) for module, call in calls)
     for module, call in calls:
-        for argument in _path_arguments(call):
+        severity = call.severity
+        if has_other_folder and call.function in EXTENDS_SYS_PATH:  # Python passes over one that is not there.
+            severity = "warning"
+        for argument in _path_arguments(module, call):
             path = module.path(argument)
             if path and _is_in_repo(subject, path, call) and not _writes(module, call):
                 problem = f"{path!r} is relative, and the server's working folder is not the repo."
                 fix = f"Write `os.path.join(path, {path!r})`, with the path that the constructor is given."
-                yield Finding(call.severity, "relative-path", call.place, problem, fix)
+                yield Finding(severity, "relative-path", call.place, problem, fix)
 
 
-def _path_arguments(call: Call) -> list[ast.expr]:
+def _adds_a_folder_that_may_exist(module: Module, call: Call) -> bool:
+    if call.function not in EXTENDS_SYS_PATH or not call.node.args:
+        return False
+    path = module.path(call.node.args[-1])
+    return path is None or posixpath.isabs(path)
+
+
+def _path_arguments(module: Module, call: Call) -> list[ast.expr]:
     node, name = call.node, call.function.rpartition(".")[2]
-    if call.function in ("sys.path.append", "sys.path.insert"):
+    if call.function in EXTENDS_SYS_PATH:
         return node.args[-1:]
     arguments = []
     if name in PATH_METHODS and isinstance(node.func, ast.Attribute):
         arguments.append(node.func.value)
+        if not module.is_imported(ast.unparse(node.func).partition(".")[0]):
+            return arguments  # An object's `open`, such as an archive's, takes no path on the disk.
     if name in READERS or name == "pipeline":
         arguments += [keyword.value for keyword in node.keywords if keyword.arg in PATH_KEYWORDS]
     if name == "from_pretrained":  # PEFT's takes the model first.
@@ -59,5 +78,6 @@ def _is_in_repo(subject: Subject, path: str, call: Call) -> bool:
 
 
 def _writes(module: Module, call: Call) -> bool:
-    modes = [*call.node.args[1:2], *(keyword.value for keyword in call.node.keywords if keyword.arg == "mode")]
-    return call.function == "open" and any((module.path(mode) or "r")[0] in "wax" for mode in modes)
+    modes = [*call.node.args[:2], *(keyword.value for keyword in call.node.keywords if keyword.arg == "mode")]
+    opens = call.function.rpartition(".")[2] == "open"
+    return opens and any(WRITE_MODE.fullmatch(module.path(mode) or "") for mode in modes)

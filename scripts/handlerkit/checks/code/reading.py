@@ -27,15 +27,16 @@ class Module:
         self.name, self.tree = name, tree
         self._origins: dict[str, str] = {}
         self._values: dict[str, ast.expr] = {}
+        self._changed_entries: set[tuple[str, str]] = set()  # A dict's name, and a key.
         assignments: Counter[str] = Counter()
         for node in running(tree):
             self._origins.update(_imported_names(node))
-            for target, value in _assignments(node):
-                self._values[target] = value
-                assignments[target] += 1
+            self._values.update(_assigned_values(node))
+            assignments.update(_bound_by(node))
+            self._changed_entries.update(_changed_entries(node))
         for target, count in assignments.items():
             if count > 1:  # Which value it has depends on the order in which the code runs.
-                del self._values[target]
+                self._values.pop(target, None)
 
     def calls(self) -> Iterator[Call]:
         yield from self._calls(self.tree, "error")
@@ -60,16 +61,25 @@ class Module:
         for keyword in call.keywords:
             value = self.value(keyword.value)
             if keyword.arg in (None, "model_kwargs"):
-                found.update(_entries(value))
+                name = ast.unparse(keyword.value)
+                entries = _entries(value).items()
+                found.update({key: entry for key, entry in entries if (name, key) not in self._changed_entries})
             else:
                 found[keyword.arg] = value
         return found
 
     def path(self, node: ast.expr, depth: int = 0) -> str | None:
         """The text of a path that is made of constants alone."""
+        is_plain_text = False
         match self.value(node):
             case ast.Constant(value=str(text)):
                 return text
+            case ast.BinOp(left, ast.Add(), right):
+                parts, is_plain_text = [left, right], True
+            case ast.JoinedStr(values):
+                parts, is_plain_text = values, True
+            case ast.FormattedValue(value, conversion=-1, format_spec=None):
+                parts = [value]
             case ast.BinOp(left, ast.Div(), right):
                 parts = [left, right]
             case ast.Call(function, arguments) if arguments and self.dotted(function) in JOINS_PATHS:
@@ -81,6 +91,8 @@ class Module:
         texts = [self.path(part, depth + 1) for part in parts]
         if None in texts:
             return None
+        if is_plain_text:
+            return "".join(map(str, texts))
         return posixpath.join(*map(str, texts))
 
     def _calls(self, node: ast.AST, severity: Severity) -> Iterator[Call]:
@@ -96,7 +108,7 @@ def own_modules(subject: Subject) -> list[Module]:
     """The author's code that runs on the endpoint, without the `common/` that was vendored for it."""
     common = subject.bundle.handler.common
     names = [name for name in subject.reached if not subject.bundle.files[name].is_relative_to(common)]
-    return [Module(name, subject.reached[name]) for name in names]
+    return [Module(name, subject.graph.trees[name]) for name in names]
 
 
 def _imported_names(node: ast.AST) -> dict[str, str]:
@@ -110,14 +122,30 @@ def _imported_names(node: ast.AST) -> dict[str, str]:
     return names
 
 
-def _assignments(node: ast.AST) -> list[tuple[str, ast.expr]]:
+def _assigned_values(node: ast.AST) -> dict[str, ast.expr]:
     match node:
         case ast.Assign(targets, value):
-            return [(ast.unparse(target), value) for target in targets]
-        case ast.AnnAssign(target=target, value=ast.expr() as value) | ast.AugAssign(target=target, value=value):
-            return [(ast.unparse(target), value)]
-        case ast.arg(arg=name) | ast.For(target=ast.Name(id=name)):
-            return [(name, ast.Name(name))]  # Its value is unknown.
+            return {ast.unparse(target): value for target in targets}
+        case ast.AnnAssign(target=target, value=ast.expr() as value):
+            return {ast.unparse(target): value}
+    return {}
+
+
+def _bound_by(node: ast.AST) -> list[str]:
+    match node:
+        case ast.Name(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
+            return [ast.unparse(node)]
+        case ast.arg(arg=name):
+            return [name]
+    return []
+
+
+def _changed_entries(node: ast.AST) -> list[tuple[str, str]]:
+    match node:
+        case ast.Subscript(owner, ast.Constant(value=str(key)), ast.Store() | ast.Del()):
+            return [(ast.unparse(owner), key)]
+        case ast.Call(ast.Attribute(owner, "pop"), [ast.Constant(value=str(key)), *_]):
+            return [(ast.unparse(owner), key)]
     return []
 
 

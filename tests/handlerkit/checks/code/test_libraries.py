@@ -3,6 +3,7 @@
 import pytest
 
 AUTO = "from transformers import AutoModel, AutoTokenizer, BitsAndBytesConfig, pipeline\n"
+TRAINS = "def train():\n    import no_such\n    AutoModel.from_pretrained(p, load_in_4bit=True)\n"
 
 
 def verdicts(findings):
@@ -56,9 +57,17 @@ def test_warns_where_the_call_may_not_matter(check, code):
         ("from diffusers import *\nfrom diffusers.utils import load_image\nfrom peft.tuners import lora", ""),
         ("import transformers\ntransformers.logging.set_verbosity_error()\ntransformers.__version__.split()", ""),
         ("from huggingface_hub import hf_hub_download, errors\nimport huggingface_hub.utils", ""),
+        (AUTO + "o = dict(load_in_8bit=True)\no['load_in_8bit'] = False\nAutoModel.from_pretrained(p, **o)", ""),
+        (AUTO + "o = {'dtype': d}\no['torch_dtype'] = o.pop('dtype')\nAutoModel.from_pretrained(p, **o)", ""),
+        (AUTO + TRAINS + "if __name__ == '__main__':\n    train()", ""),
         ("from mine import pipeline\npipeline(dtype=d)", ""),
     ],
 )
 def test_raises_no_false_alarm(check, code, requirements):
     found = verdicts(check(code, {"requirements.txt": requirements, "mine.py": ""}))
     assert [each for each in found if each != ("warning", "server-package")] == []
+
+
+def test_a_function_of_the_script_counts_if_the_endpoint_may_call_it_too(check):
+    code = AUTO + TRAINS + "def load():\n    train()\nif __name__ == '__main__':\n    train()"
+    assert verdicts(check(code)) == [("error", "undeclared-import")] * 2
