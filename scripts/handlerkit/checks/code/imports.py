@@ -95,6 +95,9 @@ def _bound_names(tree: ast.Module) -> set[str]:
 
 
 def _is_installed(subject: Subject, each: Import) -> bool:
+    dotted = ".".join([each.module, *each.names])
+    if dotted == "google" or dotted.startswith("google.protobuf"):
+        return True
     declared = [requirement.name for _, requirement in subject.requirements.wanted]
     packages = {*CONTAINER.packages, *declared, *subject.install.pins, *subject.install.unbuilt}
     if each.eager:

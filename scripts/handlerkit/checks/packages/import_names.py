@@ -19,7 +19,6 @@ PROVIDERS = {
     "fitz": ["pymupdf"],
     "functorch": ["torch"],
     "git": ["gitpython"],
-    "google": ["protobuf"],
     "hydra": ["hydra-core"],
     "nemo": ["nemo-toolkit"],
     "open_clip": ["open-clip-torch"],
@@ -40,6 +39,8 @@ def provided(module: str, packages: Iterable[str]) -> bool:
     name, packages = canonicalize_name(module), set(packages)
     if packages & {name, f"py{name}", f"python-{name}", f"{name}-python", *PROVIDERS.get(module, ())}:
         return True
+    if module == "google":  # A namespace. The container has only its protobuf.
+        return any(each.startswith(("google-", "googleapis-")) for each in packages)
     # Builds such as `faiss-cpu`, and parts of a namespace such as `pyannote-audio`.
     variant = re.compile(rf"{name}-(cpu|gpu|cu\d+|cuda\w*|binary|headless|nightly|audio|core|cloud-.*)")
     return any(map(variant.fullmatch, packages))
@@ -47,6 +48,8 @@ def provided(module: str, packages: Iterable[str]) -> bool:
 
 def known_providers(module: str) -> list[str]:
     """The packages known to provide a module, from the table or from what is installed here."""
+    if module == "google":
+        return []
     return PROVIDERS.get(module) or [canonicalize_name(name) for name in _installed().get(module, ())]
 
 

@@ -147,12 +147,18 @@ def _pulls_in(subject: Subject, line: Requirement | None, moved: dict[str, str])
 
 
 def _working_lines(line: Requirement | None) -> list[str]:
-    """What to write in place of a line, for the newest version of its package that leaves the server running."""
+    """What to write in place of a line, for a version near the one it asks for that leaves the server running."""
     if line is None:
         return []
-    if line.name in CONTAINER.server_packages:
+    if line.name not in CONTAINER.server_packages:
+        return lines_that_fit(line)
+    present = CONTAINER.packages[line.name]
+    named = moves.named_versions(line)
+    if not named or max(named) >= Version(present):
         return moves.newest_pins(line.name)
-    return lines_that_fit(line)
+    if line.name in NEVER_PINNED:
+        return []
+    return [f"{line.name}=={present}"]
 
 
 def _error(place: str, change: str, line: Requirement | None, *, transformers_5: bool) -> Finding:

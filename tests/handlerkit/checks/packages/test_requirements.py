@@ -168,3 +168,20 @@ def test_an_import_is_not_undeclared_where_only_an_old_version_does_without_it(c
     publish.release("source-only", "source_only-1.0.tar.gz", b"not even an archive")
     found = check("import source_only", {"requirements.txt": "upscaler"}, offline=False)
     assert summary(found) == [("unchecked", "requirements", "handler.py:1")]
+
+
+@pytest.mark.parametrize(
+    ("line", "advised"),
+    [("numpy==1.24.3", "numpy==1.26.4"), ("transformers<4.40", "transformers==4.51.3"), ("peft==0.3", "peft==0.15.1")],
+)
+def test_for_a_version_that_is_too_old_the_advice_is_the_containers_own(check, line, advised):
+    [finding] = check(files={"requirements.txt": line})
+    assert finding.severity == "error" and finding.fix.startswith(f"Write `{advised}` instead")
+    assert check(files={"requirements.txt": advised}) == []
+
+
+@pytest.mark.parametrize(("requirements", "severities"), [("", ["error"]), ("google-cloud-storage", [])])
+def test_protobuf_does_not_provide_the_rest_of_its_namespace(check, requirements, severities):
+    found = check("import google.protobuf\nfrom google.cloud import storage", {"requirements.txt": requirements})
+    assert [each.severity for each in found if each.code == "undeclared-import"] == severities
+    assert "protobuf" not in str(found)
