@@ -124,3 +124,13 @@ def test_check_and_the_replica_agree_about_a_pin(tmp_path, requirements, start, 
     else:
         with session.Rehearsal(mine) as rehearsal:
             assert rehearsal({"inputs": 1}) == {"inputs": 1}
+
+
+def test_a_handler_that_dies_and_cannot_start_again_is_reported(tmp_path):
+    folder = handler(tmp_path, start="open('started', 'x')", call="os._exit(3)")
+    with session.Rehearsal(Handler(folder)) as rehearsal:
+        with pytest.raises(Broke) as death:
+            rehearsal({"inputs": ""})
+        with pytest.raises(Broke) as restart:
+            rehearsal.report()
+    assert "exit code 3" in death.value.problem and restart.value.place == "handler.py:4"

@@ -3,8 +3,8 @@
 import json
 import tempfile
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -70,10 +70,8 @@ class Rehearsal:
             log = HandlerLog(self._path, bundle.files)
             cleanup.callback(log.close)
             output.note(f"Starting {handler.name}")
-            try:
+            with self._diagnosing():
                 self._child = Child(SERVER, self._path, environ, python=str(python), log=log.descriptor, cwd=cwd)
-            except (ValueError, RuntimeError) as error:
-                raise diagnose(error, self._path, self.folder) from error
             self._seconds_to_ready = time.monotonic() - started
             cleanup.callback(self._child.close)
             self._cleanup = cleanup.pop_all()
@@ -82,13 +80,12 @@ class Rehearsal:
         return self.post(json.dumps(body).encode(), request_rules.JSON, query)
 
     def post(self, body: bytes, content_type: str | None, query: Mapping[str, str] | None = None) -> Any:
-        try:
+        with self._diagnosing():
             return self._child(request_rules.admit(body, content_type, query))
-        except (ValueError, RuntimeError) as error:
-            raise diagnose(error, self._path, self.folder) from error
 
     def report(self) -> Report:
-        return Report(self._seconds_to_ready, **self._child(None))
+        with self._diagnosing():  # A handler that died is started again, which may fail.
+            return Report(self._seconds_to_ready, **self._child(None))
 
     def close(self) -> None:
         self._cleanup.close()
@@ -98,6 +95,13 @@ class Rehearsal:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @contextmanager
+    def _diagnosing(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, RuntimeError) as error:
+            raise diagnose(error, self._path, self.folder) from error
 
     def _mount(self, scratch: Path) -> tuple[Path, Path]:
         """The Python to start, and where it sees the repository."""
