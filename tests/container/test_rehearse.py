@@ -51,6 +51,7 @@ LOAD = "__import__('transformers').AutoModelForSeq2SeqLM.from_pretrained('google
         ("open(path + '/data/absent.json')", "--repo"),
         ("open(path + '/cache.bin', 'w')", "read-only"),
         ("__import__('timm')", "Declare the package that has timm"),
+        ("__import__('torchvision.transforms.functional_tensor')", "This version of torchvision has no"),
         ("__import__('kenlm')", "says nothing about the endpoint"),
         ("__import__('diffusers').QwenImagePipeline", "diffusers 0.33.1"),
         ("__import__('torch').ones(1).cuda()", "no GPU"),

@@ -75,7 +75,7 @@ def _authors_line(frames: list[tuple[str, int]], path: Path) -> str:
 
 def _fix(message: str, crash: dict[str, Any]) -> str:
     if crash["type"] == "ModuleNotFoundError" and crash["about"]:
-        return _missing_module(crash["about"].partition(".")[0])
+        return _missing_module(crash["about"])
     for types, wording, fix in KNOWN:
         if re.fullmatch(types, crash["type"]) and re.search(wording, message):
             return fix
@@ -83,6 +83,10 @@ def _fix(message: str, crash: dict[str, Any]) -> str:
 
 
 def _missing_module(module: str) -> str:
+    package, dot, _ = module.partition(".")
+    if dot:  # Python names the first part that is missing, so the package itself is there.
+        fix = "Use a version of the importing package that does without it, or declare the package that adds it."
+        return f"This version of {package} has no {module}. {fix}"
     if module in (*NOT_INSTALLABLE, "triton"):
         return f"The container has {module} and the replica does not, so this says nothing about the endpoint."
     return f"Declare the package that has {module}; `handlerkit check` says how. If it is in the Hub repo, add --repo."
