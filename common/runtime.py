@@ -25,10 +25,16 @@ log = logging.getLogger("handlerkit")
 
 LOCK = "runtime.lock"
 FORMAT = 1
-# Python runs this in the child. A folder on PYTHONPATH does not get its .pth files read, and transformers imports
-# whatever it finds, so the host's packages that the lock would break must look absent.
+# Python runs this in the child. A folder on PYTHONPATH does not get its .pth files read. The host's packages that the
+# lock would break must look absent: transformers imports any module that it finds, and torchmetrics any with a version.
 SITECUSTOMIZE = """import os, site, sys
-sys.modules.update(dict.fromkeys({hidden!r}))
+from importlib.metadata import Distribution
+
+hidden = {hidden!r}
+sys.modules.update(dict.fromkeys(hidden))
+packages = [name.replace("sklearn", "scikit-learn") for name in hidden]
+discover = Distribution.discover
+Distribution.discover = staticmethod(lambda **query: (each for each in discover(**query) if each.name not in packages))
 site.addsitedir(os.path.dirname(__file__))
 """
 

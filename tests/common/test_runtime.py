@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 
 import pytest
 
@@ -62,6 +63,13 @@ def test_pth_files_work_and_hidden_modules_look_absent(install, publish):
     wheel = publish("lib", "1.0", files={"lib.pth": "deeper\n", "deeper/found.py": ""})
     code = "import found, importlib.util as u; print(u.find_spec('yaml'), bool(u.find_spec('tqdm')))"
     assert python(install(wheel, header="# hide: yaml"), code) == "None True"
+
+
+@pytest.mark.parametrize(("module", "package"), [("tqdm", "tqdm"), ("sklearn", "scikit-learn")])
+def test_a_hidden_module_has_no_version(install, publish, module, package):
+    code = f"from importlib import metadata as m; print(list(m.distributions(name={package!r})), m.version('lib'))"
+    assert metadata.version(package)
+    assert python(install(publish("lib", "1.0"), header=f"# hide: {module}"), code) == "[] 1.0"
 
 
 BACKEND = """
