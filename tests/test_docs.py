@@ -36,7 +36,7 @@ def test_the_manifest_page_has_every_key_with_its_help(table):
 def test_the_api_page_has_every_public_name():
     page = (ROOT / "docs/api.md").read_text()
     for path in ROOT.glob("common/[!_]*.py"):
-        [exported] = re.findall(r"^__all__.* = \[(.*?)\]", path.read_text(), re.MULTILINE | re.DOTALL)
+        [exported] = re.findall(r"^__all__[^=]*= \[(.*?)\]", path.read_text(), re.MULTILINE | re.DOTALL)
         for name in re.findall(r"\w+", exported):
             assert f"common.{path.stem}" in page and re.search(rf"[`.]{name}\b", page), f"{path.stem}.{name}"
 

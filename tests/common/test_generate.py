@@ -13,6 +13,8 @@ from common.request import GenerationRequest
 from support.generation_configs import HONOURED, IGNORED, honoured_case
 from support.tiny import PROMPTS, TOKENIZER, jobs, llama, reference_ids, t5
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("build", [llama, t5])
 @pytest.mark.parametrize(("penalty", "ngram"), [(1.0, 0), (1.8, 0), (1.0, 2), (1.0, 1)])

@@ -14,7 +14,7 @@ ORDINARY = st.sampled_from(["<", "a < b", "<b>", " ", "\n", "é", "{}"]) | st.te
 )
 
 
-@pytest.fixture(scope="module", params=[T5, SMOLLM])
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.model) for name in (T5, SMOLLM)])
 def pair(request):
     taught, untouched = (transformers.AutoTokenizer.from_pretrained(request.param) for _ in range(2))
     return LiteralText(taught), untouched

@@ -25,6 +25,8 @@ from support import ROOT, stacks, write_files
 from support.hub import Hub
 from support.stacks import ROWS, byte_tokenizer, edit_json, edit_tensors, first_output, llama, logits, same, train
 
+pytestmark = pytest.mark.slow
+
 TEAPOT = ROOT / "handlers/teapot"
 WEIGHTS = "adapter_model.safetensors"
 ENDS = ["embed_tokens", "lm_head"]

@@ -42,6 +42,7 @@ def test_faults_carry_their_kind_and_fix_and_are_raised_together():
     assert str(raised.value).splitlines() == [str(fault) for fault in faults]
 
 
+@pytest.mark.model
 @pytest.mark.parametrize("name", ["google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_control_tokens_in_text_stay_text(name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -10,6 +10,8 @@ from support import cli, write_files
 from support.hub import Hub
 from support.released import write_released
 
+pytestmark = pytest.mark.slow
+
 COUNTER = """
 import sys
 from dataclasses import dataclass

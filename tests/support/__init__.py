@@ -7,8 +7,6 @@ import sys
 import textwrap
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -29,6 +27,8 @@ def write_files(folder, files):
 
 def import_file(path):
     """Import a handler's `demo.py`, `handler.py` or `model.py` under a name that no other handler's takes."""
+    import pytest  # The container's replica imports this package too, and has no pytest.
+
     path = ROOT / path
     name = f"{path.parent.name}_{path.stem}"
     if name not in sys.modules:

@@ -17,6 +17,8 @@ from support.hub import READ_TOKEN, Hub
 from support.released import write_released
 from support.stacks import ROWS, byte_tokenizer, edit_json, llama, logits, same, t5, train
 
+pytestmark = pytest.mark.slow
+
 MANIFEST = """
 [model]
 base = "{base}"

@@ -9,6 +9,8 @@ from handlerkit.hub import endpoints
 from support import write_files
 from support.hub import READ_TOKEN, WRITE_TOKEN
 
+pytestmark = pytest.mark.slow
+
 HELLO = '[deploy]\nvariables = { GREETING = "hello" }\n'
 WITH_SECRET = HELLO + 'secrets = ["API_KEY"]\n'
 GPU = """

@@ -14,6 +14,8 @@ from support import ROOT, write_files
 from support.pinned import BASE, PLANNING_HANDLER, adapter, lora
 from support.released import write_released
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hub(cloud):

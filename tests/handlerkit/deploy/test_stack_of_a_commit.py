@@ -11,6 +11,8 @@ from support.hub import WRITE_TOKEN
 from support.pinned import BASE, PLANNING_HANDLER, adapter, lora
 from support.released import write_released
 
+pytestmark = pytest.mark.slow
+
 GENERATING_HANDLER = """
 from pathlib import Path
 
@@ -114,6 +116,7 @@ def test_a_vanished_commit_is_refused_before_billing(project, cloud):
 
 def test_a_manifest_that_the_commits_common_refuses(project, cloud, tmp_path):
     write_released(tmp_path, "common")
-    push(project, '[deploy]\naccess = "public"')
+    push(project, "")
+    project.repo.commit({"endpoint.toml": b'repo = "acme/model"\n[deploy]\naccess = "public"'})
     result = project.deploy()
     assert result.code == 1 and "handlerkit refresh" in result.err and not cloud.seen("^POST")

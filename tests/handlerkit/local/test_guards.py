@@ -14,6 +14,8 @@ import pytest
 from support import ROOT, cli, write_files
 from support.serving import PLAIN, eventually, hear_signals, serving
 
+pytestmark = pytest.mark.slow
+
 RELEASED = "d2681c5"
 WORKER = {
     "runtime.lock": "# format: 1\n",

@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 from support.media import b64, image_file, sound_file, tone
 from support.serving import PARROT, PLAIN, chromium, serving
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = 'It\'s "$HOME" `id` \\n ! <img src=x onerror="document.title=1"><b>සිංහල</b>\nEND_OF_BODY'
 
 

@@ -14,6 +14,8 @@ from support import cli, write_files
 from support.media import image_file
 from support.serving import PARROT, PLAIN, eventually, serving
 
+pytestmark = pytest.mark.slow
+
 JSON = {"Content-Type": "application/json"}
 
 

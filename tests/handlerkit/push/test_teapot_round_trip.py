@@ -5,8 +5,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from support import ROOT, cli
 from support.hub import Hub
+
+pytestmark = pytest.mark.model
 
 # -I -S keeps the editable install's path file from being read, so only the packages themselves are added.
 ASK = """

@@ -21,6 +21,8 @@ from support.installs import (
     seed_starter_model,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):

@@ -14,6 +14,8 @@ from handlerkit.workspace.tasks import pick_task
 from support import write_files
 from support.tool import in_process
 
+pytestmark = pytest.mark.slow
+
 TOKENIZER = {"tokenizer.json": json.dumps({"model": {"vocab": {"a": 0}}})}
 WEIGHTS = save({"model.embed_tokens.weight": np.zeros((4, 2), np.float32)})
 LLAMA = {"config.json": '{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}', "model.safetensors": WEIGHTS}

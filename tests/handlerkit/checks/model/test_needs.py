@@ -13,6 +13,8 @@ from handlerkit.workspace import Handler
 from support import write_files
 from support.pinned import BASE, PLANNING_HANDLER, adapter, lora
 
+pytestmark = pytest.mark.slow
+
 PACKAGES = ["transformers==5.18.0"]
 VISION = 'auto_class = "AutoModelForImageTextToText"'
 BNB = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}

@@ -13,6 +13,8 @@ from support import ROOT, write_files
 from support.hub import Hub
 from support.released import write_released
 
+pytestmark = pytest.mark.slow
+
 HANDLER = """
 from dataclasses import dataclass
 from common.endpoint import Endpoint

@@ -23,6 +23,8 @@ from handlerkit.workspace import Handler
 from support import ROOT, write_files
 from support.hub import Hub
 
+pytestmark = pytest.mark.slow
+
 TEAPOT = ROOT / "handlers/teapot"
 ADAPTER = '[[model.adapters]]\nname = "tune"\nsource = "{}"\n'
 WEIGHTS = "adapter_model.safetensors"
