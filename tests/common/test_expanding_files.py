@@ -14,7 +14,10 @@ from PIL import Image
 from support import ROOT
 from support.media import image_file, sign, sound_file, tone
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory cap")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory cap"),
+]
 
 DECODE = """
 import json, pathlib, resource, sys, time

@@ -9,6 +9,8 @@ from handlerkit.call import sender
 from support.hub import WRITE_TOKEN
 from support.loopback import Refusal, Response
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["--wait", 0, "--timeout", 1]
 PAUSED = "Bad Request: The endpoint is paused, ask a maintainer to restart it"
 

@@ -5,6 +5,8 @@ import pytest
 from handlerkit.deploy.record import VARIABLE
 from support import cli, write_files
 
+pytestmark = pytest.mark.slow
+
 FROZEN_RECORD = (
     '{"format":1,"previous":{"accelerator":"cpu","env":{"GREETING":"frozen"},"instance_size":"x2",'
     '"instance_type":"intel-spr","max_replica":1,"min_replica":0,"repository":"acme/model","revision":"FIRST",'

@@ -11,6 +11,8 @@ from handlerkit.deploy.rollout import Rollout
 from handlerkit.deploy.settings import Settings
 from handlerkit.hub import retry
 
+pytestmark = pytest.mark.slow
+
 BROKEN = {"call": "raise ValueError('no answer')"}
 HARDWARE = {"accelerator": "cpu", "instance_type": "intel-spr", "instance_size": "x2", "min_replica": 0}
 COMMON = {"repository": "acme/model", "task": "custom", "max_replica": 1, "scale_to_zero_timeout": 15, **HARDWARE}

@@ -9,6 +9,8 @@ from handlerkit.hub import retry
 from handlerkit.hub.receipt import FILENAME as RECEIPT
 from support.hub import READ_TOKEN
 
+pytestmark = pytest.mark.slow
+
 COMMIT = "POST .*/commit/"
 ROUTES = ["whoami", "GET /api/models/acme/one$", "/tree/", "/preupload/", COMMIT]
 FAULTS = [{"status": 429}, {"status": 500}, {"status": 503}, {"drop": True}]

@@ -11,6 +11,8 @@ from handlerkit.hub.receipt import Receipt, parse_receipt
 from handlerkit.workspace import find_handler
 from support import write_files
 
+pytestmark = pytest.mark.slow
+
 LARGE = 20 * 10**6
 FROZEN_RECEIPT = b"""{
   "format": 2,

@@ -17,6 +17,8 @@ from support.hub import STRANGER_TOKEN
 from support.hub_repo import Blob
 from support.tool import git_commit
 
+pytestmark = pytest.mark.slow
+
 A_TOKEN = "hf_" + "aB3d" * 9
 COMMIT, PUT = "POST .*/commit/", "PUT /lfs/"
 WEIGHTS, CONFIG = "lora/adapter_model.safetensors", "lora/adapter_config.json"

@@ -11,6 +11,8 @@ from handlerkit.workspace import Handler, all_handlers
 from handlerkit.workspace.lock import staleness
 from support import ROOT, write_files
 
+pytestmark = pytest.mark.slow
+
 WORKFLOW = ".github/workflows/handlers.yml"
 
 

@@ -1,5 +1,7 @@
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def summary(findings):
     return [(each.severity, each.code, each.place) for each in findings]
