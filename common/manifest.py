@@ -18,6 +18,7 @@ FORMAT = 1
 
 Quantization = Literal["auto", "4bit", "8bit", "none"]
 Access = Literal["private", "authenticated", "public"]
+Server = Literal["platform", "handlerkit", "vllm"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +117,10 @@ class Deploy:
     access: Access = field(
         "private", "Who may call it: you and your organisation, anyone with a Hugging Face account, or anyone."
     )
+    server: Server = field(
+        "platform", "What answers HTTP: the platform's server, the bundle's own, or the platform's vLLM container."
+    )
+    image: str | None = field(None, "The container image of a `server` other than `platform`. Unset: the usual one.")
     variables: dict[str, str] = field(
         {}, "Its environment variables, as strings. `run`, `serve` and `check` apply them too."
     )

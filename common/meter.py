@@ -1,0 +1,21 @@
+"""What this process's schedulers are doing, for a server's metrics and health. It needs no package."""
+
+import weakref
+from dataclasses import dataclass
+
+__all__: list[str] = []
+
+
+@dataclass(eq=False)
+class Meter:
+    """One scheduler writes it, and any thread may read it."""
+
+    waiting: int = 0  # Jobs that do not fit yet.
+    running: int = 0  # Jobs that are decoded together.
+    prompt_tokens: int = 0  # This and the next two are totals since start-up.
+    reused_tokens: int = 0  # Those of the prompts that an earlier job had read already.
+    written_tokens: int = 0
+    busy_since: float | None = None  # When the call into the model that is under way began, by `time.monotonic`.
+
+
+METERS: weakref.WeakSet[Meter] = weakref.WeakSet()
