@@ -1,4 +1,4 @@
-"""A conversation in the OpenAI chat form, read and checked. No image is decoded here."""
+"""A conversation in the OpenAI chat form, read and checked. No image or sound is decoded here."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ ROLES = {"system": "system", "developer": "system", "user": "user", "assistant":
 TEXT_TYPES = ("text", "input_text", "output_text")
 IMAGE_TYPES = ("image_url", "image", "input_image")
 IMAGE_KEYS = ("image_url", "image", "url", "base64")
+SOUND_TYPES = ("input_audio",)
 
 
 @dataclass
@@ -23,16 +24,28 @@ class Picture:
 
 
 @dataclass
+class Sound:
+    """A sound file as it was sent, and what errors call it."""
+
+    value: Any
+    label: str
+
+
+Part = str | Picture | Sound
+
+
+@dataclass
 class Message:
     role: str
-    parts: list[str | Picture]
+    parts: list[Part]
 
     def text(self) -> str:
         """For a model that reads nothing else."""
         texts = []
         for part in self.parts:
-            if isinstance(part, Picture):
-                problem = f"{part.label} is an image, but this model reads only text."
+            if not isinstance(part, str):
+                medium = "an image" if isinstance(part, Picture) else "a sound"
+                problem = f"{part.label} is {medium}, but this model reads only text."
                 raise Refusal(problem, "Leave it out.", kind="text-only")
             texts.append(part)
         return "".join(texts)
@@ -92,13 +105,15 @@ def _message(message: Any, label: str) -> Message:
     return Message(ROLES[role], [part for part in parts if part != ""])
 
 
-def _part(part: Any, label: str) -> str | Picture:
+def _part(part: Any, label: str) -> Part:
     if isinstance(part, str):
         part = {"type": "text", "text": part}
-    if not isinstance(part, dict) or part.get("type") not in TEXT_TYPES + IMAGE_TYPES:
-        raise Refusal(f"{label} is {show(part)}.", "It must be a part of type 'text' or 'image_url'.")
+    if not isinstance(part, dict) or part.get("type") not in TEXT_TYPES + IMAGE_TYPES + SOUND_TYPES:
+        raise Refusal(f"{label} is {show(part)}.", "It must be a part of type 'text', 'image_url' or 'input_audio'.")
     if part["type"] in IMAGE_TYPES:
         return _picture(part, label)
+    if part["type"] in SOUND_TYPES:
+        return _sound(part, label)
     return Spec(type=str).parse(part.get("text"), f"{label}.text")
 
 
@@ -112,3 +127,11 @@ def _picture(part: dict[str, Any], label: str) -> Picture:
     if value is None:
         raise Refusal(f"{label} holds no image.", 'Give it "image_url": {"url": DATA_URL}.')
     return Picture(value, label)
+
+
+def _sound(part: dict[str, Any], label: str) -> Sound:
+    """Its `format` is not read, since the bytes tell."""
+    file = part.get("input_audio")
+    if not isinstance(file, dict) or file.get("data") is None:
+        raise Refusal(f"{label} holds no sound.", 'Give it "input_audio": {"data": BASE64}.')
+    return Sound(file["data"], label)
