@@ -128,6 +128,14 @@ class Deploy:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Stage:
+    """`[stages.NAME]`: another endpoint of the same repo, and how it differs."""
+
+    hardware: dict[str, Any] = field({}, "Keys of `[hardware]`. Each replaces the one there.")
+    deploy: dict[str, Any] = field({}, "Keys of `[deploy]`, likewise. `variables` are replaced one by one.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Bundle:
     """`[bundle]`: which of the folder's files are shipped. Patterns are written as in .gitignore."""
 
@@ -157,6 +165,35 @@ class Manifest:
     deploy: Deploy = dataclasses.field(default_factory=Deploy)
     bundle: Bundle = dataclasses.field(default_factory=Bundle)
     demo: Demo = dataclasses.field(default_factory=Demo)
+    stages: dict[str, Stage] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in self.stages:
+            if not re.fullmatch(r"[a-z0-9][a-z0-9-]*", name):
+                raise Fault(f"{name!r} cannot name a stage.", "Use lower-case letters, digits and hyphens.")
+            self.staged(name)  # A mistake in one stage shows at once, not on the day that it is deployed.
+
+    @property
+    def servers(self) -> set[Server]:
+        """Those that the endpoint or any stage runs. One bundle serves them all."""
+        return {self.deploy.server, *(self.staged(name).deploy.server for name in self.stages)}
+
+    def staged(self, name: str) -> "Manifest":
+        """With that stage's keys laid over `[hardware]` and `[deploy]`. The endpoint's name is not inherited."""
+        stage = self.stages[name]
+        hardware_table = dataclasses.asdict(self.hardware) | stage.hardware
+        deploy_table = dataclasses.asdict(self.deploy) | {"name": None} | stage.deploy
+        try:
+            hardware = parse_table(Hardware, _without_unset(hardware_table), "hardware.")
+            deploy = parse_table(Deploy, _without_unset(deploy_table), "deploy.")
+        except Fault as error:
+            raise Fault(f"In stages.{name}, {error.problem}", error.fix) from None
+        deploy = dataclasses.replace(deploy, variables=self.deploy.variables | deploy.variables)
+        return dataclasses.replace(self, hardware=hardware, deploy=deploy, stages={})
+
+
+def _without_unset(table: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if value is not None}
 
 
 def load_manifest(folder: Path) -> Manifest:

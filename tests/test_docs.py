@@ -26,7 +26,9 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
-@pytest.mark.parametrize("table", ["Manifest", "Model", "Adapter", "Runtime", "Hardware", "Deploy", "Bundle", "Demo"])
+@pytest.mark.parametrize(
+    "table", ["Manifest", "Model", "Adapter", "Runtime", "Hardware", "Deploy", "Stage", "Bundle", "Demo"]
+)
 def test_the_manifest_page_has_every_key_with_its_help(table):
     page = (ROOT / "docs/manifest.md").read_text()
     for spec in specs(getattr(manifest, table)):

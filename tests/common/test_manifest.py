@@ -73,6 +73,16 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     assert load(tmp_path, FORMAT_1.replace("\n", "\r\n").encode(encoding)) == load(tmp_path, FORMAT_1)
 
 
+def test_a_stage_replaces_only_the_keys_that_it_has(tmp_path):
+    stage = "[stages.test]\nhardware.min_replicas = 0\ndeploy = { server = 'handlerkit', variables.SEED = '1' }"
+    whole = load(tmp_path, FORMAT_1 + stage)
+    staged = whole.staged("test")
+    assert staged.hardware == dataclasses.replace(whole.hardware, min_replicas=0)
+    variables = {"TEMPERATURE": "0.2", "SEED": "1"}
+    assert staged.deploy == dataclasses.replace(whole.deploy, name=None, server="handlerkit", variables=variables)
+    assert whole.servers == {"platform", "handlerkit"}
+
+
 def test_a_folder_without_one_gets_the_defaults(tmp_path):
     assert load_manifest(tmp_path) == Manifest()
 
@@ -86,6 +96,10 @@ def test_a_folder_without_one_gets_the_defaults(tmp_path):
         ("[model]\ndtype = 'fp16'", "model.dtype is 'fp16', but must be one of"),
         ("[[model.adapters]]\nsource = 'a/b'", r"model.adapters\[0\].name is missing"),
         ("[deploy.variables]\nSEED = 1", "deploy.variables.SEED is 1, but must be text"),
+        ("[stages.test]\nhardware.max_replica = 2", "In stages.test, hardware.max_replica is not a known key"),
+        ("[stages.test]\nhardware.min_replicas = 2", "In stages.test, .*above max_replicas"),
+        ("[stages.test]\nmax_replicas = 2", "stages.test.max_replicas is not a known key.*hardware, deploy"),
+        ("[stages.My_Test]", "'My_Test' cannot name a stage"),
         ("repo = acme", "not valid TOML.*line 1"),
         ("summary = 'é'".encode("cp1252"), "not UTF-8"),
     ],

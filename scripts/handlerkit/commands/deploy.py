@@ -14,5 +14,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    deploy(find_handler(args.name), options_from(args), repo=args.repo, revision=args.revision)
+    deploy(find_handler(args.name).at_stage(args.stage), options_from(args), repo=args.repo, revision=args.revision)
     return 0

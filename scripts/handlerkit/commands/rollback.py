@@ -12,5 +12,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    rollback(find_handler(args.name), options_from(args))
+    rollback(find_handler(args.name).at_stage(args.stage), options_from(args))
     return 0

@@ -75,11 +75,13 @@ def release_of(handler: Handler, snapshot: Snapshot, current: Settings | None) -
 
 
 def declares_hardware(handler: Handler) -> bool:
+    if handler.stage and handler.at_stage(None).manifest.stages[handler.stage].hardware:
+        return True
     return not handler.plain and "hardware" in tomllib.loads(read_text(handler.folder / manifest.FILENAME))
 
 
 def unpushed_files(hub: Hub, handler: Handler, snapshot: Snapshot) -> list[str]:
-    job = Job(hub, handler)
+    job = Job(hub, handler.at_stage(None))
     job.look_at(snapshot)
     return sorted([*job.plan.touched, *job.plan.left_behind, *(conflict.path for conflict in job.plan.conflicts)])
 

@@ -67,7 +67,7 @@ def rollback(handler: Handler, options: Options) -> None:
         raise Failure(
             f"{rollout.label} has no previous revision on record.",
             f"Choose a commit from the history of {current.repository}, "
-            f"and run `handlerkit deploy {handler.name} --revision COMMIT`.",
+            f"and run `handlerkit deploy {handler.arguments} --revision COMMIT`.",
             kind="no-way-back",
         )
     previous, *alternatives = releases

@@ -101,7 +101,7 @@ class _Commit:
         names = [name for name in SETTINGS_FILES if name in self.snapshot.files]
         if not all(self._has_same(name, self.handler.folder / name) for name in names):
             return None
-        return build_bundle(self.handler)
+        return build_bundle(self.handler.at_stage(None))
 
     def _has_same(self, name: str, local: Path) -> bool:
         remote = self.snapshot.files.get(name)

@@ -29,6 +29,7 @@ def add_endpoint_options(parser: argparse.ArgumentParser) -> None:
         help="the user or organisation (default: the owner in the manifest's repo, else the token's user)",
     )
     parser.add_argument("--endpoint", metavar="NAME", help="the endpoint's name (default: from the manifest)")
+    parser.add_argument("--stage", metavar="NAME", help="the endpoint that [stages.NAME] in the manifest describes")
 
 
 def connect() -> Hub:
@@ -54,7 +55,7 @@ def endpoint_address(
 ) -> tuple[str, str]:
     """The namespace and the name."""
     if name is None:
-        name = handler.manifest.deploy.name or re.sub(r"[^a-z0-9]+", "-", handler.name.lower()).strip("-")
+        name = handler.endpoint_name
     if not re.fullmatch(r"[a-z0-9][a-z0-9-]*", name):
         raise UsageError(
             f"{name!r} cannot name an endpoint.",
@@ -86,7 +87,7 @@ def find_endpoint(
     if endpoint is None:
         raise Failure(
             f"There is no endpoint {namespace}/{name}.",
-            f"Make it with `handlerkit deploy {handler.name}`, or name another with --namespace and --endpoint.",
+            f"Make it with `handlerkit deploy {handler.arguments}`, or name another with --namespace and --endpoint.",
         )
     return endpoint
 

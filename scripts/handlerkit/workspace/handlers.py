@@ -1,6 +1,7 @@
 """Finding handlers: by name in a workspace's `handlers/`, or as a folder anywhere."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,7 @@ class Handler:
     """A handler's folder. It may be a plain one, with a hand-written `handler.py` and no manifest."""
 
     folder: Path
+    stage: str | None = None
 
     @property
     def name(self) -> str:
@@ -29,7 +31,38 @@ class Handler:
 
     @cached_property
     def manifest(self) -> manifest.Manifest:
-        return manifest.load_manifest(self.folder)
+        """As its stage sees it."""
+        whole = manifest.load_manifest(self.folder)
+        if self.stage is None:
+            return whole
+        return whole.staged(self.stage)
+
+    @property
+    def endpoint_name(self) -> str:
+        if self.manifest.deploy.name:
+            return self.manifest.deploy.name
+        if self.stage:
+            return f"{self.at_stage(None).endpoint_name}-{self.stage}"
+        return re.sub(r"[^a-z0-9]+", "-", self.name.lower()).strip("-")
+
+    @property
+    def arguments(self) -> str:
+        """How a command line names it, for the fix in a message."""
+        if self.stage is None:
+            return self.name
+        return f"{self.name} --stage {self.stage}"
+
+    def at_stage(self, stage: str | None) -> "Handler":
+        """The same folder, as `[stages.NAME]` changes it. None is the manifest without any stage."""
+        if stage is None:
+            return Handler(self.folder)
+        stages = manifest.load_manifest(self.folder).stages
+        if stage not in stages:
+            fix = f"Add [stages.{stage}] to its {manifest.FILENAME}."
+            if stages:
+                fix = f"Its stages are {', '.join(stages)}. Without a stage, [hardware] and [deploy] apply as they are."
+            raise UsageError(f"{self.name} has no stage {stage!r}.", fix, kind="unknown-stage")
+        return Handler(self.folder, stage)
 
     @property
     def common(self) -> Path:
