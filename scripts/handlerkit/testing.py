@@ -11,6 +11,7 @@ import pytest
 
 if TYPE_CHECKING:
     from .local import LocalEndpoint
+    from .workspace import Handler
 
 
 @pytest.fixture(scope="module")
@@ -25,3 +26,22 @@ def load_endpoint(request: pytest.FixtureRequest) -> Iterator[Callable[..., Loca
             return cleanup.enter_context(LocalEndpoint(find_handler(str(name), request.config.rootpath), **options))
 
         yield load
+
+
+def require_examples(handler: Handler, endpoint: Callable[[Any], Any]) -> None:
+    """Send every example, and fail the test with each that is refused or misses what its reply must contain."""
+    from .container.request_rules import is_returned_error
+    from .errors import Failure
+    from .workspace.expected import examples_of
+
+    faults = []
+    for example in examples_of(handler):
+        try:
+            reply = endpoint(example.body)
+            if reply is None or is_returned_error(reply):
+                raise Failure(f"It got {reply}.")
+            example.require(reply)
+        except Failure as error:
+            faults.append(f"{example.place}: {error}")
+    if faults:
+        pytest.fail("\n".join(faults), pytrace=False)
