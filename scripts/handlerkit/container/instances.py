@@ -24,13 +24,18 @@ GPUS = [
 ]
 
 
+def memory_needed(weights: int, *, quantized: bool = False, gpu_bits: int = 16) -> dict[str, float]:
+    """The gigabytes that this many weights need, on each accelerator that suits them."""
+    needed = {"gpu": weights * gpu_bits / 8e9 * HEADROOM}
+    if weights <= LARGEST_FOR_A_CPU and not quantized:
+        needed["cpu"] = weights * 4 / 1e9 * HEADROOM + PROCESSES_GB
+    return needed
+
+
 def fitting_instance(weights: int, *, quantized: bool = False) -> Instance:
     """The cheapest for this many weights, or the largest where none holds them. `check` then says so."""
-    if weights <= LARGEST_FOR_A_CPU and not quantized:
-        choices, needed = CPUS, weights * 4 / 1e9 * HEADROOM + PROCESSES_GB
-    else:
-        choices, needed = GPUS, weights * 2 / 1e9 * HEADROOM
-    for instance in choices:
-        if instance.memory_gb >= needed:
+    needed = memory_needed(weights, quantized=quantized)
+    for instance in (*CPUS, *GPUS):
+        if instance.accelerator in needed and instance.memory_gb >= needed[instance.accelerator]:
             return instance
-    return choices[-1]
+    return GPUS[-1]
