@@ -20,7 +20,7 @@ def run(*command, **options):
 
 def copy_source(folder):
     """The working tree, with its uncommitted changes, so that a build leaves nothing in the checkout."""
-    for name in ("common", "handlers", "scripts"):
+    for name in ("common", "docs", "handlers", "scripts"):
         shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in (".gitignore", "LICENSE", "README.md", "pyproject.toml"):
         shutil.copy(ROOT / name, folder)
