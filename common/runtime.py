@@ -24,6 +24,7 @@ __all__: list[str] = []
 log = logging.getLogger("handlerkit")
 
 LOCK = "runtime.lock"
+SERVER_LOCK = "server.lock"  # In the same format. It needs nothing of the host but torch and numpy.
 FORMAT = 1
 # Python runs this in the child. A folder on PYTHONPATH does not get its .pth files read. The host's packages that the
 # lock would break must look absent: transformers imports any module that it finds, and torchmetrics any with a version.
@@ -70,9 +71,9 @@ def unmet(packages: Iterable[str]) -> list[str]:
     return [text for text in packages if not fits(text)]
 
 
-def read_lock(folder: Path) -> tuple[dict[str, str], str]:
+def read_lock(folder: Path, name: str = LOCK) -> tuple[dict[str, str], str]:
     """The lock's `# key: value` header, and its hashed requirements."""
-    path = folder / LOCK
+    path = folder / name
     if not path.is_file():
         raise Fault(f"{path} is missing.", "Write it with `handlerkit lock`.")
     text = read_text(path)
@@ -85,23 +86,28 @@ def read_lock(folder: Path) -> tuple[dict[str, str], str]:
     return header, "".join(f"{line}\n" for line in pins)
 
 
-def install(folder: Path, cache: str | None) -> Path:
-    """Install `folder/runtime.lock`, unless an intact install is cached, and return the folder of packages."""
+def install(folder: Path, cache: str | None, name: str = LOCK) -> Path:
+    """Install a lock of the folder, unless an intact install is cached, and return the folder of packages."""
     import fcntl  # Windows has none, and the tool imports this module there too.
 
-    header, pins = read_lock(folder)
-    absent = unmet(header.get("host", "").split())
+    header, pins = read_lock(folder, name)
+    absent = [each for each in header.get("host", "").split() if not _is_installed(each)]
     if absent:
-        raise _InstallFailed(f"{LOCK} takes {', '.join(absent)} from the host, which has none.", "Install that there.")
+        raise _InstallFailed(f"{name} takes {', '.join(absent)} from the host, which has none.", "Install that there.")
     startup = SITECUSTOMIZE.format(hidden=header.get("hide", "").split())
     digest = hashlib.sha256(f"{pins}{startup}{sysconfig.get_config_var('SOABI')}".encode()).hexdigest()[:20]
     target = machine.cache_folder("runtime", cache) / digest
     with target.with_suffix(".lock").open("w") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)  # Released however this process ends.
         if not _is_intact(target):
-            _build(target, pins, startup)
+            _build(target, name, pins, startup)
     log.info("The private runtime is in %s", target)
     return target
+
+
+def _is_installed(package: str) -> bool:
+    """Unlike `unmet`, it works on a host without `packaging`."""
+    return bool(list(metadata.distributions(name=package)))
 
 
 def _is_intact(target: Path) -> bool:
@@ -113,14 +119,14 @@ def _is_intact(target: Path) -> bool:
     return not damaged
 
 
-def _build(target: Path, pins: str, startup: str) -> None:
+def _build(target: Path, name: str, pins: str, startup: str) -> None:
     for leftover in target.parent.glob(f"{target.name}-*"):
         shutil.rmtree(leftover, ignore_errors=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{target.name}-") as draft:
         packages = Path(draft, "packages")
         packages.mkdir()
         if pins:
-            _run_installer(pins, packages)
+            _run_installer(name, pins, packages)
         (packages / "sitecustomize.py").write_text(startup)
         inventory.write(packages)
         if target.exists():  # Only now, since another handler may be running from it.
@@ -128,11 +134,12 @@ def _build(target: Path, pins: str, startup: str) -> None:
         packages.rename(target)
 
 
-def _run_installer(pins: str, packages: Path) -> None:
+def _run_installer(name: str, pins: str, packages: Path) -> None:
     draft, started = packages.parent, time.monotonic()
     (draft / "pins.txt").write_text(pins)
-    log.info("Installing the %d packages of %s", pins.count("=="), LOCK)
-    command = [*_installer(), "--quiet", "--no-deps", "--require-hashes", "--target", str(packages), "-r", "pins.txt"]
+    log.info("Installing the %d packages of %s", pins.count("=="), name)
+    options = ["--quiet", "--no-deps", "--require-hashes", "--target", str(packages), "-r", "pins.txt"]
+    command = [*_installer(draft), *options]
     environ = {**os.environ, "TMPDIR": str(draft)}  # The draft is the one place known to be writable.
     if "UV_CACHE_DIR" in environ:
         environ["UV_LINK_MODE"] = "copy"  # Through a link, damage would reach the cache that a rebuild reads.
@@ -142,17 +149,25 @@ def _run_installer(pins: str, packages: Path) -> None:
     if done.returncode:
         reason = done.stderr.strip()[-2000:] or f"The installer ended with exit code {done.returncode}."
         raise _InstallFailed(
-            f"{LOCK} could not be installed into {draft.parent}:\n{reason}\n",
+            f"{name} could not be installed into {draft.parent}:\n{reason}\n",
             "Check the disk's free space and the access to a package index, or run `handlerkit lock` again.",
         )
     shutil.rmtree(draft / "cache", ignore_errors=True)  # Later, it would change the linked files' ctime.
     log.info("Installed in %.1f s", time.monotonic() - started)
 
 
-def _installer() -> list[str]:
-    if not unmet(["uv"]):
+def _installer(draft: Path) -> list[str]:
+    if _is_installed("uv"):
         return [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable]
     uv = shutil.which("uv")
     if uv:
         return [uv, "pip", "install", "--python", sys.executable]
-    return [sys.executable, "-m", "pip", "install", "--no-compile", "--no-cache-dir"]
+    return [_python_with_pip(draft), "-m", "pip", "install", "--no-compile", "--no-cache-dir"]
+
+
+def _python_with_pip(draft: Path) -> str:
+    if _is_installed("pip"):
+        return sys.executable
+    if subprocess.run([sys.executable, "-m", "venv", draft / "pip"], capture_output=True, check=False).returncode:
+        raise _InstallFailed("This Python has neither uv nor pip, and cannot provide pip itself.", "Install either.")
+    return str(draft / "pip/bin/python")

@@ -37,15 +37,15 @@ def python(packages, code):
     return subprocess.check_output([sys.executable, "-c", code], env=environ, text=True).strip()
 
 
-@pytest.mark.parametrize("installer", ["uv", "pip"])
+@pytest.mark.parametrize("installer", ["uv", "pip", pytest.param("pip that venv brings", marks=pytest.mark.slow)])
 def test_the_child_sees_the_lock_first_and_the_host_is_unchanged(install, publish, monkeypatch, installer):
-    if installer == "pip":
-        monkeypatch.setattr(runtime, "unmet", list)
+    if installer != "uv":
+        monkeypatch.setattr(runtime, "_is_installed", lambda package: package == installer)
         monkeypatch.setenv("PATH", "")
     packages = install(publish("tqdm", "0.1", "never-installed"))
 
     assert python(packages, "import tqdm; print(tqdm.VERSION)") == "0.1"
-    assert next(packages.glob("*.dist-info/INSTALLER")).read_text().strip() == installer
+    assert next(packages.glob("*.dist-info/INSTALLER")).read_text().strip() == installer.split()[0]
     assert python("", "import tqdm; print(hasattr(tqdm, 'VERSION'))") == "False"
     assert os.listdir(install.lock.parent) == ["runtime.lock"]
 

@@ -6,7 +6,7 @@ import pytest
 
 from handlerkit.checks import check_handler
 from handlerkit.container import moves
-from handlerkit.local.rehearsal import session
+from handlerkit.local.rehearsal import repository, session
 from handlerkit.local.rehearsal.diagnosis import Broke
 from handlerkit.workspace import Handler
 from support import cli, write_files
@@ -96,7 +96,7 @@ def test_every_example_is_sent_with_the_repos_files_beside_the_bundle(tmp_path):
 @pytest.mark.parametrize("allowed", [True, False])
 def test_the_repo_is_at_its_usual_path_or_that_is_explained(tmp_path, monkeypatch, capfd, allowed):
     if not allowed:
-        monkeypatch.setattr(session, "mounted_python", lambda *_: None)
+        monkeypatch.setattr(repository, "mounted_python", lambda *_: None)
     folder = handler(tmp_path, "self.labels = json.load(open('/repository/labels.json'))", labels_json="[1]")
     try:
         with session.Rehearsal(Handler(folder)) as rehearsal:

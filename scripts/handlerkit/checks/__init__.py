@@ -18,6 +18,7 @@ from .finding import LABELS, Finding
 from .model.architecture import check_own_model
 from .model.stack import check_stack
 from .packages.requirements import check_lock, check_requirements
+from .packages.server_lock import check_server_lock
 from .subject import Subject
 from .tokens import find_tokens, redact
 
@@ -34,10 +35,11 @@ CHECKS = [
     check_examples,
     check_requirements,
     check_lock,
+    check_server_lock,
     check_own_model,
     check_stack,
 ]
-_NEED_THE_MANIFEST = (check_imports, check_libraries, check_own_model)
+_NEED_THE_MANIFEST = (check_imports, check_libraries, check_server_lock, check_own_model)
 
 
 def check_handler(

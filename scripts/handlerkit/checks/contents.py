@@ -11,6 +11,7 @@ from ..container import request_rules
 from ..container.facts import SKIPPED as SKIPPED
 from ..container.facts import SKIPPED_BESIDE_SAFETENSORS
 from ..errors import Failure
+from ..workspace.expected import expected_faults
 from ..workspace.request_file import parse_requests
 from .finding import Finding, Severity
 from .subject import Subject
@@ -49,6 +50,8 @@ def check_examples(subject: Subject) -> Iterator[Finding]:
                 request_rules.admit(json.dumps(line.body).encode())
             except ValueError as error:
                 yield Finding.of("error", "example", f"{name}:{line.number}", error)
+    for name, fault in expected_faults(subject.bundle.handler):
+        yield Finding.of("error", "example", name, fault)
 
 
 def _is_named(subject: Subject, name: str) -> bool:

@@ -73,7 +73,7 @@ class Subject:
     @property
     def private(self) -> bool:
         """Whether it has the code that installs runtime.lock, and packages to install."""
-        return bool(self.manifest.runtime.packages) and "common/runtime.py" in self.bundle.files
+        return bool(self.manifest.runtime.packages) and self.bundle.handler_uses("common/runtime.py")
 
     @cached_property
     def packages(self) -> dict[str, SpecifierSet]:

@@ -7,7 +7,7 @@ import subprocess
 from .. import output
 from ..common import runtime
 from ..errors import Failure
-from ..workspace import select_handlers
+from ..workspace import Handler, own_server, select_handlers
 from ..workspace.environment import install_command
 
 FIX = (
@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     handlers = select_handlers(args.names)
-    packages = sorted({each for handler in handlers for each in handler.manifest.runtime.packages})
+    packages = sorted({each for handler in handlers for each in _packages(handler)})
     if not runtime.unmet(packages):
         output.note("Everything is installed already.")
         return 0
@@ -31,3 +31,9 @@ def run(args: argparse.Namespace) -> int:
     if subprocess.run(shlex.split(command), stdin=subprocess.DEVNULL, stdout=2, check=False).returncode:
         raise Failure("uv could not install the packages; its reason is above.", FIX)
     return 0
+
+
+def _packages(handler: Handler) -> list[str]:
+    if own_server.is_chosen(handler):
+        return [*handler.manifest.runtime.packages, *own_server.packages(handler)]
+    return handler.manifest.runtime.packages

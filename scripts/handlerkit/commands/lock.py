@@ -1,13 +1,16 @@
-"""Resolve each handler's runtime.lock for the container's Python and torch, and pin its models in models.lock."""
+"""Resolve each handler's runtime.lock, and server.lock if it has our server, and pin its models in models.lock."""
 
 import argparse
+from collections.abc import Iterator
+from pathlib import Path
 
 from .. import output
+from ..checks.packages.server_lock import server_recipe
 from ..common import runtime
 from ..container.resolver import parse_pins
 from ..deploy.pinning import pin_models
 from ..errors import Failure
-from ..workspace import Handler, select_handlers
+from ..workspace import Handler, own_server, select_handlers
 from ..workspace.lock import make_lock, write_if_changed
 
 
@@ -17,13 +20,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--update-models", action="store_true", help="move the pinned models to their newest commits, and show how"
     )
+    parser.add_argument(
+        "--server",
+        choices=["handlerkit"],
+        help="write server.lock though the manifest does not ask for it; the bundle then has server.py too",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     failed = False
     for handler in select_handlers(args.names):
         try:
-            output.result(f"{handler.name}: {_lock(handler, args.upgrade)}")
+            for line in _lock(handler, args.upgrade, bool(args.server)):
+                output.result(f"{handler.name}: {line}")
             for line in pin_models(handler, update=args.update_models):
                 output.result(f"{handler.name}: {line}")
         except (Failure, ValueError) as error:
@@ -32,13 +41,20 @@ def run(args: argparse.Namespace) -> int:
     return int(failed)
 
 
-def _lock(handler: Handler, upgrade: bool) -> str:
-    if handler.plain:
-        return "nothing to lock, since it has no endpoint.toml"
-    text = make_lock(handler, upgrade=upgrade)
-    verb = write_if_changed(handler.folder / runtime.LOCK, text)
+def _lock(handler: Handler, upgrade: bool, with_server: bool) -> Iterator[str]:
+    with_server = with_server or own_server.is_chosen(handler)
+    if not handler.plain:
+        yield _write(handler.folder / runtime.LOCK, make_lock(handler, upgrade=upgrade))
+    elif not with_server:
+        yield "nothing to lock, since it has no endpoint.toml"
+    if with_server:  # Second, since it follows the versions of the first.
+        yield _write(handler.folder / runtime.SERVER_LOCK, server_recipe(handler).resolve(upgrade=upgrade))
+
+
+def _write(path: Path, text: str) -> str:
+    verb = write_if_changed(path, text)
     pins = parse_pins(text)
     torch = "no torch of its own"
     if "torch" in pins:
         torch = f"its own torch {pins['torch'].version}"
-    return f"{verb} {runtime.LOCK}, with {len(pins)} packages and {torch}"
+    return f"{verb} {path.name}, with {len(pins)} packages and {torch}"

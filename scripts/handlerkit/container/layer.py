@@ -28,13 +28,15 @@ def create_layer(base: Environment, folder: Path) -> Environment:
     return layer
 
 
-def layer_environ(layer: Environment, environ: dict[str, str]) -> dict[str, str]:
-    """`environ`, without what would bring in this machine's Python."""
+def without_this_python(environ: dict[str, str], python: Path) -> dict[str, str]:
+    """`environ` for that `python`, without what would bring in this machine's."""
     kept = {name: value for name, value in environ.items() if not name.startswith(("PYTHON", "VIRTUAL_ENV", "CONDA_"))}
-    return kept | {
-        "PATH": os.pathsep.join([str(layer.prefix / "bin"), environ.get("PATH", os.defpath)]),
-        "PIP_CONSTRAINT": (layer.prefix / "torch.txt").as_uri(),  # pip would split a path at its spaces.
-    }
+    return kept | {"PATH": os.pathsep.join([str(python.parent), environ.get("PATH", os.defpath)])}
+
+
+def layer_environ(layer: Environment, environ: dict[str, str]) -> dict[str, str]:
+    constraints = (layer.prefix / "torch.txt").as_uri()  # pip would split a path at its spaces.
+    return without_this_python(environ, layer.python) | {"PIP_CONSTRAINT": constraints}
 
 
 def install_requirements(layer: Environment, requirements: Path) -> None:

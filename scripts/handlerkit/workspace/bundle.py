@@ -1,17 +1,18 @@
-"""A bundle: the handler's folder, plus what it imports of `common/`."""
+"""A bundle: the handler's folder, plus what it imports of `common/`, and the server if it has chosen ours."""
 
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from .. import output
-from ..common import manifest
+from ..common import manifest, runtime
 from ..errors import Failure
+from . import own_server
 from .git import ignored_files
 from .handlers import Handler, find_root, real_path
 from .protected import LFS_ABOVE_BYTES, protection
@@ -34,6 +35,11 @@ class Bundle:
     named: set[str] = field(default_factory=set)  # Those of `included` that take more than a wildcard to match.
     excluded: set[str] = field(default_factory=set)
     special: set[str] = field(default_factory=set)  # Pipes, sockets and devices, which have no bytes to ship.
+    for_server: set[str] = field(default_factory=set)  # Those of `files` that only our server needs.
+
+    def handler_uses(self, name: str) -> bool:
+        """Whether a module of `common/` is there for the handler's own code."""
+        return name in self.files and name not in self.for_server
 
     def published(self) -> Self:
         """The bundle as it may leave this machine."""
@@ -70,13 +76,15 @@ class Bundle:
             yield Path(folder)
 
 
-def build_bundle(handler: Handler) -> Bundle:
+def build_bundle(handler: Handler, *, with_server: bool = False) -> Bundle:
+    """`with_server` adds the server even if the handler has not chosen it."""
     bundle = Bundle(handler, {})
     patterns = Patterns(handler)
     _add_own_files(bundle, patterns)
-    if handler.common.parent != handler.folder:
-        _add_common(bundle, patterns)
+    _add_common(bundle, patterns, bundle.published().files)
     _require_essentials(bundle)
+    if with_server or own_server.is_chosen(handler):
+        _add_server(bundle, patterns)
     return replace(bundle, files=dict(sorted(bundle.files.items())))
 
 
@@ -86,6 +94,8 @@ def build_for_publishing(handler: Handler) -> Bundle:
     manifest.load_manifest(handler.folder)
     if "handler.py" not in bundle.files:
         raise Failure(f"{handler.folder} has no handler.py.", "Add one that defines EndpointHandler.")
+    if own_server.is_chosen(handler):
+        own_server.require_lock(handler)
     return bundle
 
 
@@ -99,9 +109,25 @@ def _add_own_files(bundle: Bundle, patterns: Patterns) -> None:
         _require_link_inside(bundle, name, folder)
 
 
-def _add_common(bundle: Bundle, patterns: Patterns) -> None:
+def _add_server(bundle: Bundle, patterns: Patterns) -> None:
+    launcher = own_server.find_launcher(bundle.handler, bundle.published().files)
+    before = set(bundle.files)
+    needed = _add_common(bundle, patterns, {own_server.ENTRY: launcher})
+    # With this, a folder that `build` wrote can be bundled again.
+    _add(bundle, patterns, bundle.handler.common.parent, [f"common/{own_server.LAUNCHER}"], set())
+    _require_shipped(bundle, [runtime.SERVER_LOCK, *(name for name in sorted(needed) if name.endswith(".py"))])
+    bundle.files[own_server.ENTRY] = launcher
+    bundle.ignored.discard(own_server.ENTRY)  # That was said of the author's file of this name.
+    bundle.excluded.discard(own_server.ENTRY)
+    bundle.for_server.update(bundle.files.keys() - before)
+
+
+def _add_common(bundle: Bundle, patterns: Patterns, importers: Mapping[str, Path]) -> set[str]:
+    """Returns the names of what those files import, shipped or not."""
     root = bundle.handler.common.parent
-    sources = {name: path for name, path in bundle.published().files.items() if name.endswith(".py")}
+    if root == bundle.handler.folder:  # It is among the handler's own files.
+        return set()
+    sources = {name: path for name, path in importers.items() if name.endswith(".py")}
     names = vendored(sources, root)
     ignored = set()
     if names and root == find_root(bundle.handler.folder):  # The tool's own copy is none of the user's git's business.
@@ -111,6 +137,7 @@ def _add_common(bundle: Bundle, patterns: Patterns) -> None:
     for name in sorted(names & bundle.files.keys()):
         if not name.endswith(".py"):  # A module may be a link to anywhere, since an import asked for it by name.
             _require_link_inside(bundle, name, root)
+    return names
 
 
 def _add(bundle: Bundle, patterns: Patterns, root: Path, names: Iterable[str], ignored: set[str]) -> None:
@@ -184,6 +211,10 @@ def _require_essentials(bundle: Bundle) -> None:
     essentials = ["handler.py"]
     if "common/manifest.py" in bundle.files:  # Without its manifest, the endpoint would start on the defaults.
         essentials.append(manifest.FILENAME)
+    _require_shipped(bundle, essentials)
+
+
+def _require_shipped(bundle: Bundle, essentials: list[str]) -> None:
     for name in essentials:
         if name in bundle.excluded:
             problem = f"bundle.exclude matches {name}, which the endpoint needs."

@@ -83,7 +83,7 @@ def survey(bundle: Bundle | None, repo: Path, environ: Mapping[str, str]) -> Sur
 
 def _ask_the_handler(bundle: Bundle, details: shipped.Table) -> shipped.Table:
     details = details | {"common": str(bundle.handler.common)}
-    if "common/endpoint.py" not in bundle.files:  # A hand-written handler may load its model on import.
+    if not bundle.handler_uses("common/endpoint.py"):  # A hand-written handler may load its model on import.
         return shipped.run_job("sources", SURVEY_SECONDS, details)
     with bundle.staged(quiet=True) as code:
         return shipped.run_job("sources", SURVEY_SECONDS, details | {"code": str(code)})

@@ -17,7 +17,7 @@ pathlib.Path(sys.argv[1]).write_text(json.dumps(interface))
 def describe(handler: Handler) -> dict[str, Any] | None:
     """`Endpoint.describe()`, plus the docstring of `handler.py` as `doc`. None for a hand-written handler."""
     bundle = build_bundle(handler)
-    if "common/endpoint.py" not in bundle.files:
+    if not bundle.handler_uses("common/endpoint.py"):
         return None
     with bundle.staged(quiet=True) as folder:
         run_python(DESCRIBE, folder / ".interface", search=[folder], what=f"Importing {handler.name}/handler.py")

@@ -1,8 +1,9 @@
-"""`runtime.lock`: a hashed requirements file for the private runtime, with a header that shows when it is stale."""
+"""`runtime.lock` and `server.lock`: hashed requirements files, with a header that shows when one is stale."""
 
 import hashlib
 import json
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -17,6 +18,53 @@ from .handlers import Handler
 TORCH = ("torch", "torchaudio", "torchvision")
 # What to leave to the host, best first. Its torch saves gigabytes, and its compiled packages all fit its numpy.
 HOST_CHOICES: tuple[tuple[str, ...], ...] = ((*TORCH, "numpy"), TORCH, ())
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What one of a handler's locks is resolved from."""
+
+    handler: Handler
+    filename: str
+    wanted: list[Requirement]
+    origin: str  # Where `wanted` comes from, for the header and for messages.
+    preferred: dict[str, Pin] = field(default_factory=dict)  # Kept where they fit, even over the present lock's.
+    constraints: list[Requirement] = field(default_factory=list)
+
+    def resolve(self, *, upgrade: bool = False) -> str:
+        """The lock's text. The versions in the present lock are kept where they still fit, unless `upgrade`."""
+        previous = locked_pins(self.handler, self.filename)
+        if upgrade:
+            previous = {}
+        resolved, host = _resolve(self, _render(previous | self.preferred))
+        pins = _without_host(resolved, [each.name for each in self.wanted], host)
+        body = _render(pins)
+        header = {
+            "format": str(runtime.FORMAT),
+            "python": CONTAINER.python,
+            "host": " ".join(sorted(set(host) & set(resolved))),
+            "hide": " ".join(_modules_to_hide(pins)),
+            "inputs": self._inputs_digest(),
+            "checksum": _digest(body),
+        }
+        lines = [f"# {key}: {value}".rstrip() for key, value in header.items()]
+        return "\n".join([f"# Written by `handlerkit lock` from {self.origin}.", *lines, body])
+
+    def staleness(self) -> str | None:
+        """Why the lock must be written again, found without the network. None if it is current."""
+        header, body = runtime.read_lock(self.handler.folder, self.filename)
+        if header.get("inputs") != self._inputs_digest():
+            return f"{self.origin} or the container has changed since it was written"
+        if header.get("checksum") != _digest(body):
+            return "it was edited, merged or cut short after it was written"
+        return None
+
+    def _inputs_digest(self) -> str:
+        host = {name: CONTAINER.packages[name] for name in HOST_CHOICES[0]}
+        inputs = [sorted(set(map(str, [*self.wanted, *self.constraints]))), CONTAINER.python, CONTAINER.platform, host]
+        if self.preferred:
+            inputs.append({name: pin.version for name, pin in sorted(self.preferred.items())})
+        return _digest(json.dumps(inputs))
 
 
 def requirements(handler: Handler) -> list[Requirement]:
@@ -36,32 +84,21 @@ def requirements(handler: Handler) -> list[Requirement]:
 
 
 def make_lock(handler: Handler, *, upgrade: bool = False) -> str:
-    """The lock's text. The versions in the present lock are kept where they still fit, unless `upgrade`."""
-    wanted = requirements(handler)
-    previous = _previous_pins(handler)
-    resolved, host = _resolve(handler, wanted, "" if upgrade else previous)
-    pins = _without_host(resolved, [each.name for each in wanted], host)
-    body = _render(pins)
-    header = {
-        "format": str(runtime.FORMAT),
-        "python": CONTAINER.python,
-        "host": " ".join(sorted(set(host) & set(resolved))),
-        "hide": " ".join(_modules_to_hide(pins)),
-        "inputs": _inputs_digest(wanted),
-        "checksum": _digest(body),
-    }
-    lines = [f"# {key}: {value}".rstrip() for key, value in header.items()]
-    return "\n".join(["# Written by `handlerkit lock` from runtime.packages in endpoint.toml.", *lines, body])
+    return _runtime_recipe(handler).resolve(upgrade=upgrade)
 
 
 def staleness(handler: Handler) -> str | None:
-    """Why the lock must be written again, found without the network. None if it is current."""
-    header, body = runtime.read_lock(handler.folder)
-    if header.get("inputs") != _inputs_digest(requirements(handler)):
-        return "runtime.packages or the container has changed since it was written"
-    if header.get("checksum") != _digest(body):
-        return "it was edited, merged or cut short after it was written"
-    return None
+    return _runtime_recipe(handler).staleness()
+
+
+def locked_pins(handler: Handler, filename: str) -> dict[str, Pin]:
+    """Empty for a lock that is missing or damaged, and so about to be replaced."""
+    try:
+        return parse_pins(runtime.read_lock(handler.folder, filename)[1])
+    except runtime.NewerLock:
+        raise
+    except ValueError:
+        return {}
 
 
 def write_if_changed(path: Path, text: str) -> str:
@@ -74,6 +111,10 @@ def write_if_changed(path: Path, text: str) -> str:
     return "wrote"
 
 
+def _runtime_recipe(handler: Handler) -> Recipe:
+    return Recipe(handler, runtime.LOCK, requirements(handler), "runtime.packages in endpoint.toml")
+
+
 def _modules_to_hide(pins: dict[str, Pin]) -> list[str]:
     """The container's modules that were built against a package that the lock replaces, unless it replaces them too."""
     broken: set[str] = set()
@@ -84,27 +125,20 @@ def _modules_to_hide(pins: dict[str, Pin]) -> list[str]:
     return sorted(broken - replaced)
 
 
-def _previous_pins(handler: Handler) -> str:
-    try:
-        return _render(parse_pins(runtime.read_lock(handler.folder)[1]))
-    except runtime.NewerLock:
-        raise
-    except ValueError:  # Missing or damaged, and about to be replaced.
-        return ""
-
-
-def _resolve(handler: Handler, wanted: list[Requirement], preferred: str) -> tuple[dict[str, Pin], tuple[str, ...]]:
+def _resolve(recipe: Recipe, preferred: str) -> tuple[dict[str, Pin], tuple[str, ...]]:
+    wanted = [str(each) for each in recipe.wanted]
     for host in HOST_CHOICES:
         limits = [f"{name}=={CONTAINER.packages[name]}" for name in host]
+        limits += map(str, recipe.constraints)
         try:
-            pins = resolve(map(str, wanted), constraints=limits, preferred=preferred, options=["--generate-hashes"])
+            pins = resolve(wanted, constraints=limits, preferred=preferred, options=["--generate-hashes"])
             break
         except ResolverFailed as error:
-            problem = f"{handler.name}'s packages were not resolved. uv says: {error}"
+            problem = f"{recipe.handler.name}'s packages were not resolved. uv says: {error}"
             if not isinstance(error, NoSolution):
                 raise Failure(problem, "See that uv can reach its index.") from None
             if not host:  # The last choice.
-                raise Failure(problem, "Correct runtime.packages.") from None
+                raise Failure(problem, f"Correct {recipe.origin}.") from None
     unhashed = [name for name, pin in pins.items() if not pin.hashes]
     if unhashed:
         raise Failure(f"The index gives no hashes for {', '.join(unhashed)}.", "Lock against one that does.")
@@ -128,11 +162,6 @@ def _render(pins: dict[str, Pin]) -> str:
         parts = [f"{name}=={pin.version}", *(f"--hash={each}" for each in pin.hashes)]
         lines.append(" \\\n    ".join(parts) + "\n")
     return "".join(lines)
-
-
-def _inputs_digest(wanted: list[Requirement]) -> str:
-    host = {name: CONTAINER.packages[name] for name in HOST_CHOICES[0]}
-    return _digest(json.dumps([sorted(set(map(str, wanted))), CONTAINER.python, CONTAINER.platform, host]))
 
 
 def _digest(text: str) -> str:

@@ -13,6 +13,7 @@ from ..common.manifest import FILENAME
 from ..errors import Failure
 from .bundle import Bundle
 from .handlers import PACKAGED_COMMON, Handler
+from .handlers import how_to_refresh as how_to_refresh
 
 Table = dict[str, Any]
 
@@ -50,15 +51,9 @@ def require_startable(bundle: Bundle) -> None:
             raise Failure(error.problem, error.fix, kind=error.kind) from None
 
 
-def how_to_refresh(handler: Handler) -> str:
-    if handler.common.parent == handler.folder:
-        return "`handlerkit refresh` updates only a workspace's common/. Delete this folder's, to be given a newer one."
-    return "Run `handlerkit refresh`, which updates common/ and keeps your edits."
-
-
 def stack_variables(bundle: Bundle, environ: Mapping[str, str]) -> dict[str, str]:
     """What the handler's settings make of the variables that select its stack. They go on top of `environ`."""
-    if "common/endpoint.py" not in bundle.files:
+    if not bundle.handler_uses("common/endpoint.py"):
         return {}  # A hand-written handler has no settings, and may load its model on import.
     with bundle.staged() as folder:
         answer = ask(bundle.handler, "settings", timeout=IMPORT_SECONDS, folder=str(folder), environ=dict(environ))

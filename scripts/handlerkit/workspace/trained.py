@@ -15,7 +15,14 @@ from ..common.sources import ADAPTER_CONFIG, Plan, plan_stack, variable_names
 from ..errors import UsageError
 
 MODULES = "modules.json"  # sentence-transformers lists a model's parts here.
-TRAINERS_OWN = ("trainer_state.json", "*_results.json", "requirements.txt", "runtime.lock", "handlerkit-receipt.json")
+TRAINERS_OWN = (
+    "trainer_state.json",
+    "*_results.json",
+    "requirements.txt",
+    "runtime.lock",
+    "server.lock",
+    "handlerkit-receipt.json",
+)
 IN_HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40})")
 
 

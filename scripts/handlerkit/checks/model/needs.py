@@ -114,7 +114,7 @@ def _failing_requests(subject: Subject, config: Config, transformers: Version) -
         return None
     if model_type in ("gemma3", "shieldgemma2") or (model_type == "gemma4" and bidirectional == "vision"):
         return "every request that its processor prepares"
-    if model_type == "gemma4" and config.get("audio_config") and "common/audio.py" in subject.bundle.files:
+    if model_type == "gemma4" and config.get("audio_config") and subject.bundle.handler_uses("common/audio.py"):
         return "every request with sound"
     return None
 

@@ -52,7 +52,7 @@ def check_stack(subject: Subject) -> Iterator[Finding]:
 
 def _manifest_refusal(subject: Subject) -> Finding | None:
     handler = subject.bundle.handler
-    if "common/manifest.py" not in subject.bundle.files:
+    if not subject.bundle.handler_uses("common/manifest.py"):
         return None
     try:
         _ = handler.manifest

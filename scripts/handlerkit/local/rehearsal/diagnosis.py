@@ -65,10 +65,25 @@ def diagnose(error: Exception, path: Path, files: Path) -> Broke:
     return Broke(place, f"{crash['type']}: {error}", fix, kind=crash["type"])
 
 
+def diagnose_log(log: str, path: Path, files: Path) -> Broke | None:
+    """From the last traceback in the log of a server, which has no other way to say where it failed."""
+    _, found, last = log.rpartition("Traceback (most recent call last):\n")
+    ending = re.search(r"^(?:\w+\.)*(\w+)(?:: (.*))?$", last, re.MULTILINE)
+    if not (found and ending):
+        return None
+    kind, message = ending[1], ending[2] or ""
+    frames = re.findall(r'^  File "(.+)", line (\d+)', last[: ending.start()], re.MULTILINE)
+    quoted = re.search(r"'(.+?)'", message)  # The module or the file that is missing.
+    error = RuntimeError(message)
+    vars(error)["crash"] = {"type": kind, "frames": frames, "about": quoted and quoted[1]}
+    return diagnose(error, path, files)
+
+
 def _authors_line(frames: list[tuple[str, int]], path: Path) -> str:
     for filename, line in reversed(frames):
         file = Path(filename)
-        if file.is_relative_to(path) and not file.is_relative_to(path / "common"):
+        is_ours = file.is_relative_to(path / "common") or file == path / "server.py"
+        if file.is_relative_to(path) and not is_ours:
             return f"{file.relative_to(path).as_posix()}:{line}"
     return "handler.py"
 

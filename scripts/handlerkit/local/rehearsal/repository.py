@@ -8,28 +8,41 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ... import output
-from ...common import runtime
 from ...common.files import read_text
 from ...container import CONTAINER
-from ...container.replica import GPU_ONLY, TORCH
+from ...container.replica import GPU_ONLY, TORCH, cpu_torch
 from ...container.resolver import PIN, parse_pins
 from ...workspace.bundle import Bundle
+from ..working_folder import MOUNT_POINT
+from .diagnosis import Broke
 
 ENTER = Path(__file__).with_name("enter.sh")
 
 
-def write_repository(bundle: Bundle, repo_files: Mapping[str, Path], folder: Path) -> None:
+def write_repository(bundle: Bundle, repo_files: Mapping[str, Path], folder: Path, *, whole: bool = False) -> None:
+    """Less what the default container's download skips, unless `whole`."""
+    if "handler.py" not in bundle.files:
+        raise Broke("handler.py", "There is no handler.py.", "Add one that defines EndpointHandler.")
+    bundle.announce_omissions()
     files = {**repo_files, **bundle.files}
-    skipped = CONTAINER.not_downloaded(files)
+    skipped = set() if whole else CONTAINER.not_downloaded(files)
     if skipped:
         output.note(f"Left out, as by the server's download: {', '.join(sorted(skipped))}")
     kept = {name: path for name, path in files.items() if name not in skipped}
     Bundle(bundle.handler, kept).write(folder, link_large_files=True)
 
 
-def take_torch_from_lock(folder: Path) -> dict[str, str]:
+def stand_in_for_torch(lock: Path) -> dict[str, str]:
+    """The variables that give the build for the CPU in place of a lock's own torch, if it has one."""
+    versions = _take_torch_from(lock)
+    if not versions:
+        return {}
+    output.note(f"The lock brings torch {versions['torch']} for CUDA. Its build for the CPU stands in.")
+    return {"PYTHONPATH": str(cpu_torch(versions).packages)}
+
+
+def _take_torch_from(lock: Path) -> dict[str, str]:
     """Remove a lock's own torch, which is a CUDA build, and CUDA's libraries. Returns torch's versions."""
-    lock = folder / runtime.LOCK
     if not lock.is_file():
         return {}
     text = read_text(lock)
@@ -53,6 +66,15 @@ def read_only(folder: Path) -> Iterator[None]:
     finally:
         for path in filter(Path.exists, paths):  # Or it could not be removed.
             path.chmod(0o755)
+
+
+def mount(python: Path, repository: Path, scratch: Path) -> tuple[Path, Path]:
+    """The Python to start, and where it sees the repository."""
+    mounted = mounted_python(python, repository, scratch)
+    if mounted:
+        return mounted, MOUNT_POINT
+    output.note(f"{MOUNT_POINT} cannot be provided, as that needs Linux's user namespaces. The repo is elsewhere.")
+    return python, repository
 
 
 def mounted_python(python: Path, repository: Path, scratch: Path) -> Path | None:

@@ -10,25 +10,26 @@ from pathlib import Path
 from typing import Any, Self
 
 from ... import output
+from ...common import runtime
 from ...common.child import Child
 from ...container import CONTAINER, request_rules
 from ...container.layer import create_layer, install_requirements, layer_environ
-from ...container.replica import Environment, cpu_torch, replica
+from ...container.replica import Environment, replica
 from ...errors import Failure
 from ...workspace import Handler
 from ...workspace.bundle import build_bundle
 from ...workspace.environment import announce_demo, handler_environ
 from ..log import HandlerLog
-from ..working_folder import MOUNT_POINT, working_folder
+from ..working_folder import working_folder
 from .diagnosis import Broke, diagnose
-from .repository import mounted_python, read_only, take_torch_from_lock, write_repository
+from .repository import mount, read_only, stand_in_for_torch, write_repository
 
 SERVER = Path(__file__).with_name("server")
 
 
 @dataclass(frozen=True)
 class Report:
-    seconds_to_ready: float  # From pip's start. The replica's build and the repo's download are not counted.
+    seconds_to_ready: float  # From the install's start. The replica's build and the repo's download are not counted.
     peak_bytes: int
     versions: dict[str, str]  # Of Python and the server's main packages.
 
@@ -48,19 +49,15 @@ class Rehearsal:
         repo_files: Mapping[str, Path] | None = None,
     ) -> None:
         bundle = build_bundle(handler)
-        if "handler.py" not in bundle.files:
-            raise Broke("handler.py", "There is no handler.py.", "Add one that defines EndpointHandler.")
-        bundle.announce_omissions()
-        base = replica()
-        environ = _endpoint_environ(handler, demo) | dict(variables or {})
+        environ = endpoint_environ(handler, demo) | dict(variables or {})
         with ExitStack() as cleanup:
             scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="handlerkit-rehearsal-")))
             self.folder = scratch / "repository"
             write_repository(bundle, repo_files or {}, self.folder)
-            order = _order_for_server(take_torch_from_lock(self.folder))
+            order = _order_for_server(stand_in_for_torch(self.folder / runtime.LOCK))
             cleanup.enter_context(read_only(self.folder))
-            self.layer = create_layer(base, scratch / "layer")
-            python, self._path = self._mount(scratch)
+            self.layer = create_layer(replica(), scratch / "layer")
+            python, self._path = mount(self.layer.python, self.folder, scratch)
             environ = layer_environ(self.layer, environ) | {"HANDLERKIT_REHEARSAL": order}
             environ["HF_MODEL_DIR"] = str(self._path)
             cwd = cleanup.enter_context(working_folder(handler, environ))
@@ -103,16 +100,8 @@ class Rehearsal:
         except (ValueError, RuntimeError) as error:
             raise diagnose(error, self._path, self.folder) from error
 
-    def _mount(self, scratch: Path) -> tuple[Path, Path]:
-        """The Python to start, and where it sees the repository."""
-        mounted = mounted_python(self.layer.python, self.folder, scratch)
-        if mounted:
-            return mounted, MOUNT_POINT
-        output.note(f"{MOUNT_POINT} cannot be provided, as that needs Linux's user namespaces. The repo is elsewhere.")
-        return self.layer.python, self.folder
 
-
-def _endpoint_environ(handler: Handler, demo: bool) -> dict[str, str]:
+def endpoint_environ(handler: Handler, demo: bool) -> dict[str, str]:
     environ = handler_environ(handler, demo=demo)
     # A value in this shell chooses among this machine's packages, and the endpoint would not have it.
     environ["HANDLER_RUNTIME"] = handler.manifest.deploy.variables.get("HANDLER_RUNTIME", "")
@@ -121,11 +110,7 @@ def _endpoint_environ(handler: Handler, demo: bool) -> dict[str, str]:
     return environ
 
 
-def _order_for_server(own_torch: dict[str, str]) -> str:
-    for_children = {}
-    if own_torch:
-        output.note(f"The lock brings torch {own_torch['torch']} for CUDA. Its build for the CPU stands in.")
-        for_children["PYTHONPATH"] = str(cpu_torch(own_torch).packages)
+def _order_for_server(for_children: dict[str, str]) -> str:
     order = {"imports": CONTAINER.server_imports, "names": CONTAINER.server_names, "for_children": for_children}
     return json.dumps(order)
 
