@@ -5,11 +5,13 @@
 - After a tool call, send the same audio with the `continuation` and `tool_results`, to any replica. That reply holds
   only the frames that follow.
 - `temperature`, `top_p` and `repetition_penalty` act on the spoken words. Tool calls are always greedy.
+- On the bundle's own server, `"stream": true` sends each frame's events, with their audio, as the frame is made.
 """
 
 import sys
+from collections.abc import Generator
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 sys.path.insert(0, str(Path(__file__).parent))  # hf-serve does not do this for us.
 
@@ -53,3 +55,6 @@ class EndpointHandler(Endpoint[Settings, Request, "Task"]):
 
     def predict(self, task: "Task") -> Reply:
         return self.model.respond(task)
+
+    def stream(self, task: "Task") -> Generator[dict[str, Any], None, Reply]:
+        return self.model.stream(task)

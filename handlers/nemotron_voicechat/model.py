@@ -3,13 +3,14 @@
 import dataclasses
 import logging
 import warnings
+from collections.abc import Generator
 from pathlib import Path
 
 import numpy as np
 import torch
 from omegaconf.errors import OmegaConfBaseException
 
-from channel_projector import Event, Options, Projector, Samples
+from channel_projector import Event, Samples
 from common.endpoint import Reply
 from common.errors import Refusal
 from common.manifest import Manifest
@@ -19,6 +20,7 @@ from voice.checkpoint import Network
 from voice.config import VoiceConfig
 from voice.encoding import encode_audio
 from voice.events import condense, tool_calls, transcript
+from voice.feed import EventFeed
 from voice.frame_loop import Exchange, Parts, Stop
 from voice.hearing import Hearing
 from voice.sources import checkpoint_source, llm_source
@@ -63,20 +65,26 @@ class VoiceChat:
         return prepare_task(request, self.parts, self.fingerprint, self.settings)
 
     def respond(self, task: Task) -> Reply:
-        request, state = task.request, task.state
-        speak = "audio" in request.modalities
-        exchange = Exchange(self.parts, request, task.prompt, self._sound(task), state.seed, speak=speak)
-        if task.result:
-            exchange.replay(state.text_ids, state.function_ids)
-            exchange.answer(task.result)
+        exchange = self._begin(task)
         return self.reply(task, exchange, exchange.run(task.frame_limit))
+
+    def stream(self, task: Task) -> Generator[Event, None, Reply]:
+        """Each frame's events as soon as it is made, and then what `respond` gives."""
+        _require_seamless(task.request)
+        exchange = self._begin(task)
+        feed = EventFeed(task, exchange, with_audio=True)
+        stop = None
+        while stop is None:
+            stop = exchange.advance(task.frame_limit)
+            yield from feed.take(stop)
+        return self.reply(task, exchange, stop)
 
     def reply(self, task: Task, exchange: Exchange, stop: Stop) -> Reply:
         """Of the frames that follow those of the task's continuation."""
         request = task.request
         first = len(task.state.text_ids)
         rate = self.parts.voice.sample_rate
-        events = self._events(task, exchange, paused=stop == "call")
+        events = condense(EventFeed(task, exchange, with_audio=False).take(stop))
         calls = tool_calls(events)
         notes = [event["error"] for event in events if "error" in event]
         if stop in CUT_BY:
@@ -113,6 +121,15 @@ class VoiceChat:
             "warnings": notes,
         }
 
+    def _begin(self, task: Task) -> Exchange:
+        request, state = task.request, task.state
+        speak = "audio" in request.modalities
+        exchange = Exchange(self.parts, request, task.prompt, self._sound(task), state.seed, speak=speak)
+        if task.result:
+            exchange.replay(state.text_ids, state.function_ids)
+            exchange.answer(task.result)
+        return exchange
+
     def _sound(self, task: Task) -> Samples:
         """A large batch is decoded a second time. If time runs out then, the exchange reports it, with no frames."""
         try:
@@ -132,31 +149,17 @@ class VoiceChat:
         exchange = Exchange(self.parts, GenerationRequest(), prompt, self._silent_frame(), seed=0, speak=True)
         exchange.run(frame_limit=2)
 
-    def _events(self, task: Task, exchange: Exchange, *, paused: bool) -> list[Event]:
-        request, name = task.request, task.request_id
-        voice, vocabulary = self.parts.voice, self.parts.vocabulary
-        # The reply carries the audio once, outside the events, so the projector needs only its length.
-        projector = Projector(lambda *_: "", voice.sample_rate, voice.frame_samples)
-        projector.configure(vocabulary.ids, vocabulary.token_bytes)
-        options = Options(
-            modalities=request.modalities,
-            response_format=request.response_format,
-            speed=request.speed,
-            tool_names={tool["name"] for tool in task.state.tools},
-        )
-        projector.begin(name, options)
 
-        def push(frames: slice) -> list[Event]:
-            text_ids = exchange.text_ids[frames]
-            silence = np.broadcast_to(np.float32(0), len(text_ids) * voice.frame_samples)
-            return projector.push(name, text_ids, exchange.function_ids[frames], silence)
-
-        first = len(task.state.text_ids)
-        push(slice(first))  # The client has these events. They may leave a turn or a character open.
-        events = push(slice(first, None))
-        if not paused and len(exchange.text_ids) > first:
-            events += projector.close(name)
-        return condense(events)
+def _require_seamless(request: Request) -> None:
+    """Each frame is encoded by itself. An MP3 encoder would pad it, and a change of tempo needs its neighbours."""
+    if "audio" not in request.modalities:
+        return
+    if request.response_format == "mp3":
+        problem = "response_format is 'mp3', which would leave a gap after each streamed frame."
+        raise Refusal(problem, "Ask for pcm, wav or flac, or do not stream.", kind="no-stream")
+    if request.speed != 1:
+        problem = f"speed is {request.speed:g}, but streamed frames keep their own tempo."
+        raise Refusal(problem, "Change the tempo in the player, or do not stream.", kind="no-stream")
 
 
 def _llm_dtype(manifest: Manifest, settings: Settings) -> torch.dtype:

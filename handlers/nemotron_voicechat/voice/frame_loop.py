@@ -70,24 +70,32 @@ class Exchange:
         self._result.extend(result)
         self._result_ends = len(self.text_ids) + len(self._replaying) + len(self._result)
 
-    @torch.inference_mode()
     def run(self, frame_limit: int) -> Stop:
+        stop = None
+        while stop is None:
+            stop = self.advance(frame_limit)
+        return stop
+
+    @torch.inference_mode()
+    def advance(self, frame_limit: int) -> Stop | None:
+        """Make the next frame, if there is room and time for it. None means that the exchange goes on."""
         if not self.text_ids:
             self._read_prompt()
-        while len(self.text_ids) < frame_limit:
-            if self._out_of_time():
-                return "time_limit"
-            given = bool(self._replaying or self._result)
-            self._step()
-            if given:
-                continue
-            if self._floor.call_ended:
-                return "call"
-            if self._floor.answered(max(self._recording_ends, self._result_ends), self._result_ends):
-                return "turn"
-            if self.written >= self.request.max_new_tokens:
-                return "token_limit"
-        return "frame_limit"
+        if len(self.text_ids) >= frame_limit:
+            return "frame_limit"
+        if self._out_of_time():
+            return "time_limit"
+        given = bool(self._replaying or self._result)
+        self._step()
+        if given:
+            return None
+        if self._floor.call_ended:
+            return "call"
+        if self._floor.answered(max(self._recording_ends, self._result_ends), self._result_ends):
+            return "turn"
+        if self.written >= self.request.max_new_tokens:
+            return "token_limit"
+        return None
 
     def _read_prompt(self) -> None:
         """The prompt's tokens stand in for audio, with both channels at pad."""

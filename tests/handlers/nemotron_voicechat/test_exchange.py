@@ -305,6 +305,61 @@ def test_a_call_that_the_frame_limit_cuts_is_reported(voice):
     assert any(event.get("error_code") == "nemotron_function_call_parse_error" for event in reply["events"])
 
 
+def stream(voice, sent):
+    (request,), _ = voice._parser.parse(sent)
+    return request, voice.stream(voice.prepare(request))
+
+
+def drain(events):
+    """All that a stream yields, and what it returns."""
+    seen = []
+    while True:
+        try:
+            seen.append(next(events))
+        except StopIteration as end:
+            return seen, end.value
+
+
+def test_a_stream_joins_to_the_whole_reply_in_both_rounds_of_a_call(voice, script, first):
+    def spoken(events):
+        return [event for event in events if event["stage_role"] != "tts" and not event.get("is_listen")]
+
+    def ends(events):
+        return [event["frame"] for event in events if event.get("end_of_turn")]
+
+    with steered(voice, script):
+        rounds = [(body(tools=TOOLS, max_reply_seconds=30), first), (resume(first), voice(resume(first)))]
+        for sent, whole in rounds:
+            events, reply = drain(stream(voice, sent)[1])
+            sounds = [event for event in events if "audio_data" in event]
+            one_frame = {"sample_rate_hz": whole["sample_rate_hz"], "usage": {"frames": 1}}
+            start, count = whole["usage"]["first_frame"], whole["usage"]["frames"]
+            assert reply == whole
+            assert [event["frame"] for event in sounds] == list(range(start, start + count))
+            assert b"".join(pcm({**one_frame, "audio_base64": event["audio_data"]}) for event in sounds) == pcm(whole)
+            assert spoken(events) == spoken(whole["events"]) != []
+            assert ends(events) == ends(whole["events"])
+
+
+def test_a_frame_is_sent_before_the_next_is_made_and_none_is_made_once_the_client_has_left(voice):
+    with steered(voice, {}) as trace:
+        request, events = stream(voice, body(response_format="pcm"))
+        listen, sound = next(events), next(events)
+        assert (listen["is_listen"], len(base64.b64decode(sound["audio_data"]))) == (True, 2 * 1764)
+        request.deadline = float("-inf")
+        rest, reply = drain(events)
+    assert (rest, reply["usage"]["frames"], len(trace)) == ([], 1, 2)  # A score from each of the two heads.
+
+
+@pytest.mark.parametrize(("name", "value"), [("response_format", "mp3"), ("speed", 2)])
+def test_sound_that_would_not_join_is_not_streamed(voice, name, value):
+    with pytest.raises(Refusal, match=name) as caught:
+        next(stream(voice, body(**{name: value}))[1])
+    assert caught.value.kind == "no-stream"
+    events, _ = drain(stream(voice, body(**{name: value}, modalities=["text"], max_reply_seconds=0))[1])
+    assert events and not any("audio_data" in event for event in events)
+
+
 def test_the_trial_script_passes_only_on_the_call_and_an_answer(voice, script, tmp_path):
     trial = import_file("scripts/try_voicechat.py")
     (tmp_path / "both.wav").write_bytes(sound_file([[sample, 0.9] for sample in tone(1)]))
