@@ -1,15 +1,16 @@
 """What classifiers and embedders share: how much text the model reads, and which items run together."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from .errors import Refusal
 from .request import Request
 
-__all__ = ["fit_tokenizer", "in_batches", "require_fit"]
+__all__ = ["fit_tokenizer", "in_batches", "require_fit", "require_time_for_any"]
 
 UNSTATED = 10**9  # A tokenizer that knows no limit gives one far above this.
 DEFAULT_LIMIT = 8192  # For a model that states none, since attention's cost still grows with the square.
+FREE_PADDING = 16  # Tokens. So few cost less than another pass would.
 
 
 class _Batchable(Protocol):
@@ -54,10 +55,26 @@ def in_batches(items: Sequence[T], run: Callable[[list[T]], Sequence[Any]], size
         kinds.setdefault(item.kind, []).append(index)
     results: dict[int, Any] = {}
     for indices in kinds.values():
-        for start in range(0, len(indices), size):
-            batch = indices[start : start + size]
+        for batch in _split({index: items[index].length for index in indices}, size):
             results.update(zip(batch, run([items[index] for index in batch]), strict=True))
     return [results[index] for index in range(len(items))]
+
+
+def require_time_for_any(requests: Iterable[Request], work: str) -> None:
+    """For a step that requests share. It goes on while one of them has time, and a client that waits."""
+    max(requests, key=lambda request: request.deadline).require_time(work)
+
+
+def _split(lengths: dict[int, int], size: int) -> list[list[int]]:
+    """The lengths rise. A batch is padded to its longest item, so one long text must not join many short ones."""
+    batches: list[list[int]] = []
+    longest = -1  # That the last batch may still take.
+    for index, length in lengths.items():
+        if length > longest or len(batches[-1]) == size:
+            batches.append([])
+            longest = 2 * length + FREE_PADDING
+        batches[-1].append(index)
+    return batches
 
 
 def _positions(model: Any) -> int:

@@ -1,12 +1,15 @@
 """The text limit and the batches of the pipeline and embeddings starters."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
-from common.one_pass import fit_tokenizer, in_batches
+from common.errors import Refusal
+from common.one_pass import fit_tokenizer, in_batches, require_time_for_any
+from common.request import Request
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 9}
 
@@ -21,6 +24,27 @@ def test_items_of_a_kind_run_together_by_length_and_come_back_in_order():
 
     assert in_batches(items, run, 3) == [5, 4, 1, 3, 2]
     assert batches == [[1, 2, 3], [5], [4]]
+
+
+def test_a_long_text_does_not_make_short_ones_pay_for_its_padding():
+    items = [SimpleNamespace(kind=None, length=length) for length in (512, 8, 9, 30, 300, 8)]
+    batches = []
+
+    def run(batch):
+        batches.append([item.length for item in batch])
+        return batches[-1]
+
+    in_batches(items, run, 32)
+    assert batches == [[8, 8, 9, 30], [300, 512]]
+
+
+def test_a_shared_step_stops_only_when_none_of_its_requests_has_time():
+    gone, waiting = Request(), Request()
+    gone.deadline = -math.inf
+    require_time_for_any([gone, waiting], "Embedding")
+    with pytest.raises(Refusal) as caught:
+        require_time_for_any([gone], "Embedding")
+    assert caught.value.kind == "time-limit"
 
 
 @pytest.mark.parametrize(("family", "limit"), [("bert", 20), ("roberta", 18)])

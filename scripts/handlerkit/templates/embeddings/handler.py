@@ -7,7 +7,7 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 sys.path.insert(0, str(Path(__file__).parent))  # hf-serve does not do this for us.
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class EndpointHandler(Endpoint[Settings, Request, "Job"]):
     adds_warnings = False
+    gathers = True  # The items of any requests may share a `predict_batch`.
 
     def load(self, settings: Settings) -> None:
         from model import Embedder  # Here, since torch and transformers may be only in the private runtime.
@@ -29,5 +30,9 @@ class EndpointHandler(Endpoint[Settings, Request, "Job"]):
     def prepare(self, request: Request) -> "Job":
         return self.model.prepare(request)
 
-    def predict_batch(self, jobs: list["Job"]) -> list[list[float]]:
+    def predict_batch(self, jobs: list["Job"]) -> list[Any]:
         return self.model.answer(jobs)
+
+    def embedding_inputs(self, text: str) -> dict[str, Any]:
+        """Turns on OpenAI's /v1/embeddings, whose vectors have length 1."""
+        return {"text": text, "normalize": True, "details": True}

@@ -36,8 +36,11 @@ class Request(request.Request):
     )
     truncate: bool = field(True, "Cut a text that the model cannot read whole. False refuses it.")
     truncation_direction: Literal["left", "right"] = field("right", "The end that is cut off.")
+    details: bool = field(False, "Reply with `{embedding, tokens, warnings}`, in place of the bare vector.")
     encoding_format: Literal["float"] = field("float", "Vectors are always sent as numbers.")
 
     def __post_init__(self) -> None:
         if self.sentences == []:
             raise Refusal("sentences is empty.", "Send at least one to compare with.")
+        if self.sentences and self.details:
+            raise Refusal("details is for a vector, but sentences asks for scores.", "Leave one of them out.")

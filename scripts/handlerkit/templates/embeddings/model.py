@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -10,7 +11,7 @@ from common.errors import Refusal
 from common.fields import show
 from common.literal import LiteralText
 from common.manifest import Manifest, Model
-from common.one_pass import in_batches, require_fit
+from common.one_pass import in_batches, require_fit, require_time_for_any
 from common.stack import load_stack
 from interface import Request, Settings
 from sentence_model import wrap_stack
@@ -21,7 +22,7 @@ class Text:
     request: Request
     escaped: str
     prompt: str
-    length: int  # In tokens.
+    length: int  # In tokens, of those that the model reads.
 
     @property
     def kind(self) -> tuple[str, str]:
@@ -51,10 +52,10 @@ class Embedder:
             texts.append(self._text(request, f"sentences[{index}]", sentence, None))
         return texts
 
-    def answer(self, jobs: list[Job]) -> list[list[float]]:
+    def answer(self, jobs: list[Job]) -> list[Any]:
         texts = list(itertools.chain.from_iterable(jobs))
         vectors = iter(in_batches(texts, self._encode, self.settings.batch_size))
-        return [self._reply(job[0].request, torch.stack([next(vectors) for _ in job])) for job in jobs]
+        return [self._reply(job[0], torch.stack([next(vectors) for _ in job])) for job in jobs]
 
     def _text(self, request: Request, label: str, text: str, prompt_name: str | None) -> Text:
         prompts = self.model.prompts
@@ -65,12 +66,11 @@ class Embedder:
         escaped = self.literal.escape(text)
         length = len(self.tokenizer.encode(prompt + escaped, verbose=False))
         require_fit(request, label, length, self.model.max_seq_length, truncate=request.truncate)
-        return Text(request, escaped, prompt, length)
+        return Text(request, escaped, prompt, min(length, self.model.max_seq_length))
 
     def _encode(self, texts: list[Text]) -> list[torch.Tensor]:
-        request = texts[0].request
-        request.require_time("Embedding")
-        self.tokenizer.truncation_side = request.truncation_direction
+        require_time_for_any((text.request for text in texts), "Embedding")
+        self.tokenizer.truncation_side = texts[0].request.truncation_direction
         vectors = self.model.encode(
             [text.escaped for text in texts],
             prompt=texts[0].prompt,
@@ -80,10 +80,13 @@ class Embedder:
         )
         return list(vectors.float().cpu())
 
-    def _reply(self, request: Request, vectors: torch.Tensor) -> list[float]:
+    def _reply(self, text: Text, vectors: torch.Tensor) -> Any:
+        request = text.request
         vectors = vectors[:, : request.dimensions]
         if request.normalize:
             vectors = torch.nn.functional.normalize(vectors)
         if request.sentences:
             return self.model.similarity(vectors[:1], vectors[1:])[0].tolist()
+        if request.details:
+            return {"embedding": vectors[0].tolist(), "tokens": text.length, "warnings": request.warnings}
         return vectors[0].tolist()

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 class EndpointHandler(Endpoint[Settings, Request, "Job"]):
     request_type = REQUESTS[TASK]
     adds_warnings = False
+    gathers = True  # The items of any requests may share a `predict_batch`.
     always_list = TASK == "text-classification"  # The client takes the first of a list.
 
     def load(self, settings: Settings) -> None:
@@ -37,3 +38,12 @@ class EndpointHandler(Endpoint[Settings, Request, "Job"]):
 
     def predict_batch(self, jobs: list["Job"]) -> list[Any]:
         return self.model.answer(jobs)
+
+    if TASK == "automatic-speech-recognition":
+
+        def transcription_inputs(self, audio: bytes, language: str | None, timestamps: bool | str) -> dict[str, Any]:
+            """Turns on OpenAI's /v1/audio/transcriptions."""
+            inputs: dict[str, Any] = {"audio": audio, "return_timestamps": timestamps, "details": bool(timestamps)}
+            if language:
+                inputs["generation_parameters"] = {"language": language}
+            return inputs

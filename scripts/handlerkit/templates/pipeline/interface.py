@@ -105,6 +105,7 @@ class SpeechRecognition(Request):
     return_timestamps: bool | Literal["word"] = field(
         False, "True times each phrase, or each word if the model knows no phrases. `word` times each word."
     )
+    details: bool = field(False, "Add the sound's `duration` in seconds, and its `language` if the model tells.")
     generation_parameters: WhisperOptions | None = field(
         None,
         "For Whisper: `language` (unset: detected), `task` (`transcribe` or `translate`) and `num_beams` (1).",

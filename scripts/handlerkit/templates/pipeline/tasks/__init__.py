@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from common.one_pass import in_batches
+from common.one_pass import in_batches, require_time_for_any
 from common.stack import Stack
 from interface import TASK, Request, Settings
 
@@ -32,8 +32,8 @@ class Task:
         self.pipeline = transformers.pipeline(TASK, model=stack.model, **parts)
         self.settings = settings
         self.batch_size = settings.batch_size
-        self._under_way = Request()
-        stack.model.register_forward_pre_hook(lambda *_: self._under_way.require_time("Running the model"))
+        self._under_way = [Request()]
+        stack.model.register_forward_pre_hook(lambda *_: require_time_for_any(self._under_way, "Running the model"))
 
     def sample(self) -> Request:
         """A request to run at start-up."""
@@ -50,9 +50,9 @@ class Task:
         return [self.reply(job, output) for job, output in zip(jobs, outputs, strict=True)]
 
     def _run(self, jobs: list[Job]) -> list[Any]:
-        self._under_way = jobs[0].request
+        self._under_way = [job.request for job in jobs]
         inputs = (job.read() for job in jobs)  # One at a time, since a decoded image may be large.
         try:
             return list(self.pipeline(inputs, batch_size=self.batch_size, **jobs[0].options))
         finally:
-            self._under_way = Request()
+            self._under_way = [Request()]

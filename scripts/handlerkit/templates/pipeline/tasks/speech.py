@@ -43,18 +43,30 @@ class Transcriber(Task):
             options = self._whisper_options(request, is_long)
         else:
             options = self._other_options(request, is_long)
-        return Job(request, sound.get, options, len(samples), shape=len(samples) if is_long else None)
+        job = Job(request, sound.get, options, len(samples), shape=len(samples) if is_long else None)
+        if self.is_whisper and request.details:
+            options["return_language"] = True
+            job.shape = object()  # Like no other, since the pipeline reads only the language of a batch's first sound.
+        return job
 
     def reply(self, job: Job, output: Any) -> Any:
-        if not job.request.return_timestamps:
-            return {"text": output["text"]}
+        reply = {"text": output["text"]}
+        if job.request.return_timestamps:
+            reply["chunks"] = self._chunks(job, output)
+        if job.request.details:
+            languages = [chunk.get("language") for chunk in output.get("chunks", [])]
+            reply["duration"] = job.length / self.rate
+            reply["language"] = next(filter(None, languages), None)
+        return reply
+
+    def _chunks(self, job: Job, output: Any) -> list[dict[str, Any]]:
         chunks = []
         for chunk in output["chunks"]:
             start, end = chunk["timestamp"]
             if end is None:  # The sound stops in mid-phrase.
                 end = max(start, job.length / self.rate)
             chunks.append({"text": chunk["text"], "timestamp": [start, end]})
-        return {"text": output["text"], "chunks": chunks}
+        return chunks
 
     def _decode(self, request: SpeechRecognition) -> Samples:
         samples = decode_audio(
@@ -73,13 +85,15 @@ class Transcriber(Task):
         asked, config = request.generation_parameters or WhisperOptions(), self.pipeline.generation_config
         if request.return_timestamps == "word" and not getattr(config, "alignment_heads", None):
             raise Refusal("This model has no alignment_heads, so it cannot time words.", "Set return_timestamps true.")
-        if (asked.language or asked.task) and not getattr(config, "is_multilingual", False):
+        language = (asked.language or "").lower()
+        code = TO_LANGUAGE_CODE.get(language, language)
+        is_multilingual = getattr(config, "is_multilingual", False)
+        if not is_multilingual and (asked.task or code not in ("", "en")):
             raise Refusal("This model only transcribes English.", "Leave language and task out.")
         generation: dict[str, Any] = {"num_beams": asked.num_beams}
         if asked.task:
             generation["task"] = asked.task
-        if asked.language:
-            code = TO_LANGUAGE_CODE.get(asked.language.lower(), asked.language.lower())
+        if code and is_multilingual:
             if f"<|{code}|>" not in config.lang_to_id:
                 raise Refusal(f"language is {show(asked.language)}, which the model lacks.", "Send one such as `fr`.")
             generation["language"] = code
@@ -88,7 +102,8 @@ class Transcriber(Task):
 
     def _other_options(self, request: SpeechRecognition, is_long: bool) -> dict[str, Any]:
         if request.generation_parameters:
-            raise Refusal("generation_parameters is for Whisper, which this model is not.", "Leave it out.")
+            problem = "language and the other generation_parameters are for Whisper, which this model is not."
+            raise Refusal(problem, "Leave them out.")
         options: dict[str, Any] = {}
         if request.return_timestamps:
             if self.pipeline.type != "ctc":
