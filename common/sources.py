@@ -187,6 +187,7 @@ class _Planner:
             sources = [source for source in sources if extends(source, base)]
         chosen = covering_tokenizer(base, sources)
         if not chosen.has_tokenizer and not self._needs_no_tokenizer(base, adapters):
+            _refuse_timm(base)
             raise no_tokenizer(base)
         return chosen
 
@@ -247,6 +248,13 @@ class _Planner:
 def adapter_role(name: str) -> str:
     """The `role` of a declared adapter's source, by which a handler knows the errors about it."""
     return f"The adapter {name!r}"
+
+
+def _refuse_timm(base: Source) -> None:
+    if "pretrained_cfg" in base.read_json("config.json"):
+        problem = "is in timm's format, with neither a processor nor a tokenizer for transformers."
+        fix = "Choose a transformers checkpoint of it, or write a handler that calls `timm.create_model`."
+        raise base.error(problem, fix, kind="timm-format")
 
 
 def _own_repo(repo: Path, environ: Mapping[str, str]) -> Source:

@@ -13,10 +13,11 @@ from ..common.files import read_text
 from ..errors import Failure, UsageError
 from . import baseline, reference
 from .baseline import Baseline, as_bytes
-from .handlers import Handler, find_root
+from .handlers import PACKAGED_COMMON, Handler, find_root, how_to_refresh
 from .interface import describe
 from .packaged import HANDLERS, TEMPLATES, WHEEL_NAME, files_under, own_wheel
 from .starter import Starter
+from .vendor import lacking
 
 # Templates have other names, so that git, pytest and the linters do not take them for this project's own files.
 WORKSPACE_FILES = {
@@ -75,6 +76,7 @@ def new_handler(root: Path, name: str, original: str | None = None, *, starter: 
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".draft-") as drafts:
         draft = Handler(Path(drafts, name))
         _write_missing(draft.folder, files)
+        _require_modules(draft)
         if starter:
             starter.tailor(draft.folder)
         try:
@@ -92,6 +94,14 @@ def require_root() -> Path:
     if root:
         return root
     raise UsageError(f"There is no workspace in or above {Path.cwd()}.", "Make one with `handlerkit init DIR`.")
+
+
+def _require_modules(draft: Handler) -> None:
+    sources = {path.relative_to(draft.folder).as_posix(): path for path in draft.folder.rglob("*.py")}
+    absent = lacking(sources, draft.common.parent, PACKAGED_COMMON.parent)
+    if absent:
+        problem = f"This workspace's common/ is older than the new handler, which imports {absent[0]}.py."
+        raise Failure(problem, how_to_refresh(draft), kind="old-common")
 
 
 def _packaged_handler(name: str) -> Path:

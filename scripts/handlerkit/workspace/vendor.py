@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 from .imports import all_imports, modules_loaded, source_of
@@ -30,6 +30,15 @@ def vendored(sources: Mapping[str, Path], root: Path) -> set[str]:
             if is_package and module != PACKAGE:
                 files.update(f"{module}/{each}" for each in _data_files(root / module))
     return files
+
+
+def lacking(sources: Mapping[str, Path], root: Path, complete: Path) -> list[str]:
+    """The modules of `complete`'s `common/` that the sources import directly, and that `root`'s does not have."""
+    modules: set[str] = set()
+    for name, path in sources.items():
+        modules |= _imported_by(name, path)
+    known = [module for module in sorted(modules) if source_of(module, partial(_exists, complete))]
+    return [module for module in known if not source_of(module, partial(_exists, root))]
 
 
 def _exists(root: Path, name: str) -> bool:

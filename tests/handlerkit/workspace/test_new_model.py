@@ -1,17 +1,21 @@
 """`handlerkit new --model`, on folders and repos that hold only what it reads."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 from safetensors.numpy import save
 
+from handlerkit.checks.model.estimate import count_weights
 from handlerkit.common.loading.pins import read_pins
 from handlerkit.container.instances import fitting_instance
 from handlerkit.errors import Failure
 from handlerkit.workspace import find_handler
 from handlerkit.workspace.tasks import pick_task
+from handlerkit.workspace.trained import find_trained
 from support import write_files
+from support.released import write_released
 from support.tool import in_process
 
 pytestmark = pytest.mark.slow
@@ -215,3 +219,24 @@ def test_a_quantised_base_gets_its_package_a_gpu_and_an_adapter_that_stays_attac
 def test_a_mistake_leaves_no_handler(tool, root, arguments, words):
     result = tool("new", "mine", *arguments)
     assert result.code and words in result.err and not (root / "handlers/mine").exists()
+
+
+def test_the_released_common_is_named_before_anything_is_run(tool, root):
+    shutil.rmtree(root / "common")
+    write_released(root, "common")
+    result = tool("new", "mine", "--model", "acme/base")
+    assert result.code == 1 and "common/chat_request.py" in result.err and "handlerkit refresh" in result.err
+    assert not (root / "handlers/mine").exists()
+
+
+def test_a_timm_repo_is_called_that(tool, cloud):
+    config = {"architecture": "resnet18", "num_classes": 1000, "pretrained_cfg": {"input_size": [3, 224, 224]}}
+    cloud.hub.seed("acme/resnet", {"config.json": json.dumps(config), "model.safetensors": WEIGHTS})
+    with pytest.raises(ValueError, match="acme/resnet") as failure:
+        find_trained("acme/resnet")
+    assert failure.value.kind == "timm-format"
+
+
+def test_a_single_pickle_on_the_hub_is_counted_by_its_size(tool, cloud):
+    cloud.hub.seed("acme/old", {"config.json": LLAMA["config.json"], "pytorch_model.bin": bytes(4000), **TOKENIZER})
+    assert count_weights(find_trained("acme/old").plan.base) == 1000

@@ -23,6 +23,17 @@ LOADS_A_MODEL = re.compile(
 )
 QUANTIZES = ("load_in_4bit", "load_in_8bit")
 DTYPE_SINCE = Version("4.56")
+# Gone before the container's versions, so that no upgrade brings them back. Each with what took its place.
+REMOVED = {
+    "transformers.AdamW": "torch.optim.AdamW",
+    "transformers.deepspeed": "transformers.integrations.deepspeed",
+    "transformers.generation_utils": "transformers.generation",
+    "transformers.top_k_top_p_filtering": "transformers.TopKLogitsWarper and TopPLogitsWarper",
+    "transformers.Conversation": "a list of messages",
+    "huggingface_hub.cached_download": "huggingface_hub.hf_hub_download",
+    "peft.prepare_model_for_int8_training": "peft.prepare_model_for_kbit_training",
+    "diffusers.utils.randn_tensor": "diffusers.utils.torch_utils.randn_tensor",
+}
 
 
 def check_libraries(subject: Subject) -> Iterator[Finding]:
@@ -65,6 +76,11 @@ def _missing_name(subject: Subject, dotted: str, place: str) -> Iterator[Finding
         if parent not in exports() or not name.isidentifier() or name.startswith("_"):
             return
         if name not in exports()[parent]:
+            successor = REMOVED.get(f"{parent}.{name}")
+            if successor:
+                problem = f"{parent}.{name} was removed before the container's {package} {version}."
+                yield Finding("error", "missing-name", place, problem, f"Use {successor}.")
+                return
             if parent == "transformers" and class_is_too_new(name, version):
                 return  # The check of architectures reports it.
             problem = f"The container's {package} {version} has no {parent}.{name}."

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ..finding import Severity
 from ..subject import Subject
+from .defaults import used_defaults
 from .import_graph import children, running
 
 JOINS_PATHS = ("os.path.join", "pathlib.Path", "pathlib.PurePath", "str", "os.path.abspath", "os.fspath")
@@ -23,8 +24,10 @@ class Call:
 
 
 class Module:
-    def __init__(self, name: str, tree: ast.Module) -> None:
+    def __init__(self, name: str, tree: ast.Module, calls: list[ast.Call]) -> None:
+        """`calls` are those of all the author's modules."""
         self.name, self.tree = name, tree
+        self._defaults = used_defaults(tree, calls)
         self._origins: dict[str, str] = {}
         self._values: dict[str, ast.expr] = {}
         self._changed_entries: set[tuple[str, str]] = set()  # A dict's name, and a key.
@@ -52,8 +55,8 @@ class Module:
     def value(self, node: ast.expr) -> ast.expr:
         """What a variable was given, where it was given only that; else the expression itself."""
         if isinstance(node, ast.Name | ast.Attribute):
-            return self._values.get(ast.unparse(node), node)
-        return node
+            node = self._values.get(ast.unparse(node), node)
+        return self._defaults.get(node, node)
 
     def keywords(self, call: ast.Call) -> dict[str, ast.expr]:
         """With those of a `**options` or a `model_kwargs=` whose dict is written out."""
@@ -108,7 +111,9 @@ def own_modules(subject: Subject) -> list[Module]:
     """The author's code that runs on the endpoint, without the `common/` that was vendored for it."""
     common = subject.bundle.handler.common
     names = [name for name in subject.reached if not subject.bundle.files[name].is_relative_to(common)]
-    return [Module(name, subject.graph.trees[name]) for name in names]
+    trees = {name: subject.graph.trees[name] for name in names}
+    calls = [node for tree in trees.values() for node in running(tree) if isinstance(node, ast.Call)]
+    return [Module(name, tree, calls) for name, tree in trees.items()]
 
 
 def _imported_names(node: ast.AST) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from ...common.source import Source
+from ...common.source import Source, Unreachable, first_line
 from .headers import read_shapes
 from .needs import BITSANDBYTES, QUANTIZERS, Config, quantization_method
 from .own_repo import OwnRepo
@@ -33,15 +33,28 @@ def packages_for(config: Config) -> list[str]:
 
 
 def _count_pickled(base: Source) -> int:
-    """By their size, since a pickle has no header. A single file on the Hub counts as none."""
-    size = 0
+    """By their size, since a pickle has no header."""
     if PICKLE_INDEX in base.files:
         size = base.read_json(PICKLE_INDEX).get("metadata", {}).get("total_size", 0)
     elif base.local:
         size = sum(base.file(name).stat().st_size for name in base.weight_files)
+    else:
+        size = _size_on_hub(base)
     config = base.read_json("config.json")
     is_half = (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
     return size // (2 if is_half else 4)
+
+
+def _size_on_hub(base: Source) -> int:
+    import httpx2
+    from huggingface_hub import get_paths_info
+
+    paths = [Path(base.subfolder, name).as_posix() for name in base.weight_files]
+    try:
+        found = get_paths_info(base.location, paths, revision=base.commit, repo_type=base.repo_type, token=base.token)
+    except (OSError, httpx2.HTTPError) as error:
+        raise Unreachable(base, f"has weights whose size could not be read ({first_line(error)}).", "Retry.") from error
+    return sum(getattr(each, "size", 0) for each in found)
 
 
 def _uses_timm(config: Config) -> bool:

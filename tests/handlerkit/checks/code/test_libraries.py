@@ -2,6 +2,8 @@
 
 import pytest
 
+from handlerkit.checks.code.libraries import REMOVED
+
 AUTO = "from transformers import AutoModel, AutoTokenizer, BitsAndBytesConfig, pipeline\n"
 TRAINS = "def train():\n    import no_such\n    AutoModel.from_pretrained(p, load_in_4bit=True)\n"
 
@@ -66,6 +68,12 @@ def test_warns_where_the_call_may_not_matter(check, code):
 def test_raises_no_false_alarm(check, code, requirements):
     found = verdicts(check(code, {"requirements.txt": requirements, "mine.py": ""}))
     assert [each for each in found if each != ("warning", "server-package")] == []
+
+
+@pytest.mark.parametrize(("name", "successor"), REMOVED.items())
+def test_a_removed_name_gets_its_successor_and_no_upgrade(check, name, successor):
+    [finding] = check("from {} import {}".format(*name.rsplit(".", 1)))
+    assert (finding.code, finding.fix) == ("missing-name", f"Use {successor}.")
 
 
 def test_a_function_of_the_script_counts_if_the_endpoint_may_call_it_too(check):

@@ -18,6 +18,9 @@ FILES = {"data/labels.json": "[]", "lib/mine.py": ""}
         "import joblib\njoblib.load(filename='data/labels.json')",
         "from PIL import Image\nImage.open('data/labels.json')",
         "from pathlib import Path\nPath('data/labels.json').open('rb')",
+        "def read(name='data/labels.json'):\n    open(name)\nread()",
+        "NAME = 'data/labels.json'\ndef read(mode, *, name=NAME): open(name, mode)\nread('r')",
+        "class Labels:\n    def __init__(self, name='data/labels.json'): self.name = name; open(self.name)\nLabels()",
     ],
 )
 def test_a_relative_path_to_a_file_of_the_repo_fails(check, code):
@@ -36,6 +39,9 @@ def test_a_relative_path_to_a_file_of_the_repo_fails(check, code):
         "name = 'data/labels.json'\nname = path + name\nopen(name)",
         "name = 'data'\ndef read(name):\n    open(name)",
         "print('data')",
+        "def read(name='data/labels.json'): open(name)\nread(path); read(name=path); read(*paths); read(**paths)",
+        "def read(name='data/labels.json'):\n    name = path + name\n    open(name)\nread()",
+        "class Labels:\n    def read(self, name='data/labels.json'): open(name)\nLabels().read(path)",
         "open(f'{path}/data/labels.json'); open(path + 'data')",
         "from pathlib import Path\nPath('data/labels.json').open('w')",
         "import gzip\ngzip.open('data/labels.json', 'wt')",
@@ -46,6 +52,12 @@ def test_a_relative_path_to_a_file_of_the_repo_fails(check, code):
 )
 def test_raises_no_false_alarm(check, code):
     assert check(code, FILES) == []
+
+
+@pytest.mark.parametrize(("parameters", "count"), [("path='.', name='data/labels.json'", 1), ("name='data'", 0)])
+def test_the_server_gives_the_constructor_only_its_first_argument(check, parameters, count):
+    code = f"class EndpointHandler:\n  def __init__(self, {parameters}): open(name)\n  def __call__(self, data): pass"
+    assert [each.code for each in check(files={"handler.py": code, **FILES})] == ["relative-path"] * count
 
 
 def test_a_relative_folder_on_sys_path_only_warns_beside_one_that_may_work(check):
