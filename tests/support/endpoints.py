@@ -7,16 +7,18 @@ with Hub() as hub, Endpoints(hub) as cloud:
 
 import copy
 
+from .endpoint_operations import Operations
 from .hosted import HostedEndpoint
 from .hub import WRITE_TOKEN, account, require_write
 from .loopback import Refusal, Service, route
 
 INSTANCE_TYPES = ("intel-", "nvidia-")
+WHOLE = ("env", "secrets", "image", "measure")
 ONE = "/v2/endpoint/([^/]+)/([^/]+)"
 
 
-class Endpoints(Service):
-    """An update replaces `env` and `secrets` whole. Names put in `lose` vanish from the next request that has them."""
+class Endpoints(Operations, Service):
+    """An update replaces each of `WHOLE`. Names put in `lose` vanish from the next request that has them."""
 
     page_size = 20
     types = ("private", "authenticated", "public")
@@ -103,7 +105,8 @@ class Endpoints(Service):
         if not (repo and (commit := repo.at(model.get("revision") or "main"))):
             raise Refusal(400, "Bad Request: no such repository or revision")
         model["revision"] = commit.sha
-        for values in (model.setdefault("env", {}), model.setdefault("secrets", {})):
+        [image] = model["image"].values()
+        for values in (model.setdefault("env", {}), model.setdefault("secrets", {}), image):
             for name in self.lose & values.keys():
                 self.lose.remove(name)
                 del values[name]
@@ -118,6 +121,6 @@ def _require_member(request, namespace):
 
 def _merge(settings, update):
     for key, value in update.items():
-        nested = isinstance(value, dict) and key not in ("env", "secrets")
+        nested = isinstance(value, dict) and key not in WHOLE
         settings[key] = _merge(settings.get(key, {}), value) if nested else value
     return settings

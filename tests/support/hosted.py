@@ -1,46 +1,10 @@
 """One endpoint of the loopback Endpoints API: the platform's proxy, in front of a replica that it starts and stops."""
 
-import os
-import tempfile
 import threading
-from contextlib import ExitStack
-from pathlib import Path
-
-from starlette.testclient import TestClient
-
-from handlerkit.common.child import Child
-from handlerkit.container import request_rules
-from handlerkit.errors import RequestFailed
-from handlerkit.local.routes import create_app
 
 from .hub import DATE, MANAGER_TOKEN, account
-from .loopback import Refusal, Response, Service, route
-
-INHERITED = ("PATH", "HOME", "LANG", "LC_", "LD_", "TMP", "OMP_", "OPENBLAS_", "XDG_", "HANDLER_CACHE")
-
-
-class Replica:
-    """The repo's files at one commit, loaded in a child process, behind the platform's routes.
-
-    It gets the endpoint's variables and no others of the handler's, so one that an update loses is really gone.
-    """
-
-    def __init__(self, hub, model):
-        inherited = {name: value for name, value in os.environ.items() if name.startswith(INHERITED)}
-        with ExitStack() as cleanup:
-            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="repository-")))
-            hub.download(model["repository"], model["revision"], folder)
-            environ = inherited | hub.environ(None) | model["env"] | model["secrets"]
-            self.child = Child(folder, folder, environ)
-            cleanup.callback(self.child.close)
-            self.client = cleanup.enter_context(TestClient(create_app(self)))
-            self.close = cleanup.pop_all().close
-
-    def post(self, body, content_type, query=None):
-        try:
-            return self.child(request_rules.admit(body, content_type, query))
-        except (ValueError, RuntimeError) as error:
-            raise RequestFailed(str(error)) from error
+from .loopback import Refusal, Service, route
+from .replicas import start_replica
 
 
 class HostedEndpoint(Service):
@@ -50,7 +14,7 @@ class HostedEndpoint(Service):
         super().__init__()
         self.hub, self.namespace, self.settings = hub, namespace, settings
         self.state, self.error, self.reports_late = "pending", None, False
-        self.updated_at = DATE
+        self.updated_at, self.log = DATE, []
         self.gate = threading.Event()
         self.gate.set()
         self._replica, self._generation, self._starts = None, 0, []
@@ -114,11 +78,7 @@ class HostedEndpoint(Service):
                 raise Refusal(400, "Bad Request: The endpoint is paused, ask a maintainer to restart it")
             if not (replica := self._replica):
                 raise Refusal(503, "Service Unavailable")
-        headers = {name: request.headers[name] for name in ("Content-Type", "Accept") if name in request.headers}
-        reply = replica.client.request(
-            request.method, request.path, params=request.query, content=request.body, headers=headers
-        )
-        return Response(reply.content, reply.status_code, {"Content-Type": reply.headers["Content-Type"]})
+        return replica.answer(request)
 
     def _admit(self, request):
         if self.settings["type"] == "public":
@@ -133,10 +93,12 @@ class HostedEndpoint(Service):
         self.gate.wait()
         if generation != self._generation:
             return
+        self.log.append(f"Starting {model['repository']} at {model['revision']}")
         try:
-            replica, error = Replica(self.hub, model), None
+            replica, error = start_replica(self.hub, model, self.log), None
         except (ValueError, RuntimeError) as failure:
             replica, error = None, str(failure)
+            self.log.extend(error.splitlines())
         with self.lock:
             if generation == self._generation and replica:
                 self._replica, replica = replica, self._replica

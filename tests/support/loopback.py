@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -28,7 +28,7 @@ class Request:
 
 @dataclass
 class Response:
-    body: object = b""  # Bytes, or a value to send as JSON.
+    body: object = b""  # Bytes, a generator of bytes to send as they come, or a value to send as JSON.
     status: int = 200
     headers: dict = field(default_factory=dict)
 
@@ -147,6 +147,9 @@ class _Connection(BaseHTTPRequestHandler):
         if response is None:
             self.close_connection = True
             return
+        if isinstance(response.body, Generator):
+            self._stream(response)
+            return
         raw = isinstance(response.body, bytes)
         body = response.body if raw else json.dumps(response.body).encode()
         headers = {"Content-Type": "application/octet-stream" if raw else "application/json", **response.headers}
@@ -161,6 +164,20 @@ class _Connection(BaseHTTPRequestHandler):
             self.close_connection = True  # The client gave up first.
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = respond
+
+    def _stream(self, response):
+        try:
+            self.send_response(response.status)
+            for name, value in (response.headers | {"Transfer-Encoding": "chunked"}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            for chunk in filter(None, response.body):
+                self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
+            self.wfile.write(b"0\r\n\r\n")
+        except ConnectionError:
+            self.close_connection = True
+        finally:
+            response.body.close()
 
     def _body(self):
         if self.headers.get("Transfer-Encoding") != "chunked":

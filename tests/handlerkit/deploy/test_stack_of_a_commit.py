@@ -13,20 +13,20 @@ from support.released import write_released
 
 pytestmark = pytest.mark.slow
 
-GENERATING_HANDLER = """
+WEIGHTS_HANDLER = """
 from pathlib import Path
 
 from common.manifest import load_manifest
-from common.stack import load_stack
+from common.sources import plan_stack
 
 
 class EndpointHandler:
     def __init__(self, path):
-        self.stack = load_stack(load_manifest(Path(path)).model, Path(path))
+        base = plan_stack(load_manifest(Path(path)).model, Path(path)).base
+        self.weights = base.file("model.safetensors").read_text()
 
     def __call__(self, data):
-        prompt = self.stack.tokenizer(data["inputs"], return_tensors="pt").input_ids
-        return self.stack.model.generate(prompt, max_new_tokens=8, do_sample=False).tolist()
+        return self.weights
 """
 
 
@@ -37,9 +37,7 @@ def push(project, manifest, files=None):
     assert result.code == 0, result.err
 
 
-def test_a_rollback_restores_the_old_answers_after_the_base_has_moved(project, cloud, tmp_path, publish):
-    from support.stacks import llama
-
+def test_a_rollback_restores_the_old_answers_after_the_base_has_moved(project, cloud, publish):
     def release(*flags):
         locked = project.tool("lock", *flags)
         assert project.tool("push", "--create", "--no-check").code == 0
@@ -51,19 +49,16 @@ def test_a_rollback_restores_the_old_answers_after_the_base_has_moved(project, c
         with Sender(project.endpoint.url, token=WRITE_TOKEN, wait=60) as send:
             return send({"inputs": "Hello"})
 
-    for seed in (1, 2):
-        llama(tmp_path / f"weights{seed}", seed=seed)
-    base = cloud.hub.seed("acme/base", tmp_path / "weights1")
+    base = cloud.hub.seed("acme/base", BASE | {"model.safetensors": b"old"})
     manifest = 'repo = "acme/model"\n[model]\nbase = "acme/base"'
-    write_files(project.folder, {"handler.py": GENERATING_HANDLER, "endpoint.toml": manifest})
+    write_files(project.folder, {"handler.py": WEIGHTS_HANDLER, "endpoint.toml": manifest})
     release()
-    old = answer()
-    base.commit(tmp_path / "weights2")
+    base.commit({"model.safetensors": b"new"})
     assert "changed model.safetensors" in release("--update-models")
-    assert answer() != old
+    assert answer() == "new"
     result = project.rollback()
     assert result.code == 0 and "acme/base in models.lock" in result.err and "does not pin" not in result.err
-    assert answer() == old
+    assert answer() == "old"
 
 
 def test_unpinned_sources_are_judged_on_the_commit(project, cloud):
