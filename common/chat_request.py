@@ -4,7 +4,7 @@ import secrets
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from .env import ModelSettings
+from .env import DecoderSettings
 from .errors import Refusal
 from .fields import field, show
 from .generation.messages import Message, Messages, read_messages, require_question
@@ -22,7 +22,7 @@ CHAT_REPLY = {
 
 
 @dataclass(kw_only=True)
-class ChatSettings(ModelSettings):
+class ChatSettings(DecoderSettings):
     """Settings of a handler that answers with `TextChat`."""
 
     default_adapter: str | None = field(

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from .errors import Fault
 from .fields import REQUIRED, Spec, field, specs
 
-__all__ = ["ModelSettings", "Settings", "hub_token", "read"]
+__all__ = ["DecoderSettings", "EngineSettings", "ModelSettings", "Settings", "hub_token", "read"]
 
 T = TypeVar("T")
 
@@ -43,6 +43,27 @@ class ModelSettings(Settings):
         None, "When `BASE_MODEL` is an adapter: its base, in place of the one it names."
     )
     max_new_tokens_limit: int = field(8192, "Highest `max_new_tokens` that a request may ask for.", ge=1)
+
+
+@dataclass(kw_only=True)
+class EngineSettings(ModelSettings):
+    """Settings of a handler that generates through a scheduler."""
+
+    max_batch_tokens: int = field(16_384, "Most tokens, read and written, that the model holds at once.", ge=1)
+    prefix_cache_tokens: int = field(
+        8192, "Tokens of earlier prompts to keep, so that one that starts alike is read sooner. 0 is off.", ge=0
+    )
+    cuda_graphs: bool = field(False, "Decode with CUDA graphs, which reserve `MAX_BATCH_TOKENS` of cache.")
+
+
+@dataclass(kw_only=True)
+class DecoderSettings(EngineSettings):
+    """Settings of a handler whose model reads text alone, so that ONNX Runtime may run it."""
+
+    engine: Literal["auto", "torch"] = field("auto", "`auto` is ONNX Runtime where it can run the model, else torch.")
+    precision: Literal["exact", "int8"] = field(
+        "exact", "On ONNX Runtime. `exact` writes what torch does in float32; `int8` is faster, and rounds."
+    )
 
 
 def read(name: str, environ: Mapping[str, str] = os.environ) -> str | None:

@@ -80,6 +80,19 @@ def usable_gpus() -> range:
     return range(torch.cuda.device_count())
 
 
+def gpu_failure() -> str | None:
+    """After a failed assertion or a bad address in a kernel, every CUDA call fails until the process ends."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return None
+    try:
+        for index in usable_gpus():
+            torch.cuda.synchronize(index)
+    except RuntimeError as error:
+        return str(error).splitlines()[0]
+    return None
+
+
 def describe_devices() -> str:
     gpus = [f"cuda:{index} ({sys.modules['torch'].cuda.get_device_name(index)})" for index in usable_gpus()]
     return ", ".join([*gpus, f"cpu ({cpu_threads()} threads)"])

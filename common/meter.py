@@ -12,10 +12,10 @@ class Meter:
 
     waiting: int = 0  # Jobs that do not fit yet.
     running: int = 0  # Jobs that are decoded together.
-    prompt_tokens: int = 0  # This and the next two are totals since start-up.
-    reused_tokens: int = 0  # Those of the prompts that an earlier job had read already.
+    prompt_tokens: int = 0  # This and the next are totals since start-up.
     written_tokens: int = 0
     busy_since: float | None = None  # When the call into the model that is under way began, by `time.monotonic`.
+    failure: str | None = None  # Why the model can never answer again.
 
 
 METERS: weakref.WeakSet[Meter] = weakref.WeakSet()

@@ -1,19 +1,21 @@
-"""A causal language model that answers conversations in batches, each item with its own adapter and format."""
+"""A causal language model that answers many conversations at once, each with its own adapter and format."""
 
+from collections.abc import Generator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from .chat_request import ChatRequest, ChatSettings
+from .engines.choice import start_decoder
 from .errors import Fault, Refusal
 from .fields import show
-from .generate import Completion, Job, end_ids, fit_context, generate
+from .generate import Completion, Job, fit_context
 from .generation.chat_template import ChatTemplate
-from .generation.grammar import Constraint, token_table
+from .generation.grammar import Constraint
 from .generation.messages import Messages
-from .generation.reply_format import read_format
+from .generation.reply_format import Formats
 from .generation.reply_text import INCOMPLETE, ReplyText, Speller
 from .literal import LiteralText
+from .piece import Piece
 from .request import GenerationRequest
 from .stack import Stack
 
@@ -35,9 +37,11 @@ class Task:
 
 
 class TextChat:
+    """Several threads may use it at once. It does not keep `stack`, so that a converted model's torch copy is freed."""
+
     def __init__(self, stack: Stack, settings: ChatSettings) -> None:
-        self.stack = stack
-        tokenizer = stack.tokenizer
+        self.tokenizer = tokenizer = stack.tokenizer
+        self._formats = Formats(stack.model, tokenizer)
         self._literal = LiteralText(tokenizer, template=tokenizer.chat_template)
         self._speller = Speller(tokenizer, keep_special=settings.keep_special_tokens)
         self._template = None
@@ -47,22 +51,26 @@ class TextChat:
         self._context = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
 
         # An adapter that is attached only because the base is quantised stays on, as it would if merged.
+        self._attached = stack.attached
         self._optional = [adapter.name for adapter in stack.plan.adapters if adapter.merge is False]
-        self._adapters = [*self._optional, NO_ADAPTER]
-        self._default_adapter = settings.default_adapter or self._adapters[0]
-        if self._default_adapter not in self._adapters:
-            problem = f"DEFAULT_ADAPTER is {show(self._default_adapter)}, but must be one of {self._adapters}."
+        self.adapters = [*self._optional, NO_ADAPTER]
+        self._default_adapter = settings.default_adapter or self.adapters[0]
+        if self._default_adapter not in self.adapters:
+            problem = f"DEFAULT_ADAPTER is {show(self._default_adapter)}, but must be one of {self.adapters}."
             raise Fault(problem, "Change it, or set merge = false on that adapter.", kind="unknown-adapter")
+        self._scheduler = start_decoder(stack, settings)
 
     def warm_up(self) -> None:
         """Run the model once, so that a broken one stops the start, and no request pays for loading kernels."""
-        self._generate(self._default_adapter, [Job(GenerationRequest(max_new_tokens=2), self._plain_ids("Hello"))])
+        adapters = self._switched_on(self._default_adapter)
+        job = Job(GenerationRequest(max_new_tokens=2), self._plain_ids("Hello"), adapters=adapters)
+        self._scheduler.generate([job])
 
     def prepare(self, request: ChatRequest, messages: Messages) -> Task:
         """`messages` are as `request.conversation` gives them."""
         request.settle_sampling()
         adapter = self._adapter(request)
-        constraint = self._constraint(request)
+        constraint = self._formats.constraint(request)
         exact = self._template is None or constraint is not None
         text = ReplyText(self._speller, request.stop_strings(), keep_space=exact)
 
@@ -72,6 +80,7 @@ class TextChat:
         fit_context(request, len(ids), self._context, "prompt")
 
         job = Job(request, ids, constrain=constraint, stop=text.has_stopped, top_k=request.top_k)
+        job.adapters = self._switched_on(adapter)
         if request.details:
             job.logprobs = request.top_n_tokens
         elif request.top_n_tokens:
@@ -79,36 +88,29 @@ class TextChat:
         return Task(request, question, adapter, job, text, constraint)
 
     def answer(self, tasks: list[Task]) -> list[dict[str, Any]]:
-        """The replies, in order. The items that share an adapter are written together."""
-        completions: dict[int, Completion] = {}
-        for adapter in dict.fromkeys(task.adapter for task in tasks):
-            jobs = {index: task.job for index, task in enumerate(tasks) if task.adapter == adapter}
-            completions.update(zip(jobs, self._generate(adapter, list(jobs.values())), strict=True))
-        return [self._reply(task, completions[index]) for index, task in enumerate(tasks)]
+        """The replies, in order."""
+        completions = self._scheduler.generate([task.job for task in tasks])
+        return [self._reply(task, completion) for task, completion in zip(tasks, completions, strict=True)]
+
+    def stream(self, task: Task) -> Generator[Piece, None, dict[str, Any]]:
+        """The pieces as they are written. It returns what `answer` would."""
+        if task.request.return_full_text:
+            yield Piece(task.question)
+        completion = yield from task.text.stream(self._scheduler, task.job)
+        return self._reply(task, completion)
 
     def _adapter(self, request: ChatRequest) -> str:
         adapter = request.adapter or self._default_adapter
-        if adapter not in self._adapters:
-            problem = f"adapter is {show(adapter)}, but must be one of {self._adapters}."
+        if adapter not in self.adapters:
+            problem = f"adapter is {show(adapter)}, but must be one of {self.adapters}."
             fix = "Only an adapter with merge = false in endpoint.toml can be chosen."
             raise Refusal(problem, fix, kind="unknown-adapter")
         return adapter
 
-    def _constraint(self, request: ChatRequest) -> Constraint | None:
-        wanted = read_format(request)
-        if wanted is None:
+    def _switched_on(self, adapter: str) -> tuple[str, ...] | None:
+        if not self._attached:
             return None
-        return Constraint(self._token_table, wanted.rule, wanted.label)
-
-    @cached_property
-    def _token_table(self) -> Any:
-        """Built on first use, so that a tokenizer that llguidance cannot read still gives free replies."""
-        model, tokenizer = self.stack.model, self.stack.tokenizer
-        try:
-            return token_table(tokenizer, len(model.get_input_embeddings().weight), end_ids(model, tokenizer))
-        except ValueError as error:
-            problem = f"llguidance cannot read this model's tokenizer ({str(error)[:200]})."
-            raise Refusal(problem, "Ask for no format.", kind="bad-format") from None
+        return tuple(name for name in self._attached if name == adapter or name not in self._optional)
 
     def _truncated(self, question: str, request: ChatRequest) -> str:
         """The text is cut, and not the whole prompt, which would lose the template's opening."""
@@ -129,14 +131,8 @@ class TextChat:
         return self._plain_ids("\n\n".join(message["content"] for message in messages))
 
     def _plain_ids(self, text: str) -> list[int]:
-        tokenizer = self.stack.tokenizer
-        start = [token for token in tokenizer.encode("") if token == tokenizer.bos_token_id]
+        start = [token for token in self.tokenizer.encode("") if token == self.tokenizer.bos_token_id]
         return start + self._literal.encode(text)
-
-    def _generate(self, adapter: str, jobs: list[Job]) -> list[Completion]:
-        names = [name for name in self.stack.attached if name == adapter or name not in self._optional]
-        with self.stack.using(*names):
-            return generate(self.stack.model, self.stack.tokenizer, jobs)
 
     def _reply(self, task: Task, completion: Completion) -> dict[str, Any]:
         request = task.request

@@ -9,7 +9,7 @@ import llguidance.hf
 import torch
 
 from ..errors import Refusal
-from ..generate import Completion
+from .job import Completion
 
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # A verbose error quotes the whole grammar.
 # Where any white space is allowed, a small model may write nothing else until its tokens run out.

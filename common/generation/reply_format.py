@@ -1,11 +1,17 @@
 """The format that a request asks its reply to have, from any of the forms that clients send."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
-from ..chat_request import ChatRequest
+from ..chat_request import ReplyRequest
 from ..errors import Refusal
 from ..fields import Spec, show
+from .token_rules import end_ids
+
+if TYPE_CHECKING:
+    from .grammar import Constraint
 
 FIELDS = ("json_schema", "grammar", "response_format")
 TYPES = ("json", "json_schema", "json_object", "regex", "text")
@@ -18,16 +24,49 @@ class ReplyFormat:
     rule: dict[str, Any] | str  # A JSON Schema, or a regular expression.
 
 
-def read_format(request: ChatRequest) -> ReplyFormat | None:
-    sent = [name for name in FIELDS if getattr(request, name) is not None]
+class Formats:
+    """A model's constraints. Nothing is built until one is asked for, so free replies never depend on llguidance."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._rows = len(model.get_input_embeddings().weight)
+        self._ends = end_ids(model, tokenizer)
+
+    def constraint(self, request: ReplyRequest) -> "Constraint | None":
+        wanted = read_format(request)
+        if wanted is None:
+            return None
+        return _grammar().Constraint(self._token_table, wanted.rule, wanted.label)
+
+    @cached_property
+    def _token_table(self) -> Any:
+        token_table = _grammar().token_table
+        try:
+            return token_table(self._tokenizer, self._rows, self._ends)
+        except ValueError as error:
+            problem = f"llguidance cannot read this model's tokenizer ({str(error)[:200]})."
+            raise Refusal(problem, "Ask for no format.", kind="bad-format") from None
+
+
+def _grammar() -> Any:
+    if find_spec("llguidance"):
+        from . import grammar
+
+        return grammar
+    fix = "Ask for none, or add llguidance to runtime.packages in endpoint.toml."
+    raise Refusal("This handler cannot hold a reply to a format.", fix, kind="bad-format")
+
+
+def read_format(request: ReplyRequest) -> ReplyFormat | None:
+    sent = [name for name in FIELDS if getattr(request, name, None) is not None]
     if not sent:
         return None
     if len(sent) > 1:
         raise Refusal(f"{' and '.join(sent)} each set the reply's format.", "Send one of them.", kind="bad-format")
     label = sent[0]
-    rule: dict[str, Any] | str | None = request.json_schema
-    if rule is None:
-        rule = _typed_rule(getattr(request, label), label)
+    rule = getattr(request, label)
+    if label != "json_schema":
+        rule = _typed_rule(rule, label)
     if rule is None:
         return None
     if isinstance(rule, dict):

@@ -1,9 +1,12 @@
 """From the tokens that a model writes to its reply: the text, where a stop string ends it, and each token's details."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from functools import cached_property
 from typing import Any
 
-from ..generate import Completion
+from ..engines.scheduler import Scheduler
+from ..piece import Piece
+from .job import Completion, Job
 
 INCOMPLETE = "\ufffd"  # What a tokenizer gives for the first bytes of a character.
 MOST_WAITING = 16  # Tokens held back for a character to end. Bytes that never make one must not pile up.
@@ -49,39 +52,112 @@ class TextStream:
         self._after, self._waiting = self._waiting, []
         return text
 
+    def rest(self) -> str:
+        """What is left at the end, of a character that never got its last byte."""
+        return self._speller.spell(self._waiting, self._after)
+
+
+class SettledText:
+    """The text that no later token can take back: none that may open a stop string, and none after one."""
+
+    def __init__(self, speller: Speller, lead: Sequence[int], stops: Sequence[str], *, strip: bool) -> None:
+        self._speller, self._stops, self._strip = speller, stops, strip
+        self._stream = TextStream(speller, lead)
+        self._held = ""  # It may yet become a stop string.
+        self._spaces: list[str] = []  # With `strip`, they are shown only if something follows them.
+        self._has_begun = False
+        self.stopped = False
+
+    def add(self, token: int) -> str:
+        if self.stopped:
+            return ""
+        if self._speller.hides(token):
+            if self._speller.spell([token]) in self._stops:
+                self.stopped = True
+            return ""
+        text = self._before_any_stop(self._held + self._stream.add(token))
+        settled = len(text) if self.stopped else self._start_of_partial_stop(text)
+        self._held = text[settled:]
+        return self._stripped(text[:settled])
+
+    def rest(self) -> str:
+        return self._stripped(self._before_any_stop(self._held + self._stream.rest()))
+
+    def _before_any_stop(self, text: str) -> str:
+        starts = [text.index(stop) for stop in self._stops if stop in text]
+        if starts:
+            self.stopped = True
+        return text[: min(starts, default=None)]
+
+    def _start_of_partial_stop(self, text: str) -> int:
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return start
+        return len(text)
+
+    def _stripped(self, text: str) -> str:
+        if not self._strip:
+            return text
+        if not self._has_begun:
+            text = text.lstrip()
+        words = text.rstrip()
+        if not words:
+            self._spaces.append(text)
+            return ""
+        shown = "".join(self._spaces) + words
+        self._spaces, self._has_begun = [text[len(words) :]], True
+        return shown
+
 
 class ReplyText:
-    """One reply. `keep_space` keeps the space that it opens with, as the continuation of a text must."""
+    """One reply. It is put together a token at a time, streamed or not, so that both ways give the same text.
 
-    def __init__(self, speller: Speller, stops: Sequence[str] = (), *, keep_space: bool = False) -> None:
-        self._speller, self._stops = speller, stops
+    `keep_space` keeps the space that it opens with, as the continuation of a text must. `strip` drops all around it.
+    """
+
+    def __init__(
+        self, speller: Speller, stops: Sequence[str] = (), *, keep_space: bool = False, strip: bool = False
+    ) -> None:
+        self._speller = speller
         self._lead = speller.lead if keep_space else []
-        self._stream = TextStream(speller, self._lead)
-        self._longest = max(map(len, stops), default=0)
-        self._tail = ""  # The end of the text so far, in which a stop string may have begun.
-        self.stopped = False  # By a stop string.
+        self._settled = SettledText(speller, self._lead, stops, strip=strip)
+        self._texts: list[str] = []  # One for each token.
+
+    @property
+    def stopped(self) -> bool:
+        """By a stop string."""
+        return self._settled.stopped
 
     def has_stopped(self, ids: list[int]) -> bool:
         """A job's `stop`, which is called once for each new token."""
-        if not self._stops:
-            return False
-        token = ids[-1]
-        if self._speller.hides(token):
-            self.stopped = self._speller.spell([token]) in self._stops
-        else:
-            self._tail = self._tail[-self._longest :] + self._stream.add(token)
-            self.stopped = any(stop in self._tail for stop in self._stops)
+        self._texts.append(self._settled.add(ids[-1]))
         return self.stopped
+
+    def stream(self, scheduler: Scheduler, job: Job) -> Generator[Piece, None, Completion]:
+        """Write a job whose `stop` is `has_stopped`. Closing the generator cancels it."""
+        writing = scheduler.submit(job)
+        try:
+            for index, written in enumerate(writing):
+                text = "" if written.is_end else self._texts[index]
+                yield Piece(text, written.token, written.logprob, self._speller.hides(written.token))
+        finally:
+            writing.cancel()
+        if self._rest:
+            yield Piece(self._rest)
+        return writing.result()
 
     def reply(self, completion: Completion) -> dict[str, Any]:
         """`generated_text`, up to the first stop string, and the keys of `GENERATION_REPLY`."""
-        shown = [token for token in completion.ids if not self._speller.hides(token)]
-        text = self._speller.spell(shown, self._lead)
-        starts = [text.index(stop) for stop in self._stops if stop in text]
-        if not starts:
-            return {"generated_text": text, **completion.report()}
-        self.stopped = True  # The stream may still have been holding it back.
-        return {"generated_text": text[: min(starts)], **completion.report(), "finish_reason": "stop"}
+        for token in completion.ids[len(self._texts) :]:  # Where the job has a `stop` of its own.
+            self._texts.append(self._settled.add(token))
+        reply = {"generated_text": "".join(self._texts) + self._rest, **completion.report()}
+        if self.stopped:
+            reply["finish_reason"] = "stop"
+        return reply
+
+    @cached_property
+    def _rest(self) -> str:
+        return self._settled.rest()
 
     def details(self, completion: Completion, seed: int | None) -> dict[str, Any]:
         """After `reply`: every token that was chosen, in text-generation-inference's form, which clients parse."""

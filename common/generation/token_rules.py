@@ -81,6 +81,10 @@ class TokenRules:
             ban(scores, self.suppressed_first)
 
 
+def end_ids(model: Any, tokenizer: Any) -> set[int]:
+    return {*id_list(model.generation_config.eos_token_id), *id_list(tokenizer.eos_token_id)}
+
+
 @contextmanager
 def tokens_only(model: Any) -> Iterator[None]:
     """Hide the rest of the model's generation config from `model.generate`.

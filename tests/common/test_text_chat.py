@@ -35,11 +35,13 @@ def trained(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def build(trained):
-    def build(template=TURNS, adapters="", **settings):
+    def build(template=TURNS, adapters="", head=None, **settings):
         folder = trained[0]
         declared = [Adapter(name=name, source=str(folder / name), merge=False) for name in adapters]
         stack = load_stack(Model(base=str(folder / "base"), adapters=declared, device_map="cpu"), folder, {})
         stack.tokenizer.chat_template = template
+        if head is not None:
+            stack.model.lm_head.weight.data.fill_(head)
         return TextChat(stack, ChatSettings(**settings))
 
     return build
@@ -64,7 +66,7 @@ def ask(chat, *items):
 
 def prompt_of(chat, item):
     (task,) = prepare(chat, item)
-    return chat.stack.tokenizer.decode(task.job.prompt_ids), len(task.request.warnings)
+    return chat.tokenizer.decode(task.job.prompt_ids), len(task.request.warnings)
 
 
 def ids_of(reply):
@@ -129,8 +131,7 @@ def test_the_default_adapter(build, adapters, default, used):
 def test_a_wrong_default_adapter_or_a_broken_model_stops_the_start(build):
     with pytest.raises(Fault) as unknown:
         build(default_adapter="a")
-    chat = build()
-    chat.stack.model.lm_head.weight.fill_(torch.nan)
+    chat = build(head=torch.nan)
     with pytest.raises(Fault) as broken:
         chat.warm_up()
     assert (unknown.value.kind, broken.value.kind) == ("unknown-adapter", "nan-scores")
@@ -219,15 +220,15 @@ def test_refusals(chat, item, kind):
 
 @pytest.mark.parametrize(("keep", "text"), [(False, ""), (True, "<s><s>")])
 def test_the_setting_that_keeps_special_tokens(build, keep, text):
-    chat = build(keep_special_tokens=keep)
-    chat.stack.model.lm_head.weight.zero_()  # Of equal scores, greedy takes the first: that of <s>.
+    chat = build(keep_special_tokens=keep, head=0)  # Of equal scores, greedy takes the first: that of <s>.
     assert ask(chat, {"max_new_tokens": 2})[0]["generated_text"] == text
 
 
 def test_an_adapter_that_is_attached_only_for_want_of_merging_stays_on(trained, monkeypatch):
     folder, models = trained
     monkeypatch.setattr("common.loading.quantization.adapters_to_merge", lambda *_: [])  # As on a quantised base.
-    chat = TextChat(load_stack(Model(device_map="cpu"), folder / "a", {}), ChatSettings())
+    stack = load_stack(Model(device_map="cpu"), folder / "a", {})
+    chat = TextChat(stack, ChatSettings())
     (reply,) = ask(chat, {"adapter": "none", "details": True})
-    assert chat.stack.attached
+    assert stack.attached
     assert ids_of(reply) == reference_ids(models["a"], prepare(chat, {})[0].job.prompt_ids)

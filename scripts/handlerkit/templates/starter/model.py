@@ -1,9 +1,11 @@
-"""The inference. Change the messages in `prepare`, and the replies in `write`."""
+"""The inference. Change the messages in `prepare`, and the replies in `write` and `stream`."""
 
+from collections.abc import Generator
 from pathlib import Path
 
 from common.endpoint import Reply
 from common.manifest import Manifest, Model
+from common.piece import Piece
 from common.stack import load_stack
 from common.text_chat import Task, TextChat
 from interface import Request, Settings
@@ -21,3 +23,6 @@ class Writer:
 
     def write(self, tasks: list[Task]) -> list[Reply]:
         return self.chat.answer(tasks)
+
+    def stream(self, task: Task) -> Generator[Piece, None, Reply]:
+        return self.chat.stream(task)

@@ -1,0 +1,1 @@
+"""The torch engine: any model that transformers can generate with, on any device."""

@@ -1,0 +1,48 @@
+"""The keys and values of earlier prompts, so that a conversation's next turn or a system prompt is read once."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from .engine import Prompt
+
+BLOCK = 64  # Tokens.
+
+Block = TypeVar("Block")
+
+
+class Prefixes(Generic[Block]):
+    """A block is found by its adapters and by every token up to its end, so a prompt gets only what it holds itself."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self._most = max_tokens // BLOCK
+        self._blocks: OrderedDict[bytes, Block] = OrderedDict()  # The least recently used is first.
+
+    def find(self, prompt: Prompt) -> list[Block]:
+        """The prompt's first blocks. Its last token is never among them, since that one's scores are needed."""
+        found = []
+        for key in self._keys(prompt, len(prompt.ids) - 1):
+            if key not in self._blocks:
+                break
+            found.append(self._blocks[key])
+        return found
+
+    def keep(self, prompt: Prompt, copy: Callable[[slice], Block]) -> None:
+        """`copy` gives the cache of these positions of the prompt."""
+        keys = self._keys(prompt, len(prompt.ids))
+        for index in reversed(range(len(keys))):  # A block is of no use without those before it, so they outlast it.
+            key = keys[index]
+            if key not in self._blocks:
+                self._blocks[key] = copy(slice(index * BLOCK, (index + 1) * BLOCK))
+            self._blocks.move_to_end(key)
+        while len(self._blocks) > self._most:
+            self._blocks.popitem(last=False)
+
+    def _keys(self, prompt: Prompt, tokens: int) -> list[bytes]:
+        digest = hashlib.sha256(repr(prompt.adapters).encode())
+        keys = []
+        for index in range(min(tokens // BLOCK, self._most)):
+            digest.update(repr(prompt.ids[index * BLOCK : (index + 1) * BLOCK]).encode())
+            keys.append(digest.digest())
+        return keys

@@ -1,0 +1,34 @@
+"""A stack's scheduler, which all of a handler's requests share."""
+
+import logging
+
+from ..env import EngineSettings
+from ..generation.token_rules import TokenRules, end_ids
+from ..meter import METERS
+from ..stack import Stack
+from .eager.engine import TorchEngine
+from .engine import Engine, Unsupported
+from .scheduler import Scheduler
+
+log = logging.getLogger("handlerkit")
+
+
+def start_scheduler(stack: Stack, settings: EngineSettings, engine: Engine | None = None) -> Scheduler:
+    """On torch, unless another `engine` is given."""
+    model = stack.model
+    engine = engine or _torch_engine(stack, settings)
+    scheduler = Scheduler(engine, end_ids(model, stack.tokenizer), TokenRules.of(model), settings.max_batch_tokens)
+    METERS.add(scheduler.meter)
+    return scheduler
+
+
+def _torch_engine(stack: Stack, settings: EngineSettings) -> TorchEngine:
+    using = stack.using if stack.attached else None
+    engine = TorchEngine(stack.model, using, settings.prefix_cache_tokens)
+    if settings.cuda_graphs:
+        try:
+            engine.capture_graphs(settings.max_batch_tokens)
+            log.info("Decoding on a static cache (CUDA_GRAPHS).")
+        except Unsupported as reason:
+            log.warning("CUDA_GRAPHS is on, but this model runs without them: %s", reason.problem)
+    return engine

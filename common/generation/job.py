@@ -1,0 +1,45 @@
+"""What a handler asks a model to write, and what it gets back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from ..request import GenerationRequest
+from . import sampling
+
+FinishReason = Literal["stop", "length", "time_limit"]
+
+
+@dataclass
+class Job:
+    """One sequence to write. `constrain` and `stop` are given the ids written so far."""
+
+    request: GenerationRequest
+    prompt_ids: list[int]
+    min_p: float = 0.0
+    no_repeat_ngram_size: int = 0
+    constrain: Callable[[list[int], torch.Tensor], None] | None = None  # Masks the next token's scores in place.
+    stop: Callable[[list[int]], bool] | None = None
+    top_k: int = 0
+    logprobs: int | None = None  # Record each choice, with this many of the likeliest tokens.
+    media: Callable[[], Mapping[str, Any]] | None = None  # The model's other inputs. Called when the job's turn comes.
+    adapters: tuple[str, ...] | None = None  # The attached adapters to write with. None: those that are on.
+
+    @property
+    def most_tokens(self) -> int:
+        return len(self.prompt_ids) + self.request.max_new_tokens
+
+
+@dataclass
+class Completion:
+    ids: list[int]  # The new tokens, without the end-of-text token.
+    finish_reason: FinishReason
+    prompt_tokens: int
+    choices: list[sampling.Choice] = field(default_factory=list)  # With `Job.logprobs`. The end-of-text token too.
+
+    def report(self) -> dict[str, Any]:
+        """The keys of `GENERATION_REPLY`."""
+        usage = {"prompt_tokens": self.prompt_tokens, "completion_tokens": len(self.ids)}
+        return {"finish_reason": self.finish_reason, "usage": usage}
