@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .errors import Refusal
 from .fields import show
 from .formats import sound_length
-from .media import MAX_BYTES, media_bytes, no_deadline
+from .media import DECODING, MAX_BYTES, media_bytes, no_deadline
 
 __all__ = ["Samples", "decode_audio"]
 
@@ -27,11 +27,13 @@ FFMPEG_OPTIONS = {
     "format_whitelist": "wav,w64,flac,mp3,ogg,matroska,mov,aac,aiff,caf,amr",
     "protocol_whitelist": "none",
     "max_pixels": "1",  # It would otherwise decode cover art, of any size, while opening the file.
+    "max_probe_packets": "1",  # It would otherwise search 32 packets of every 16-bit WAV for another codec.
 }
 BLOCK = 32_768
 CODEC_PADDING = 4096  # Lossy encoders add up to this many samples, which must not put a sound over the limit.
 MAX_RATE = 6_144_000  # The resampler's memory grows with the rate that a header claims.
 MAX_PEAK = 4.0  # Full scale is 1, and lossy codecs overshoot it a little.
+_SAMPLE_BYTES = 8  # A float32 in its block, and again once the blocks are joined.
 _WRAPPED_DURATION = 2**31  # An Ogg's last packet may get a negative duration, which FFmpeg stores unsigned.
 _BIG_ENDIAN_WAV = b"RIFX"
 _TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN", b"ID3")
@@ -60,7 +62,8 @@ def decode_audio(
     try:
         if not truncate and file.declares_more(max_seconds + 1):
             raise over_limit
-        samples, goes_on = file.read(rate, max_seconds)
+        with DECODING.take(max_seconds * rate * _SAMPLE_BYTES, check_time):
+            samples, goes_on = file.read(rate, max_seconds)
     except (av.FFmpegError, OSError, EOFError):
         raise _undecodable(file.data, label, show(value)) from None
     if goes_on and not truncate:

@@ -5,7 +5,6 @@ import hashlib
 import io
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import pillow_heif
@@ -13,8 +12,8 @@ from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from .errors import Refusal
 from .fields import show
-from .formats import image_colour, jpeg_end
-from .media import MAX_BYTES, MAX_PIXELS, media_bytes, no_deadline
+from .formats import image_colour, jpeg_end, pillow_limit
+from .media import DECODING, MAX_BYTES, MAX_PIXELS, media_bytes, no_deadline
 
 __all__ = ["decode_image"]
 
@@ -33,6 +32,7 @@ UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_PIXEL_BYTES = 4  # As Pillow keeps a colour image.
 _PACKED_READ = 8192  # Bytes of a PNG or GIF to decode at once. They can hold a thousand times as many.
 _TIFF_SAMPLES = {1: "unsigned", 2: "signed", 3: "floating-point"}
 
@@ -55,7 +55,7 @@ def decode_image(
         warnings = []
     reader = _Reader(label, max_pixels, warnings, check_time)
     try:
-        with _pillow_limit(max_pixels):
+        with reader.memory, pillow_limit.replaced_by(reader.admit):
             if isinstance(value, Image.Image):
                 image = reader.load(value)
             else:
@@ -63,8 +63,6 @@ def decode_image(
             return _upright(reader.to_rgb(image, shrink_to), image)
     except Refusal:
         raise
-    except Image.DecompressionBombError:
-        raise reader.too_large("has over twice as many pixels as allowed") from None
     except MemoryError:
         raise Refusal(f"{label} does not fit in memory once decoded.", "Send a smaller image.") from None
     except Exception:  # Pillow's decoders raise many kinds.
@@ -73,16 +71,6 @@ def decode_image(
             f"{label} is {show(value)}, which is not an image that can be decoded.",
             "Send a whole JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC file; links and paths are never opened.",
         ) from None
-
-
-@contextlib.contextmanager
-def _pillow_limit(pixels: int) -> Iterator[None]:
-    """Pillow's own limit is global, and lower than what a phone's camera makes."""
-    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, pixels
-    try:
-        yield
-    finally:
-        Image.MAX_IMAGE_PIXELS = before
 
 
 class _TimedFile(io.BytesIO):
@@ -97,12 +85,27 @@ class _TimedFile(io.BytesIO):
         return super().read(size)
 
 
-@dataclass
 class _Reader:
-    label: str
-    max_pixels: int
-    warnings: list[str]
-    check_time: Callable[[], None]
+    def __init__(self, label: str, max_pixels: int, warnings: list[str], check_time: Callable[[], None]) -> None:
+        self.label = label
+        self.max_pixels = max_pixels
+        self.warnings = warnings
+        self.check_time = check_time
+        self.memory = contextlib.ExitStack()  # Holds this image's share of `DECODING`.
+        self._admitted_pixels = 0
+
+    def admit(self, size: tuple[int, int]) -> None:
+        """Refuse a size over the limit. For any other, wait until the other threads' media leave memory for it."""
+        width, height = size
+        pixels = width * height
+        if pixels > self.max_pixels or max(size) > MAX_SIDE:
+            limit = f"{self.max_pixels / 1e6:g} megapixels (MAX_MEGAPIXELS) and {MAX_SIDE:,} pixels a side"
+            problem = f"{self.label} is {width:,} x {height:,} pixels; the limit is {limit}."
+            raise Refusal(problem, "Send a smaller image.", kind="too-large")
+        if pixels > self._admitted_pixels:
+            self.memory.close()  # Two threads that each held a share and waited for more would never wake.
+            self.memory.enter_context(DECODING.take(pixels * _PIXEL_BYTES, self.check_time))
+            self._admitted_pixels = pixels
 
     def load_file(self, data: bytes) -> Image.Image:
         image = self._open(data)
@@ -119,17 +122,12 @@ class _Reader:
         return self.load(self._open(whole))
 
     def load(self, image: Image.Image) -> Image.Image:
-        if image.width * image.height > self.max_pixels or max(image.size) > MAX_SIDE:
-            raise self.too_large(f"is {image.width:,} x {image.height:,} pixels")
+        self.admit(image.size)
         if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO: a photo with its preview.
             self.warnings.append(f"Read only one of the frames or pages of {self.label}.")
         self.check_time()
         image.load()
         return image
-
-    def too_large(self, found: str) -> Refusal:
-        limit = f"{self.max_pixels / 1e6:g} megapixels (MAX_MEGAPIXELS) and {MAX_SIDE:,} pixels a side"
-        return Refusal(f"{self.label} {found}; the limit is {limit}.", "Send a smaller image.", kind="too-large")
 
     def to_rgb(self, image: Image.Image, shrink_to: int) -> Image.Image:
         scale = math.sqrt(image.width * image.height / shrink_to)

@@ -2,11 +2,13 @@
 
 import binascii
 import re
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
+from .allowance import Allowance
 from .env import Settings
 from .errors import Refusal
 from .fields import field, show
@@ -17,6 +19,7 @@ T = TypeVar("T")
 
 MAX_BYTES = 256_000_000
 MAX_PIXELS = 250_000_000
+DECODING = Allowance(1_000_000_000)  # Bytes, for all that is being decoded at one moment: one image of MAX_PIXELS.
 WHITESPACE = " \t\r\n"
 DATA_URL = re.compile(r"\ufeff?\s*(data:.{0,200}?;\s*base64,)?", re.IGNORECASE)
 URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -91,18 +94,23 @@ class Decoded(Generic[T]):
     """Carries a decoded `value` of `size` bytes from `prepare` to `predict`.
 
     Every item is decoded before any is answered, and a batch of small files can decode to many gigabytes. So a value
-    is kept only while all those kept fit the budget. For the others, `get` calls `decode` again.
+    is kept only while all those kept, by any request, fit the budget. For the others, `get` calls `decode` again.
     """
 
     budget_bytes: ClassVar[int] = 256_000_000
-    _kept: ClassVar["weakref.WeakKeyDictionary[Any, int]"] = weakref.WeakKeyDictionary()
+    _kept: ClassVar[dict[int, int]] = {}  # Each holder's size, by its id.
+    _lock: ClassVar = threading.Lock()
 
     def __init__(self, value: T, size: int, decode: Callable[[], T]) -> None:
         self._decode = decode
         self._value: T | None = None
-        if sum(self._kept.values()) + size <= self.budget_bytes:
-            self._value = value
-            self._kept[self] = size
+        with self._lock:
+            if sum(self._kept.copy().values()) + size > self.budget_bytes:
+                return
+            self._kept[id(self)] = size
+        self._value = value
+        # Without the lock, since the collector may run this in the thread that holds it. Hence the copy above.
+        weakref.finalize(self, self._kept.pop, id(self))
 
     def get(self) -> T:
         if self._value is None:

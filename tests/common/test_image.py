@@ -265,7 +265,6 @@ def test_shrinking_in_strips_equals_shrinking_at_once(monkeypatch):
     assert_same(decode_image(sign(), shrink_to=320 * 160), sign().resize((320, 160)), tolerance=0)
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("value", [PICTURE, *(image_file(PICTURE, each) for each in FORMATS)], ids=["PIL", *FORMATS])
 def test_the_pixel_limit(value):
     before = Image.MAX_IMAGE_PIXELS
