@@ -21,7 +21,11 @@ class Settings(ImageSettings, ModelSettings):
     max_images: int = field(16, "Most images in one item.", ge=1)
     max_message_parts: int = field(10_000, "Most messages and parts of messages, together, in one item.", ge=2)
     shrink_megapixels: float = field(4.2, "A larger image is scaled down to this for the model.", ge=0.001, le=1e6)
-    image_splitting: bool = field(True, "Let SmolVLM and Idefics read an image in tiles: more detail, more time.")
+    image_splitting: bool | None = field(
+        None,
+        "How SmolVLM and Idefics tile an image. Unset: only as far as it has pixels. "
+        "True: as the processor does, which scales a small image up. False: one tile.",
+    )
 
 
 @dataclass(kw_only=True)

@@ -7,15 +7,18 @@ from typing import Any
 
 from PIL import Image
 
+from common.allowance import Allowance
 from common.chat import Chat, Messages, Turn
 from common.errors import Fault
-from common.generation.messages import Message, Picture
+from common.generation.messages import Picture
 from common.image import decode_image
 from common.manifest import Manifest
+from common.media_messages import decoded, media_in
 from common.request import GenerationRequest
 from common.sources import plan_stack
 from conversation import DEFAULT_QUESTION, read_conversation
 from interface import Request, Settings
+from tiling import Tiling
 
 MAX_ASPECT = 100  # Qwen's processors refuse an image that is over 200 times as long as it is wide.
 WARM_UP_SIZE = (224, 56)  # Some processors scale up the long side and cut tiles, and a strip makes few of them.
@@ -28,26 +31,23 @@ class VisionChat:
         model = dataclasses.replace(manifest.model, quantization=settings.quantization or manifest.model.quantization)
         self.settings = settings
         self.chat = Chat(model, plan_stack(model, repo, settings=settings))
-        images = getattr(self.chat.processor, "image_processor", None)
-        if images and not settings.image_splitting and hasattr(images, "do_image_splitting"):
-            images.do_image_splitting = False
+        self.tiling = Tiling(self.chat.processor, settings.image_splitting)
+        # However many requests are prepared at once, their pixels take no more memory than the largest one's may.
+        self._pictures = Allowance(settings.max_images)
         self._require_sight()
         self._warm_up()
 
     def prepare(self, request: Request) -> Turn:
         messages = read_conversation(request, self.settings)
-        return self.chat.prepare(request, lambda warnings: self._decode(request, messages, warnings), request.min_p)
 
-    def _decode(self, request: Request, messages: list[Message], warnings: list[str]) -> Messages:
-        decoded = []
-        for message in messages:
-            content = [self._part(request, part, warnings) for part in message.parts]
-            decoded.append({"role": message.role, "content": content})
-        return decoded
+        def decode(warnings: list[str]) -> Messages:
+            return decoded(messages, lambda picture: self._image_part(request, picture, warnings))
 
-    def _part(self, request: Request, part: str | Picture, warnings: list[str]) -> dict[str, Any]:
-        if isinstance(part, str):
-            return {"type": "text", "text": part}
+        count = len(media_in(messages, Picture))
+        with self._pictures.take(count, lambda: request.require_time("Waiting for other requests' images")):
+            return self.chat.prepare(request, decode, request.min_p)
+
+    def _image_part(self, request: Request, part: Picture, warnings: list[str]) -> dict[str, Any]:
         image = decode_image(
             part.value,
             label=part.label,
@@ -62,6 +62,7 @@ class VisionChat:
             image.thumbnail((4096, 4096))
             least = math.ceil(max(image.size) / MAX_ASPECT)
             image = image.resize((max(image.width, least), max(image.height, least)))
+        self.tiling.fit(image)
         return {"type": "image", "image": image}
 
     def _warm_up(self) -> None:

@@ -1,6 +1,7 @@
 """vision_chat's interface and loading, on a tiny Mllama."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import peft
@@ -124,6 +125,27 @@ def test_a_batch_equals_its_items_even_when_they_are_decoded_again(endpoint, mon
     assert endpoint({"inputs": items}) == alone
 
 
+def test_many_threads_prepare_what_one_does(endpoint):
+    def prepared(index):
+        images = [image_file(sign(f"GATE {index}")), OTHER, IMAGE][: 1 + index % 3]
+        (request,), _ = endpoint._parser.parse({"inputs": {"images": images, "text": f"<|image|> {index}?"}})
+        turn = endpoint.prepare(request)
+        return turn.job.prompt_ids, dict(turn.tensors.get())
+
+    with ThreadPoolExecutor(8) as threads:
+        together = list(threads.map(prepared, range(16)))
+    torch.testing.assert_close(together, [prepared(index) for index in range(16)], atol=0, rtol=0)
+
+
+def test_images_wait_while_other_requests_hold_max_images_and_text_does_not(endpoint):
+    (seeing, blind), _ = endpoint._parser.parse({"inputs": [{"image": IMAGE}, {"messages": [user("Hello.")]}]})
+    seeing.deadline = 0
+    with endpoint.model._pictures.take(3, lambda: None):
+        assert endpoint.prepare(blind).job.prompt_ids
+        with pytest.raises(Refusal, match="Waiting"):
+            endpoint.prepare(seeing)
+
+
 def test_sampling_follows_the_seed_and_min_p(endpoint):
     def text(**parameters):
         return endpoint({"inputs": IMAGE, "parameters": parameters})["generated_text"]
@@ -163,6 +185,7 @@ def test_images_of_any_shape(endpoint, size, warnings):
         ({"messages": [user("x"), {"role": "assistant", "content": "y"}]}, "End with 'user'"),
         ({"messages": [user({"type": "text", "text": 7})]}, r"content\[0\].text is 7"),
         ({"messages": [user({"type": "video", "video": "a.mp4"})]}, "must be a part of type"),
+        ({"messages": [user({"type": "input_audio", "input_audio": {"data": "QUJD"}})]}, r"\[0\] is a sound"),
         ({"messages": [user({"type": "image", "path": __file__})]}, "holds no image"),
         ({"messages": [user({"type": "image_url", "image_url": {"url": "file:///a.png"}})]}, "never opened"),
         ({"messages": [user(URL, "x" * 2_000), user("x" * 1_001)]}, "3,001 characters.*MAX_TEXT_CHARS"),
