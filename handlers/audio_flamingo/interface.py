@@ -23,6 +23,7 @@ NATIVE_CHECKPOINT = "nvidia/audio-flamingo-3-hf"
 @dataclass(kw_only=True)
 class Settings(MediaSettings, ModelSettings):
     max_audio_seconds: float = field(600.0, "Longest sound. The processor's own limit, 600 s, applies too.", gt=0)
+    max_message_parts: int = field(10_000, "Most messages and parts of messages, together, in one item.", ge=2)
     think_adapter: str | None = field(None, "Written like `BASE_MODEL`. Unset: the `think` folder of the base.")
     af3_nv_default_mode: Literal["think", "single"] = field("think", "The mode of a request without `think_mode`.")
     af3_nv_load_think: bool = field(True, "Offer think mode. Off, its adapter is not downloaded.")
@@ -61,13 +62,13 @@ def _is_hub_id(text: str) -> bool:
 class Request(ReplyRequest):
     ignored: ClassVar = ("sample_rate", "model_id")
 
-    audio_base64: Any = field(help="The sound file, as base64.", media="audio", bare=True)
-    prompt: str = field(DEFAULT_PROMPT, "The question. A blank one means the default.")
+    audio_base64: Any = field(None, "The sound file, as base64.", media="audio", bare=True)
+    prompt: str = field("", f"The question. Blank, and with no `messages`: `{DEFAULT_PROMPT}`")
+    messages: list[Any] | None = field(
+        None, "A conversation in the OpenAI chat form, with at most one `input_audio` part.", media="embedded"
+    )
     think_mode: bool | None = field(None, "True for think mode, false for single. Unset: `AF3_NV_DEFAULT_MODE`.")
     reason: bool = field(True, "In think mode, ask the model to reason before it answers.")
     truncate: bool = field(False, "Cut a sound that is over the limit, instead of refusing it.")
     max_new_tokens: int = 2048
     temperature: float = 0.2
-
-    def __post_init__(self) -> None:
-        self.prompt = self.prompt.strip() or DEFAULT_PROMPT

@@ -6,17 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from common.allowance import Allowance
 from common.audio import decode_audio
 from common.chat import Chat, Messages, Turn
 from common.errors import Fault, Refusal
+from common.generation.messages import Sound
 from common.manifest import Manifest
+from common.media_messages import decoded, media_in
 from common.request import GenerationRequest
 from flamingo_checkpoint import THINK, plan_checkpoint
+from flamingo_conversation import ask_for_reasoning, read_conversation
+from flamingo_features import ShortFeatures
 from interface import DEFAULT_PROMPT, Request, Settings
 
 SINGLE = "single"
-REASONING = "Please think and reason about the input audio before you respond."
 SINGLE_TRAINED_SECONDS = 150
+SOUNDS_AT_ONCE = 4  # In `prepare`. The spectrogram of ten minutes takes some hundreds of megabytes to make.
 MIN_SAMPLES = 321  # Fewer make no audio token, and the model would answer without having heard anything.
 
 
@@ -38,14 +43,26 @@ class AudioFlamingo:
                 f"Think mode needs an adapter named {THINK!r} with merge = false in endpoint.toml.",
                 "Add it, or set AF3_NV_LOAD_THINK=false.",
             )
-        self.rate = self.chat.processor.feature_extractor.sampling_rate
+        processor = self.chat.processor
+        processor.feature_extractor = ShortFeatures.from_dict(processor.feature_extractor.to_dict())
+        self.rate = processor.feature_extractor.sampling_rate
         # Beyond its own limit, the processor would cut the sound and only log that.
-        self.max_seconds = min(settings.max_audio_seconds, self.chat.processor.max_audio_len)
+        self.max_seconds = min(settings.max_audio_seconds, processor.max_audio_len)
+        self._sounds = Allowance(SOUNDS_AT_ONCE)
         self._warm_up()
 
     def prepare(self, request: Request) -> Task:
         mode = self._mode(request)
-        return Task(mode, self.chat.prepare(request, lambda warnings: self._messages(request, mode, warnings)))
+        messages = read_conversation(request, self.settings)
+        if mode == THINK and request.reason:
+            ask_for_reasoning(messages[-1])
+
+        def decode(warnings: list[str]) -> Messages:
+            return decoded(messages, lambda sound: self._audio_part(request, sound, mode, warnings))
+
+        count = len(media_in(messages, Sound))
+        with self._sounds.take(count, lambda: request.require_time("Waiting for other requests' sound")):
+            return Task(mode, self.chat.prepare(request, decode))
 
     def answer(self, task: Task) -> dict[str, Any]:
         stack = self.chat.stack
@@ -57,7 +74,9 @@ class AudioFlamingo:
 
     def _warm_up(self) -> None:
         """A mode that loads but cannot answer should stop start-up, not its first request."""
-        messages = _one_message(DEFAULT_PROMPT, np.zeros(self.rate // 10, np.float32))
+        silence = np.zeros(self.rate // 10, np.float32)
+        content = [{"type": "audio", "audio": silence}, {"type": "text", "text": DEFAULT_PROMPT}]
+        messages = [{"role": "user", "content": content}]
         for mode, offered in self.offered.items():
             if offered:
                 self.answer(Task(mode, self.chat.prepare(GenerationRequest(max_new_tokens=2), lambda _: messages)))
@@ -75,33 +94,27 @@ class AudioFlamingo:
             request.warnings.append(f"Answered in {other} mode, since {wanted} is off (AF3_NV_LOAD_{wanted.upper()}).")
         return other
 
-    def _messages(self, request: Request, mode: str, warnings: list[str]) -> Messages:
+    def _audio_part(self, request: Request, sound: Sound, mode: str, warnings: list[str]) -> dict[str, Any]:
         samples = decode_audio(
-            request.audio_base64,
+            sound.value,
             self.rate,
-            label="audio_base64",
+            label=sound.label,
             max_seconds=self.max_seconds,
             max_bytes=self.settings.max_media_bytes,
             truncate=request.truncate,
             too_long="Send a shorter sound, or truncate: true to keep its start.",
             warnings=warnings,
-            check_time=lambda: request.require_time("Decoding audio_base64", "Send less sound."),
+            check_time=lambda: request.require_time(f"Decoding {sound.label}", "Send less sound."),
         )
         seconds = len(samples) / self.rate
         if len(samples) < MIN_SAMPLES:
             raise Refusal(
-                f"audio_base64 lasts {seconds * 1000:.1f} ms, too short for the model to hear.", "Send more than 20 ms."
+                f"{sound.label} lasts {seconds * 1000:.1f} ms, too short for the model to hear.",
+                "Send more than 20 ms.",
             )
         if mode == SINGLE and seconds > SINGLE_TRAINED_SECONDS + 1:
             warnings.append(
                 f"Single mode was trained on up to {SINGLE_TRAINED_SECONDS} s, and this sound lasts {seconds:.0f} s. "
                 "For long sound, send think_mode: true with reason: false."
             )
-        prompt = request.prompt
-        if mode == THINK and request.reason and REASONING not in prompt:
-            prompt += f"\n{REASONING}"
-        return _one_message(prompt, samples)
-
-
-def _one_message(prompt: str, samples: Any) -> Messages:
-    return [{"role": "user", "content": [{"type": "text", "text": prompt}, {"type": "audio", "audio": samples}]}]
+        return {"type": "audio", "audio": samples}

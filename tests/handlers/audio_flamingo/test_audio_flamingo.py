@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -23,6 +24,7 @@ demo = import_file("handlers/audio_flamingo/demo.py")
 
 WAV = sound_file(tone(1.5) + tone(1.5, hertz=1900) / 2)
 AUDIO = b64(WAV)
+SOUND = {"type": "input_audio", "input_audio": {"data": AUDIO, "format": "wav"}}
 DEFAULT = "Please describe the audio in detail."
 REASONING = "Please think and reason about the input audio before you respond."
 GREEDY = {"TEMPERATURE": 0, "MAX_NEW_TOKENS": 12}
@@ -75,9 +77,17 @@ def ask(endpoint, **fields):
     return endpoint({"inputs": {"audio_base64": AUDIO, **fields}})
 
 
-def prompt_of(endpoint, **fields):
+def turn_of(endpoint, **fields):
     (request,), _ = endpoint._parser.parse({"inputs": {"audio_base64": AUDIO, **fields}})
-    return endpoint.prepare(request).turn.job.prompt_ids
+    return endpoint.prepare(request).turn
+
+
+def prompt_of(endpoint, **fields):
+    return turn_of(endpoint, **fields).job.prompt_ids
+
+
+def user(*content):
+    return {"role": "user", "content": list(content)}
 
 
 def test_both_modes_match_their_references_in_any_order_and_after_a_failure(checkpoint, references, device):
@@ -177,6 +187,88 @@ def test_one_model_serves_both_modes_at_production_shapes(repo, monkeypatch):
 def test_the_prompt(endpoint, fields, prompt):
     text = demo.make_processor().decode(prompt_of(endpoint, **fields))
     assert text.rpartition("<sound>")[2] == f"{prompt}<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize("think", [False, True])
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"messages": [user(SOUND, {"type": "text", "text": "Who?"})]},
+        {"messages": [user("Who?", SOUND)]},
+        {"messages": [user(SOUND)], "prompt": "Who?"},
+        {"messages": [{"role": "user", "content": "Who?"}], "audio_base64": AUDIO},
+    ],
+)
+def test_messages_get_the_same_reply_as_the_fields(endpoint, inputs, think):
+    assert endpoint({"inputs": inputs, "think_mode": think}) == ask(endpoint, prompt="Who?", think_mode=think)
+
+
+def test_a_follow_up_gets_what_transformers_answers_and_alone_is_asked_to_reason(endpoint, references):
+    def conversation(sound, question):
+        turns = {"system": "Be brief.", "user": "Who?", "assistant": "A flute."}.items()
+        messages = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
+        messages[1]["content"].append(sound)
+        return [*messages, user({"type": "text", "text": question})]
+
+    processor = demo.make_processor()
+    samples = {"type": "audio", "audio": decode_audio(WAV, 16_000, max_seconds=9)}
+    inputs = processor.apply_chat_template(
+        conversation(samples, f"How loud?\n{REASONING}"), add_generation_prompt=True, tokenize=True, return_dict=True
+    )
+    ids = references["think"].generate(**inputs, do_sample=False, max_new_tokens=12, use_cache=True)[0]
+    length = inputs["input_ids"].shape[1]
+    reply = endpoint({"inputs": {"messages": conversation(SOUND, "How loud?")}})
+    assert reply["generated_text"] == processor.tokenizer.decode(ids[length:], skip_special_tokens=True).strip()
+    assert (reply["usage"]["prompt_tokens"], reply["warnings"]) == (length, [])
+
+
+def test_messages_need_no_sound(endpoint, references):
+    reply = endpoint({"inputs": {"messages": [user("Hello.")], "think_mode": False}})
+    content = [{"type": "text", "text": "Hello."}]
+    assert reply["generated_text"] == reference_answer(references["single"], demo.make_processor(), content)
+
+
+@pytest.mark.parametrize(("think", "text"), [(False, ""), (True, REASONING)])
+def test_a_message_with_only_sound_gets_no_default_question(endpoint, think, text):
+    ids = prompt_of(endpoint, audio_base64=None, messages=[user(SOUND)], think_mode=think)
+    assert demo.make_processor().decode(ids).rpartition("<sound>")[2] == f"{text}<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "kind", "named"),
+    [
+        ({"messages": []}, "missing", "audio_base64"),
+        ({"messages": [user(SOUND), user("And?", SOUND)]}, "too-many-sounds", "messages[1].content[1]"),
+        ({"messages": [user(SOUND)], "audio_base64": AUDIO}, "too-many-sounds", "audio_base64"),
+        ({"messages": [user({"type": "image_url", "image_url": "QUJD"})]}, "wrong-medium", "messages[0].content[0]"),
+        ({"messages": [user(SOUND | {"input_audio": {"data": "QUJD"}})]}, "refusal", "messages[0].content[0]"),
+        ({"messages": [user(SOUND, "x" * 1_000_001)]}, "too-large", "MAX_TEXT_CHARS"),
+        ({"messages": [user()] * 10_001}, "too-many-parts", "MAX_MESSAGE_PARTS"),
+    ],
+)
+def test_bad_messages_are_refused(endpoint, inputs, kind, named):
+    with pytest.raises(Refusal) as caught:
+        endpoint({"inputs": inputs})
+    assert caught.value.kind == kind and named in caught.value.problem
+
+
+@pytest.mark.parametrize("samples", [321, 16_000, 16_001, 160_159, 479_440, 479_441, 480_000, 500_000])
+@pytest.mark.parametrize("loudness", [0, 1e-4, 0.5])
+def test_the_features_are_the_processors_own(endpoint, samples, loudness):
+    sound = np.random.default_rng(0).uniform(-loudness, loudness, samples).astype(np.float32)
+    ours = endpoint.model.chat.processor(text="<sound>", audio=sound)
+    torch.testing.assert_close(dict(ours), dict(demo.make_processor()(text="<sound>", audio=sound)), atol=1e-6, rtol=0)
+
+
+def test_many_threads_prepare_what_one_does(endpoint):
+    def prepared(index):
+        sound = sound_file(tone(0.1 + index / 10, hertz=200 + 50 * index))
+        turn = turn_of(endpoint, audio_base64=sound, prompt=f"<sound> {index}?", think_mode=index % 2)
+        return turn.job.prompt_ids, dict(turn.tensors.get())
+
+    with ThreadPoolExecutor(8) as threads:
+        together = list(threads.map(prepared, range(16)))
+    torch.testing.assert_close(together, [prepared(index) for index in range(16)], atol=1e-6, rtol=0)
 
 
 def test_without_reasoning_the_adapter_stays_on(endpoint, references):
