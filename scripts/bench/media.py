@@ -23,9 +23,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _row(name: str, inputs: object) -> list[str]:
+    model = {"BASE_MODEL": demo_variables(handler(name))["BASE_MODEL"]}  # Alone, so each side tiles as by default.
     with (
-        LocalEndpoint(BASELINE, variables={"BASELINE": "chat", **demo_variables(handler(name))}) as plain,
-        LocalEndpoint(handler(name), demo=True, variables={"TEMPERATURE": "0"}) as ours,
+        LocalEndpoint(BASELINE, variables={"BASELINE": "chat", **model}) as plain,
+        LocalEndpoint(handler(name), variables={"TEMPERATURE": "0", **model}) as ours,
     ):
         body = {"inputs": inputs, "parameters": {"max_new_tokens": 32}}
         theirs, mine = interleave({"plain": plain, "ours": ours}, [body] * ROUNDS).values()

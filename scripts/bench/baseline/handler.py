@@ -40,8 +40,7 @@ class Adapters:
 class Chat:
     def __init__(self, name: str) -> None:
         self.processor = transformers.AutoProcessor.from_pretrained(name)
-        if vision := hasattr(self.processor, "image_processor"):
-            self.processor.image_processor.do_image_splitting = False
+        vision = hasattr(self.processor, "image_processor")
         kind = "AutoModelForImageTextToText" if vision else "AudioFlamingo3ForConditionalGeneration"
         self.model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
 
