@@ -26,5 +26,10 @@ def table(rows: Sequence[Sequence[str]]) -> None:
         result("  ".join(cells).rstrip())
 
 
+def piece(text: str) -> None:
+    """Part of a text that is still being written."""
+    print(redact(text), end="", file=sys.stderr, flush=True)
+
+
 def note(text: str) -> None:
     print(redact(text), file=sys.stderr, flush=True)

@@ -1,20 +1,22 @@
-"""`--image` and `--audio`, which `run` and `call` share, so that nobody types base64."""
+"""`--image` and `--audio`, and the file of a line that is one, so that nobody types base64."""
 
 import argparse
 import base64
+import copy
 import hashlib
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from .. import output
 from ..container import request_rules
-from ..errors import UsageError
+from ..errors import Failure, RequestFailed, UsageError
 from ..workspace import Handler
-from ..workspace.interface import describe
 from ..workspace.request_file import Line, read_requests
+from .fields import Fields
+from .media_files import kind_of
 
 # Where files go when the handler's own fields cannot be known: the field for one file, and that for several.
 USUAL_FIELDS: dict[str, dict[str, Any]] = {
@@ -33,7 +35,7 @@ SIGNATURES = {
     rb"\x1a\x45\xdf\xa3": "audio/webm",
     rb"....ftypM4A": "audio/m4a",
 }
-NO_BODY = object()  # The request is the file itself.
+NO_BODY: Any = ...  # The request is the file itself. Unlike `object()`, this is still itself after pickling.
 
 
 def add_attachment_options(parser: argparse.ArgumentParser) -> None:
@@ -52,23 +54,16 @@ def content_type(data: bytes) -> str | None:
 class Attachments:
     """The files that go into every request, in place of any media of their kind that it has."""
 
-    def __init__(self, images: list[Path], audio: list[Path], handler: Handler | None = None) -> None:
+    def __init__(
+        self, images: list[Path], audio: list[Path], handler: Handler | None = None, *, fields: Fields | None = None
+    ) -> None:
         self._handler = handler
-        self._files: dict[str, list[bytes]] = {}
+        self._target = fields or (Fields(handler) if handler else Fields())
+        files = {}
         for kind, paths in (("image", images), ("audio", audio)):
             if paths:
-                self._files[kind] = [_read(path) for path in paths]
-        self._interface = None
-        if handler and self._files:
-            self._interface = describe(handler)
-        self._declared: dict[str, Any] = {}
-        if self._interface:
-            self._declared = self._interface["request"]["properties"]
-        self._fields: dict[str, Any] = {}
-        self._replaced: set[str] = set()
-        for kind, files in self._files.items():
-            self._place(kind, [base64.b64encode(data).decode() for data in files])
-        self._digest = hashlib.sha256(json.dumps(self._fields).encode()).digest()
+                files[kind] = [_read(path) for path in paths]
+        self._hold(files)
 
     def requests(self, source: str | None) -> list[Line]:
         """Those in the file `source`; else the handler's first example; else the attached files alone."""
@@ -79,35 +74,80 @@ class Attachments:
                 output.note(f"The rest of the request is {self._handler.examples[0].name}. Give a FILE to change it.")
             return read_requests(self._handler.examples[0])
         if self._files:
-            file_count = sum(len(files) for files in self._files.values())
-            if file_count == 1 and not self._interface:
-                return [Line(1, NO_BODY)]
-            return [Line(1, {"inputs": {}})]
+            return [Line(1, self._empty_body(sum(map(len, self._files.values()))))]
         fix = "Give a request file, or - for standard input."
         if self._handler:
             raise UsageError(f"{self._handler.name} has no examples/*.json.", fix)
         raise UsageError("There is nothing to send.", fix)
+
+    def body_for(self, path: Path) -> Any:
+        """The body of a line that is one media file. Raises if the handler has no place for it."""
+        kind = kind_of(path)
+        assert kind
+        if kind in self._files:
+            raise UsageError(f"--{kind} and {path} would fill the same field.", f"Leave out --{kind}.")
+        self._fields_for(kind, f"Leave out {path}.")
+        return self._empty_body(1 + len(self._files))
 
     def encode(self, body: Any) -> tuple[bytes, str]:
         """The bytes to post, and their content type."""
         if body is NO_BODY:
             [(kind, [data])] = self._files.items()
             return data, content_type(data) or f"{kind}/x-{kind}"
-        if self._fields:
-            body = self._attach(body)
-        return json.dumps(body).encode(), request_rules.JSON
+        return json.dumps(self._attach(body)).encode(), request_rules.JSON
 
-    def fingerprint(self, body: Any) -> str:
+    def encode_lines(self, lines: Sequence[Line]) -> tuple[bytes, str]:
+        """As `encode`, with each line's own file. Several lines make a batch."""
+        if len(lines) == 1:
+            return self._with(lines[0].file).encode(lines[0].body)
+        batch: dict[str, Any] = {}
+        items = []
+        for line in lines:
+            body = self._with(line.file)._attach(line.body)
+            items.append(body["inputs"])
+            batch |= body
+        return json.dumps(batch | {"inputs": items}).encode(), request_rules.JSON
+
+    def fingerprint(self, body: Any, file: Path | None = None) -> str:
         """Equal for requests that say the same, however their file was laid out."""
+        try:
+            digest = self._with(file)._digest
+        except RequestFailed:
+            return "unreadable"  # Its line will fail, and never be journalled.
         text = "" if body is NO_BODY else json.dumps(body)
-        return hashlib.sha256(self._digest + text.encode()).hexdigest()[:32]
+        return hashlib.sha256(digest + text.encode()).hexdigest()[:32]
+
+    def _hold(self, files: dict[str, list[bytes]]) -> None:
+        self._files = files
+        self._fields: dict[str, Any] = {}
+        self._replaced: set[str] = set()
+        for kind, contents in files.items():
+            self._place(kind, [base64.b64encode(data).decode() for data in contents])
+        self._digest = hashlib.sha256(json.dumps(self._fields).encode()).digest()
+
+    def _with(self, path: Path | None) -> "Attachments":
+        if path is None:
+            return self
+        more = copy.copy(self)
+        more._hold(self._files | {str(kind_of(path)): [_read(path, RequestFailed)]})
+        return more
+
+    def _empty_body(self, file_count: int) -> Any:
+        if file_count == 1 and not self._target.declared:
+            return NO_BODY
+        return {"inputs": {}}
+
+    def _fields_for(self, kind: str, fix: str) -> dict[str, Any]:
+        declared = self._target.declared
+        if not declared:
+            return USUAL_FIELDS[kind]
+        fields = {name: field for name, field in declared.items() if field.get("x-media") == kind}
+        if not fields:
+            raise UsageError(f"The handler declares no {kind} field.", fix)
+        return fields
 
     def _place(self, kind: str, values: list[str]) -> None:
-        fields = USUAL_FIELDS[kind]
-        if self._interface:
-            fields = {name: field for name, field in self._declared.items() if field.get("x-media") == kind}
-        if not fields:
-            raise UsageError(f"The handler declares no {kind} field.", f"Leave out --{kind}.")
+        fields = self._fields_for(kind, f"Leave out --{kind}.")
         single = [name for name, field in fields.items() if _types(field) != ["array"]]
         several = [name for name, field in fields.items() if "array" in _types(field)]
         if len(values) == 1 and single:
@@ -120,6 +160,8 @@ class Attachments:
             self._replaced.update([name, *field.get("x-aliases", [])])
 
     def _attach(self, body: Any) -> Any:
+        if not self._fields:
+            return body
         if not isinstance(body, dict):
             return body  # The server refuses it, and says why.
         body = _without(body, self._replaced)
@@ -148,9 +190,10 @@ class Attachments:
             kind = media_type.partition("/")[0]
             return self._fields if kind in self._files else item
         # Where a bare `inputs` would be taken for the file, text beside a file can only be the question.
-        if any(self._declared.get(name, {}).get("x-bare") for name in self._replaced):
+        declared = self._target.declared or {}
+        if any(declared.get(name, {}).get("x-bare") for name in self._replaced):
             for name in ("text", "prompt"):
-                if name in self._declared:
+                if name in declared:
                     return {name: item} | self._fields
         return item
 
@@ -167,13 +210,13 @@ def _types(field: dict[str, Any]) -> list[str | None]:
     return [option.get("type") for option in field.get("anyOf", [field])]
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path, failure: type[Failure] = UsageError) -> bytes:
     try:
         data = path.expanduser().read_bytes()
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.", "Give the path of a file.") from None
+        raise failure(f"Cannot read {path}: {error.strerror}.", "Give the path of a file.") from None
     if not data:
-        raise UsageError(f"{path} is empty.", "Give a file that holds an image or audio.")
+        raise failure(f"{path} is empty.", "Give a file that holds an image or audio.")
     return data
 
 

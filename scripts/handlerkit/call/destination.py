@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from huggingface_hub import InferenceEndpoint
@@ -9,10 +10,14 @@ from huggingface_hub import InferenceEndpoint
 from .. import hub
 from ..common import env
 from ..errors import Failure, UsageError
-from ..hub.endpoints import add_endpoint_options, find_endpoint, own_endpoint
+from ..hub.endpoints import add_endpoint_options, connect, find_endpoint, get_endpoint, own_endpoint
+from ..hub.prices import price_per_hour, replicas_of
 from ..hub.urls import origin, parse_url
 from ..redact import remember
 from ..workspace import Handler
+from .sender import Sender
+
+API_KEY = "API_KEY"
 
 
 @dataclass(frozen=True)
@@ -21,10 +26,32 @@ class Destination:
     label: str  # Changes when the replies may, and holds no password or key.
     token: str | None = field(repr=False)
     max_replicas: int = 1
+    api_key: str | None = field(default=None, repr=False)
+    endpoint: InferenceEndpoint | None = None  # If it is one of the user's.
+
+    def connect(self, wait: float, timeout: float) -> Sender:
+        return Sender(self.url, token=self.token, api_key=self.api_key, wait=wait, timeout=timeout)
+
+    def bill(self) -> tuple[float, int] | None:
+        """One replica's price an hour, and how many run now, which a load may have changed. None if not known."""
+        if self.endpoint is None:
+            return None
+        client = connect()
+        price = price_per_hour(client, self.endpoint)
+        if price is None:
+            return None
+        now = None
+        with suppress(Failure):
+            now = get_endpoint(client, self.endpoint.namespace, self.endpoint.name)
+        return price, max(1, replicas_of(now or self.endpoint))
 
 
 def add_destination_options(parser: argparse.ArgumentParser) -> None:
     add_endpoint_options(parser)
+    add_token_option(parser)
+
+
+def add_token_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--token-env", metavar="VARIABLE", help="send the token in this variable, to any URL")
 
 
@@ -39,7 +66,9 @@ def find_destination(
     """The Hub token goes only to an endpoint that the API lists as the user's. No URL earns it by its looks."""
     token = _named_token(token_variable)
     if isinstance(target, Handler):
-        return _at_endpoint(find_endpoint(target, namespace, name), token)
+        found = find_endpoint(target, namespace, name)
+        _require_handler(found)
+        return _at_endpoint(found, token)
     if namespace or name:
         raise UsageError("--namespace and --endpoint find a handler's endpoint.", "Leave them out when you give a URL.")
     url = parse_url(target)
@@ -60,17 +89,33 @@ def _named_token(variable: str | None) -> str | None:
     return token
 
 
+def _require_handler(endpoint: InferenceEndpoint) -> None:
+    if "vLLM" in (endpoint.raw.get("model", {}).get("image") or {}):
+        problem = f"{endpoint.namespace}/{endpoint.name} runs vLLM, which takes only OpenAI's requests."
+        fix = f"Use the openai client, or send such bodies to the URL {endpoint.url}/v1/chat/completions."
+        raise Failure(problem, fix, kind="vllm")
+
+
 def _at_endpoint(endpoint: InferenceEndpoint, token: str | None) -> Destination:
     title = f"{endpoint.namespace}/{endpoint.name}"
     if endpoint.status == "paused":
-        fix = "Resume it in the dashboard, or deploy again."
+        fix = "Start it with `handlerkit resume`, or deploy again."
         raise Failure(f"{title} is paused, and requests do not wake it.", fix, kind="paused")
     if endpoint.status == "failed":
-        raise Failure(f"{title} failed to start.", "Read its logs in the dashboard, then deploy again or roll back.")
+        raise Failure(f"{title} failed to start.", "Read `handlerkit logs`, then deploy again or roll back.")
     if not endpoint.url:
         raise Failure(f"{title} has no URL yet, since it is still being made.", "Try again when it is running.")
     revision = endpoint.revision or "main"
     scaling = endpoint.raw.get("compute", {}).get("scaling", {})
-    return Destination(
-        endpoint.url, f"{title} at {revision[:12]}", token or hub.token(), scaling.get("maxReplica") or 1
-    )
+    label, max_replicas = f"{title} at {revision[:12]}", scaling.get("maxReplica") or 1
+    return Destination(endpoint.url, label, token or hub.token(), max_replicas, _api_key(endpoint), endpoint)
+
+
+def _api_key(endpoint: InferenceEndpoint) -> str | None:
+    """This shell's, for an endpoint that was given one."""
+    model = endpoint.raw.get("model", {})
+    if not any(API_KEY in (model.get(variables) or {}) for variables in ("secrets", "env")):
+        return None
+    key = env.read(API_KEY)
+    remember(key)
+    return key

@@ -1,4 +1,4 @@
-"""The record beside `call --out`, from which an interrupted run goes on.
+"""The record beside `--out`, from which an interrupted run goes on.
 
 A header, then one line for each reply as it arrives. Replies are filed under what was asked, not under a line number,
 so the input may be edited between runs. The output file is only a view of this, and every run writes it again.
@@ -13,6 +13,7 @@ from typing import Any, Literal, Self
 
 from ..common.errors import require_format
 from ..errors import Failure
+from .on_disk import DiskIndex
 from .out_file import has_content
 
 FORMAT = 1
@@ -23,7 +24,7 @@ class Journal:
 
     def __init__(self, out: Path, target: str, earlier: Literal["keep", "drop"] | None = None) -> None:
         self.path = out.with_name(f"{out.name}.journal")
-        self._offsets: dict[str, int] = {}
+        self._offsets = DiskIndex()
         self._lock = threading.Lock()
         # Deleting the output is the natural way to start again.
         fresh = earlier == "drop" or not out.exists()
@@ -47,22 +48,28 @@ class Journal:
             raise
 
     def __contains__(self, key: str) -> bool:
-        return key in self._offsets
+        return self._offsets.get(key) is not None
 
     def __getitem__(self, key: str) -> Any:
+        offset = self._offsets.get(key)
+        if offset is None:
+            raise KeyError(key)
         with self._lock:
-            self._file.seek(self._offsets[key])
+            self._file.seek(offset)
             return json.loads(self._file.readline())["reply"]
 
     def __setitem__(self, key: str, reply: Any) -> None:
         self._offsets[key] = self._append({"key": key, "reply": reply})
 
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._file.close()
+        self.close()
 
     def _claim(self, out: Path) -> None:
         if sys.platform != "win32":
@@ -86,7 +93,7 @@ class Journal:
                     require_format(self.path, record["format"], FORMAT, fix, error=Failure)
                     target = record["target"]
                 else:
-                    self._offsets[record["key"]] = offset
+                    self._offsets[str(record["key"])] = offset
             except (ValueError, LookupError, TypeError):
                 pass  # A damaged line costs one request, which is sent again.
             offset += len(line)

@@ -1,14 +1,25 @@
-"""The file that `call --out` writes."""
+"""The file that `--out` writes."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+from ..errors import UsageError
+
 
 def has_content(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
+
+
+def require_safe_out(out: Path | None, inputs: Sequence[Path]) -> None:
+    if out is None or not out.exists():
+        return
+    if not out.is_file():
+        raise UsageError(f"--out is {out}, which is not a plain file.", "Give a file's name.")
+    if any(path.exists() and path.samefile(out) for path in inputs):
+        raise UsageError(f"--out would overwrite the input {out}.", "Choose another name.")
 
 
 @contextmanager

@@ -3,7 +3,15 @@
 import argparse
 import math
 
+from .sender import DEFAULT_TIMEOUT, DEFAULT_WAIT
+
 LONGEST = 86_400
+
+
+def add_patience_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--wait", metavar="SECONDS", type=seconds, default=DEFAULT_WAIT, help="for it to wake (default: %(default)g)")
+    add("--timeout", metavar="SECONDS", type=seconds, default=DEFAULT_TIMEOUT, help="a reply (default: %(default)g)")
 
 
 def seconds(text: str) -> float:

@@ -5,6 +5,8 @@ import math
 import re
 import threading
 import time
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, Self
 
 import httpx2
@@ -14,6 +16,7 @@ from ..container import request_rules
 from ..errors import Failure, RequestFailed
 from ..hub.urls import origin, parse_url
 from ..redact import redact
+from .events import OnText, is_stream, read_stream
 
 DEFAULT_WAIT = 600.0
 DEFAULT_TIMEOUT = 600.0
@@ -26,7 +29,8 @@ PAUSED = re.compile(r"(Bad Request: )?(The )?endpoint is paused(, ask a maintain
 _MESSAGE_CHARS = 200
 _MAY_CALL = (
     'Use a token that may call it: a fine-grained one needs "Make calls to Inference Endpoints" '
-    "(inference.endpoints.infer.write), which managing them does not include."
+    "(inference.endpoints.infer.write), which managing them does not include. "
+    "If the server has an API_KEY, set that variable here too."
 )
 
 
@@ -36,29 +40,69 @@ class Unavailable(Failure):
     kind = "unavailable"
 
 
+@dataclass(frozen=True)
+class _Body:
+    content: bytes
+    content_type: str
+
+
 class Sender:
     """Call it with a request body, from any number of threads.
 
-    `token` goes to the scheme, host and port of `url` and nowhere else. An endpoint that is asleep or busy is given
-    `wait` seconds to take a request, and then `timeout` seconds to answer it.
+    `token` and `api_key` go to the scheme, host and port of `url` and nowhere else. An endpoint that is asleep or busy
+    is given `wait` seconds to take a request, and then `timeout` seconds to answer it. Set `on_text` to see the text
+    of a streamed reply as it comes.
     """
 
     def __init__(
-        self, url: str, *, token: str | None = None, wait: float = DEFAULT_WAIT, timeout: float = DEFAULT_TIMEOUT
+        self,
+        url: str,
+        *,
+        token: str | None = None,
+        api_key: str | None = None,
+        wait: float = DEFAULT_WAIT,
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         self._url, self._token, self._wait, self._timeout = parse_url(url), token, wait, timeout
+        self._api_key = api_key
         self._name = origin(self._url)  # For messages: the rest of a URL may hold a password or a key.
         self._client = httpx2.Client(limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None))
         self._announced, self._closed = threading.Lock(), threading.Event()
+        self.on_text: OnText | None = None
 
     def __call__(self, body: Any) -> Any:
         return self.post(json.dumps(body).encode(), request_rules.JSON)
 
     def post(self, content: bytes, content_type: str) -> Any:
         """The reply. Raises RequestFailed if this request was refused, and Unavailable otherwise."""
+        with closing(self._once_awake(self._url, _Body(content, content_type))) as response:
+            if is_stream(response):
+                return read_stream(response, self.on_text)
+            return self._reply(response)
+
+    def get(self, path: str) -> Any:
+        """The JSON document at `path` beside the route that takes requests, or None if there is none."""
+        root = self._url.path.rstrip("/").removesuffix("/predict")
+        with closing(self._once_awake(self._url.copy_with(path=root + path), None)) as response:
+            try:
+                return response.raise_for_status().json()
+            except (httpx2.HTTPStatusError, httpx2.StreamError, ValueError):
+                return None
+
+    def close(self) -> None:
+        self._closed.set()
+        self._client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _once_awake(self, url: httpx2.URL, body: _Body | None) -> httpx2.Response:
         deadline, pause = time.monotonic() + self._wait, 0.25
         while True:
-            response = self._follow(content, content_type, max(0.0, deadline - time.monotonic()))
+            response = self._follow(url, body, max(0.0, deadline - time.monotonic()))
             if response.is_error and PAUSED.fullmatch(_message(response)):
                 raise Unavailable(
                     f"{self._name} is paused, and requests do not wake it.",
@@ -66,7 +110,7 @@ class Sender:
                     kind="paused",
                 )
             if response.status_code not in NOT_READY:
-                return self._reply(response)
+                return response
             left = deadline - time.monotonic()
             if left <= 0:
                 raise Unavailable(
@@ -79,37 +123,35 @@ class Sender:
                 raise Unavailable("The request was cancelled.")
             pause = min(pause * 2, LONGEST_PAUSE)
 
-    def close(self) -> None:
-        self._closed.set()
-        self._client.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _follow(self, content: bytes, content_type: str, wait: float) -> httpx2.Response:
-        url = self._url
+    def _follow(self, url: httpx2.URL, body: _Body | None, wait: float) -> httpx2.Response:
         for _ in range(MAX_REDIRECTS + 1):
-            response = self._send(url, content, content_type, wait)
+            response = self._send(url, body, wait)
             # The other redirects ask for a GET, which would drop the request and reach the health route.
             if response.status_code not in (307, 308) or response.next_request is None:
                 return response
             url = response.next_request.url
         raise Unavailable(f"{self._name} redirected more than {MAX_REDIRECTS} times.", "Give the endpoint's own URL.")
 
-    def _send(self, url: httpx2.URL, content: bytes, content_type: str, wait: float) -> httpx2.Response:
-        headers = {"Content-Type": content_type, "Accept": request_rules.JSON}
+    def _send(self, url: httpx2.URL, body: _Body | None, wait: float) -> httpx2.Response:
+        method, content, headers = "GET", None, {"Accept": request_rules.JSON}
+        if body:
+            method, content, headers["Content-Type"] = "POST", body.content, body.content_type
         if wait:
             headers["X-Scale-Up-Timeout"] = str(math.ceil(wait))  # The platform's proxy holds the request that long.
         if self._token and origin(url) == self._name:
             headers["Authorization"] = f"Bearer {self._token}"
+        if self._api_key and origin(url) == self._name:
+            headers["X-API-Key"] = self._api_key
         timeout = httpx2.Timeout(wait + self._timeout, connect=10)
+        request = self._client.build_request(method, url, content=content, headers=headers, timeout=timeout)
         for attempt in range(CONNECTION_TRIES):  # Handlers keep no state, so sending again is safe.
             time.sleep(attempt / 2)
             try:
-                return self._client.post(url, content=content, headers=headers, timeout=timeout)
+                response = self._client.send(request, stream=True)
+                if not is_stream(response):  # A stream is never sent again, since part of it may have been shown.
+                    with closing(response):
+                        response.read()
+                return response
             except (httpx2.ReadTimeout, httpx2.WriteTimeout):
                 problem = f"{self._name} gave no answer in {wait + self._timeout:.0f} s."
                 raise Unavailable(problem, "Send less work, or give it longer.", kind="no-answer") from None

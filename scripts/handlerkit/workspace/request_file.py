@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,13 @@ BLANK = re.compile(r"[\s\ufeff\x1a]*")  # Joined files carry a BOM each, and DOS
 class Line:
     number: int  # Where the body starts in its file, from 1.
     body: Any
+    kept: dict[str, Any] = field(default_factory=dict)  # Not sent, but written beside the reply.
+    label: str = ""  # Its name in messages, where that is not its line.
+    file: Path | None = None  # An image or a sound that goes into the body.
+
+    @property
+    def place(self) -> str:
+        return self.label or f"line {self.number}"
 
 
 def read_requests(source: str | Path) -> list[Line]:

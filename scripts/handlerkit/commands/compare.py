@@ -1,0 +1,148 @@
+"""Send the same requests to two handlers, and print how many replies agree, the differences and both latencies.
+
+A and B are each NAME (the handler on this machine), NAME@STAGE (a stage's endpoint), NAME@ (the endpoint of no stage)
+or a URL.
+"""
+
+import argparse
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import output
+from ..call.batch import send_all
+from ..call.comparison import Comparison, general_paths
+from ..call.courier import Outcome, Poster
+from ..call.destination import add_token_option, find_destination, is_url
+from ..call.fields import Fields
+from ..call.numbers import amount, count, fraction
+from ..call.on_disk import DiskList
+from ..call.out_file import open_out, require_safe_out
+from ..call.seconds import add_patience_options
+from ..call.sender import Sender
+from ..call.timing import Timed
+from ..call.workload import Workload, add_workload_options, read_workload
+from ..errors import Failure
+from ..local import LocalEndpoint
+from ..local.signals import interrupt_on_signals
+from ..redact import escape_json
+from ..workspace import Handler, find_handler
+from ..workspace.difference import TOLERANCE
+
+
+@dataclass(frozen=True)
+class _Side:
+    label: str
+    declarer: Handler | Sender  # Who knows the request's fields.
+    sender: Sender | None = None  # None for a handler on this machine.
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("a", metavar="A", help="NAME, NAME@STAGE, NAME@ or a URL")
+    add("b", metavar="B", help="another")
+    add("--min-agreement", metavar="SHARE", type=fraction, default=1.0, help="exit with 1 below this (default: 1)")
+    add("--tolerance", metavar="X", type=amount, default=TOLERANCE, help="between numbers (default: %(default)g)")
+    add("--ignore", metavar="KEY", action="append", default=[], help="a key of the replies, at any depth")
+    add("--out", metavar="FILE", type=Path, help="write each pair of replies that differ")
+    add("--demo", action="store_true", help="a handler on this machine loads its stand-in model")
+    add_workload_options(parser, needs_file=True)
+    add("--concurrency", metavar="N", type=count, default=1, help="requests at once, to an endpoint (default: 1)")
+    add_patience_options(parser)
+    add("--namespace", metavar="NS", help="the user or organisation that has the endpoints")
+    add_token_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    require_safe_out(args.out, [*map(Path, args.files), *args.image, *args.audio])
+    comparison = Comparison(args.tolerance, args.ignore)
+    with interrupt_on_signals(), ExitStack() as cleanup:
+        a, b = _find_side(args.a, args, cleanup), _find_side(args.b, args, cleanup)
+        workload = read_workload(args, Fields(a.declarer, b.declarer))
+        # One after the other, so that they share neither this machine's memory nor its cores.
+        with _start(a, args) as poster:
+            timed_a = Timed(poster)
+            outcomes_a = DiskList(_send(timed_a, a, workload, args))
+        with _start(b, args) as poster:
+            timed_b = Timed(poster)
+            _compare(comparison, zip(outcomes_a, _send(timed_b, b, workload, args), strict=True), args.out)
+            comparison.print_differences()
+            _explain_noise(comparison, poster, workload)
+    output.result(f"A is {a.label}\n   {timed_a.describe()}")
+    output.result(f"B is {b.label}\n   {timed_b.describe()}")
+    _judge(comparison, args.min_agreement)
+    return 0
+
+
+def _find_side(text: str, args: argparse.Namespace, cleanup: ExitStack) -> _Side:
+    handler = None
+    if is_url(text):
+        destination = find_destination(text, token_variable=args.token_env)
+    elif "@" in text and not Path(text).is_dir():
+        name, _, stage = text.rpartition("@")
+        handler = find_handler(name).at_stage(stage or None)
+        destination = find_destination(handler, args.namespace, token_variable=args.token_env)
+    else:
+        handler = find_handler(text)
+        return _Side(f"{text} on this machine", handler)
+    sender = cleanup.enter_context(destination.connect(args.wait, args.timeout))
+    return _Side(destination.label, handler or sender, sender)
+
+
+def _start(side: _Side, args: argparse.Namespace) -> AbstractContextManager[Poster]:
+    output.note(f"Sending to {side.label}")
+    if side.sender:
+        return nullcontext(side.sender)
+    assert isinstance(side.declarer, Handler)
+    return LocalEndpoint(side.declarer, demo=args.demo)
+
+
+def _send(poster: Poster, side: _Side, workload: Workload, args: argparse.Namespace) -> Iterator[Outcome]:
+    concurrency = args.concurrency if side.sender else 1
+    return send_all(poster, workload.lines, workload.attachments, None, concurrency, batch_size=args.batch_size)
+
+
+def _compare(comparison: Comparison, pairs: Iterator[tuple[Outcome, Outcome]], out: Path | None) -> None:
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    with open_out(out or Path(os.devnull)) as file:
+        for a, b in pairs:
+            found = comparison.add(a, b)
+            if found:
+                record: dict[str, Any] = {"line": a.line.number, "kept": a.line.kept, "paths": general_paths(found)}
+                record |= {"a": a.reply, "b": b.reply}
+                print(escape_json(json.dumps(record, ensure_ascii=False)), file=file)
+
+
+def _explain_noise(comparison: Comparison, poster: Poster, workload: Workload) -> None:
+    """Ask B one disputed question again. What it then changes by itself says nothing about A."""
+    first = comparison.disputed
+    if first is None:
+        return
+    try:
+        again = poster.post(*workload.attachments.encode_lines([first.line]))
+    except Failure:
+        return  # The comparison stands without this advice.
+    paths = general_paths(comparison.between(first.reply, again))
+    if paths:
+        output.note(
+            f"warning: B does not agree with itself: {first.line.place}, sent again, changed {', '.join(paths)}. "
+            "If it samples, add --set temperature=0 or --set seed=1. Leave out a time or an id with --ignore KEY."
+        )
+
+
+def _judge(comparison: Comparison, least: float) -> None:
+    if comparison.failed_alike:
+        output.result(f"Left out {comparison.failed_alike:,} that failed alike, such as {comparison.first_error}")
+    if not comparison.compared:
+        raise Failure("Every request failed on both sides.", "Correct the requests.", kind="nothing-compared")
+    percent = math.floor(1000 * comparison.agreed / comparison.compared) / 10  # So that only all are 100%.
+    output.result(f"{comparison.agreed:,} of {comparison.compared:,} replies agree ({percent:g}%).")
+    if comparison.agreed / comparison.compared < least:
+        fix = "If the differences are wanted, lower --min-agreement."
+        raise Failure(f"The agreement is below {100 * least:g}%.", fix, kind="disagreement")
