@@ -28,6 +28,7 @@ COMMANDS = {
     "deploy": "create or update a handler's endpoint",
     "rollback": "return an endpoint to its previous revision",
     "call": "send requests to an endpoint or URL",
+    "compare": "send the same requests to two handlers, and compare the replies",
 }
 
 
