@@ -95,7 +95,7 @@ class Child:
         except _Failed as error:
             self._spawn()  # It loads meanwhile; the next request waits for what is left of that.
             raise _Failed(f"{error.problem} It is being restarted.", error.fix, kind=error.kind) from None
-        return _unwrap(answer)
+        return unwrap(answer)
 
     def _stop(self) -> None:
         self._process.kill()
@@ -123,7 +123,7 @@ class Child:
         if self._started:
             return
         try:
-            self.time_limit = _unwrap(self._exchange(None, None))
+            self.time_limit = unwrap(self._exchange(None, None))
         except BaseException:
             self._stop()
             raise
@@ -157,7 +157,7 @@ class Child:
             if overran.is_set():
                 problem = f"The handler overran the time limit and was stopped after {timeout:g} s."
                 raise _Failed(problem, "Send less work, or raise REQUEST_TIME_LIMIT.", kind="time-limit") from None
-            raise _death(process.returncode) from None
+            raise death(process.returncode) from None
         except BaseException:
             self._stop()  # Its answer would otherwise be taken for the next request's.
             raise
@@ -165,7 +165,7 @@ class Child:
             timer.cancel()
 
 
-def _death(exit_code: int) -> _Failed:
+def death(exit_code: int) -> _Failed:
     problem = f"The handler's process died with exit code {exit_code}."
     if exit_code == -9:
         return _Failed(f"{problem} That usually means it ran out of memory.", "Send less, or add memory.", kind="died")
@@ -191,7 +191,7 @@ def pack(body: Any) -> Parts:
     return parts
 
 
-def _unwrap(answer: dict[str, Any]) -> Any:
+def unwrap(answer: dict[str, Any]) -> Any:
     if answer.get("picture"):
         return Picture(answer["reply"])
     if "error" not in answer:

@@ -2,14 +2,9 @@
 
 import contextlib
 import logging
-import math
 import os
-import platform
-import re
 import time
-import traceback
-from collections.abc import Mapping, Sequence
-from importlib import metadata
+from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast, get_args
@@ -17,12 +12,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast, g
 from . import env, machine
 from .child import Child
 from .errors import Refusal
-from .fields import REQUIRED, Spec, schema, specs
-from .hosting import home, private
+from .fields import REQUIRED, schema, specs
+from .hosting import home, logs, private
+from .hosting.call import Call, Work, current_call
 from .manifest import load_manifest
+from .piece import Piece
 from .request import Parser, Request, blame
 
-__all__ = ["GENERATION_REPLY", "Endpoint", "Refusal", "Reply"]
+__all__ = ["GENERATION_REPLY", "Endpoint", "Pieces", "Refusal", "Reply"]
 
 log = logging.getLogger("handlerkit")
 
@@ -40,6 +37,7 @@ GRACE_SECONDS = 5
 _LEAST_PARSING_SECONDS = 0.5  # So that even the shortest time limit gives a reply that is cut, not a refusal.
 
 Reply = dict[str, Any]
+Pieces = Generator[Piece | str | dict[str, Any], None, Any]
 GENERATION_REPLY = {
     "finish_reason": "`stop`, `length` (it reached `max_new_tokens` or the context's end) or `time_limit`.",
     "usage": "`prompt_tokens` and `completion_tokens`.",
@@ -58,12 +56,14 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
     always_list: ClassVar[bool] = False  # Reply with a list even to a single item.
     adds_warnings: ClassVar[bool] = True  # To a reply that is a dict. Those of any other reply go to the log.
     logs_tracebacks: ClassVar[bool] = True  # Read by `worker.py`, which logs them for hand-written handlers.
+    concurrent: ClassVar[bool] = False  # Several threads may be in `prepare`, `predict` and `stream` at once.
+    # Whether requests share a `predict_batch`. None: only those of one item, with the same fields outside `inputs`.
+    gathers: ClassVar[bool | None] = None
 
     _homes: ClassVar[list[Path]] = []  # Where the class and then each of its bases was defined.
     _settings: env.Settings
     _child: Child | None = None  # The private runtime, on the server's side of it.
-    _under_way: Sequence[Request] = ()
-    _abandoned = False
+    _calls: set[Call]  # Those under way.
 
     def load(self, settings: SettingsT) -> None:
         """Load the model. Import it here, since this may run in the private runtime and `handler.py` does not."""
@@ -78,12 +78,16 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
         raise NotImplementedError
 
     def predict_batch(self, requests: list[ItemT]) -> list[Any]:
-        """Optional, in place of `predict`: answer all the items of a request at once, in order."""
+        """Optional, in place of `predict`: answer many items at once, in order. See also `gathers`."""
         replies = []
         for request in requests:
-            self._require_client()
+            current_call().require_client()
             replies.append(self.predict(request))
         return replies
+
+    def stream(self, item: ItemT) -> Pieces:
+        """Optional: yield one item's text piece by piece, or dicts as events, and return what `predict` would."""
+        raise NotImplementedError
 
     def shape_body(self, replies: list[Any], batch: bool) -> Any:
         """Optional: the whole body, from one reply an item. `batch` says that `inputs` was a list."""
@@ -108,12 +112,14 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
 
     def __new__(cls, path: Any = "", *_: Any, **__: Any) -> Self:
         """Choose the runtime before `__init__`, so that all of a subclass's code runs once, beside the model."""
-        _enable_logging()
+        logs.enable_logging()
         folder = home.find_folder(cls._homes, path)
         settings = private.read_settings(cls.settings_type)
         if not private.is_needed(load_manifest(folder), settings):
-            return super().__new__(cls)
-        self: Self = super().__new__(type(cls.__name__, (private.Forwarder, cls), {}))
+            self: Self = super().__new__(cls)
+            self._calls = set()
+            return self
+        self = super().__new__(type(cls.__name__, (private.Forwarder, cls), {}))
         self.__locate(path)
         self._child = private.start(self.folder, self.path, settings.handler_cache)
         settings.request_time_limit = self._child.time_limit or settings.request_time_limit
@@ -125,7 +131,7 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
         self.__locate(path)
         self._settings = settings = env.load_settings(self.settings_type)
         self._parser = Parser(self.request_type, settings)
-        log.info("Versions: %s", _versions(["torch", *self.manifest.runtime.packages]))
+        log.info("Versions: %s", logs.versions(["torch", *self.manifest.runtime.packages]))
         log.info("Settings: %s", self._effective_settings())
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # In a log, every redraw is a line.
         started = time.monotonic()
@@ -135,19 +141,17 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
         log.info("Ready in %.1f s. Devices: %s", time.monotonic() - started, machine.describe_devices())
 
     def __call__(self, data: Any) -> Any:
-        self._abandoned = False
+        call = current_call()
+        emit = call.take_emit()
+        self._calls.add(call)
         try:
-            return self.__answer(data)
-        except Refusal:
-            raise
-        except ValueError as error:
-            log.error("A ValueError refused the request. If that is meant, raise Refusal.\n%s", _trace(error))
-            raise
-        except Exception:
-            log.exception("The request failed")  # The server logs no traceback.
-            raise
+            with call.entered(), logs.log_failure():
+                work = self._begin(data, call)
+                if emit and len(work.items) == 1:
+                    return self._finish(work, [self.__stream(work, call, emit)])
+                return self._finish(work, self.predict_batch(work.items))
         finally:
-            self._under_way = ()
+            self._calls.discard(call)
 
     @classmethod
     def describe(cls) -> dict[str, Any]:
@@ -172,56 +176,81 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
         self.path = Path(path).absolute() if path else self.folder
         self.manifest = load_manifest(self.folder)
 
-    def __answer(self, data: Any) -> Any:
+    def _begin(self, data: Any, call: Call) -> Work:
+        """Parse and prepare. The server calls this and `_finish` itself, around one `predict_batch` for many."""
         started = time.monotonic()
         deadline = started + self._settings.request_time_limit
         requests, batch = self._parser.parse(data, deadline=max(deadline, started + _LEAST_PARSING_SECONDS))
         for request in requests:
             request.deadline = deadline
-        self._under_way = requests
-        prepared = []
+        work = Work(requests, batch, deadline)
+        call.add(work)
         for index, request in enumerate(requests):
-            self._require_client()
+            call.require_client()
             if time.monotonic() > deadline + GRACE_SECONDS / 2:
                 problem = f"Reading {index} items took all of REQUEST_TIME_LIMIT."
                 raise Refusal(problem, "Split the batch.", kind="time-limit")
             with blame(index if batch else None):
-                prepared.append(self.prepare(cast(RequestT, request)))
+                work.items.append(self.prepare(cast(RequestT, request)))
+        return work
+
+    def _finish(self, work: Work, predicted: list[Any]) -> Any:
         replies, unsent = [], []
-        for request, reply in zip(requests, self.predict_batch(prepared), strict=True):
+        for request, reply in zip(work.requests, predicted, strict=True):
             if self.adds_warnings and isinstance(reply, Mapping):
                 replies.append({**reply, "warnings": [*request.warnings, *reply.get("warnings", [])]})
             else:
                 replies.append(reply)
                 unsent += request.warnings
-        _log_warnings(unsent, self._parser.known)
-        return self.shape_body(replies, batch)
+        logs.log_warnings(unsent, self._parser.known)
+        return self.shape_body(replies, work.batch)
+
+    def __stream(self, work: Work, call: Call, emit: Callable[[Any], None]) -> Any:
+        """The item's reply. Where `stream` returns none, it is the text that was yielded."""
+        texts = []
+        with contextlib.closing(_as_generator(self.stream(work.items[0]))) as pieces:
+            while True:
+                call.require_client()
+                if time.monotonic() > work.deadline + GRACE_SECONDS:
+                    raise Refusal("The stream outlasted REQUEST_TIME_LIMIT.", "Ask for less.", kind="time-limit")
+                try:
+                    piece = next(pieces)
+                except StopIteration as end:
+                    if end.value is None:
+                        return {"generated_text": "".join(texts)}
+                    return end.value
+                if isinstance(piece, str):
+                    piece = Piece(piece)
+                if isinstance(piece, Piece):
+                    texts.append(piece.text)
+                emit(piece)
 
     def _abandon(self) -> None:
         """Called by `worker.py`, on another thread, when the client has left. Whatever heeds the deadline stops."""
         if self._child:
             self._child.cancel()
-        self._abandoned = True
-        for request in self._under_way:
-            request.deadline = -math.inf
-
-    def _require_client(self) -> None:
-        if self._abandoned:
-            raise Refusal("The client has left.", "Send the request again.", kind="abandoned")
+            return
+        for call in list(self._calls):
+            call.abandon()
 
     def _effective_settings(self) -> str:
         shown = []
         for spec in specs(self.settings_type):
-            shown.append(_assignment(spec.name.upper(), spec, getattr(self._settings, spec.name)))
+            shown.append(logs.assignment(spec.name.upper(), spec, getattr(self._settings, spec.name)))
         for spec in specs(self.request_type):
             if spec.env:
-                shown.append(_assignment(spec.env, spec, self._parser.defaults.get(spec.name, spec.default)))
+                shown.append(logs.assignment(spec.env, spec, self._parser.defaults.get(spec.name, spec.default)))
         return ", ".join(shown)
 
 
 def stop_after(time_limit: float) -> float:
     """Seconds after which a request that has not ended by itself counts as stuck."""
     return time_limit + max(GRACE_SECONDS, time_limit / 10)
+
+
+def _as_generator(pieces: Pieces) -> Pieces:
+    """`stream` may also give a plain iterable, which cannot be closed."""
+    return (yield from pieces)
 
 
 def _named_type(cls: type, root: type) -> Any:
@@ -231,55 +260,3 @@ def _named_type(cls: type, root: type) -> Any:
             if isinstance(named, type) and issubclass(named, root):
                 return named
     return None
-
-
-def _log_warnings(warnings: list[str], field_names: list[str]) -> None:
-    """Each up to its first quoted value, which may be the request's. Of the rest, only fields' names are kept."""
-    lines = []
-    for warning in warnings:
-        line, *quoted = re.split(r"""(?<!\w)(?=['"])""", warning, maxsplit=1)
-        if quoted:
-            line += "..."
-            line += "".join(f" (see {name})" for name in field_names if repr(name) in quoted[0])
-        lines.append(line)
-    for line in dict.fromkeys(lines):
-        log.warning("%s", line)
-
-
-def _trace(error: BaseException) -> str:
-    """The traceback, and those that led to it, without the messages: they may quote the request."""
-    chain = [error]
-    while True:
-        earlier = chain[-1].__cause__ or chain[-1].__context__
-        if earlier is None or earlier in chain:
-            break
-        chain.append(earlier)
-    lines = []
-    for each in reversed(chain):
-        lines.append("Traceback (most recent call last):\n")
-        lines += traceback.format_tb(each.__traceback__)
-        lines.append(f"{type(each).__name__}\n")
-    return "".join(lines).rstrip()
-
-
-def _assignment(variable: str, spec: Spec, value: Any) -> str:
-    if spec.secret:
-        return f"{variable}=***"
-    return f"{variable}={value!r}"
-
-
-def _enable_logging() -> None:
-    log.setLevel(logging.INFO)
-    if not log.hasHandlers():
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-        log.addHandler(handler)
-
-
-def _versions(requirements: list[str]) -> str:
-    found = [f"Python {platform.python_version()}"]
-    names = [re.split(r"[^\w.-]", text.strip())[0] for text in requirements]
-    for name in dict.fromkeys(names):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found.append(f"{name} {metadata.version(name)}")
-    return ", ".join(found)

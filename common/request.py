@@ -27,7 +27,7 @@ class Request:
     """One item of a request. Subclasses declare its fields, and check them together in `__post_init__`."""
 
     ignored: ClassVar[tuple[str, ...]] = ()  # Fields that clients send and that draw no warning.
-    refuses_stream: ClassVar[bool] = False  # Else `stream: true` draws a warning, and the client reads no events.
+    refuses_stream: ClassVar[bool] = False  # Under the platform's server. Else `stream: true` only draws a warning.
 
     warnings: list[str] = dataclasses.field(default_factory=list, init=False)  # Copied into the reply.
     deadline: float = dataclasses.field(default=math.inf, init=False)  # On the clock of `time.monotonic`.
@@ -233,7 +233,8 @@ def _refuse_stream(*layers: Mapping[str, Any]) -> None:
     sent = [layer["stream"] for layer in layers if layer.get("stream") is not None]
     if sent and Spec(type=bool).parse(sent[0], "stream"):
         problem = "stream is true, but the platform's server sends each reply whole and cannot stream."
-        raise Refusal(problem, "Leave stream out, or send false.", kind="no-stream")
+        fix = 'Leave stream out, or set server = "handlerkit" under [deploy] in endpoint.toml, which streams.'
+        raise Refusal(problem, fix, kind="no-stream")
 
 
 def _name_in(layer: Mapping[str, Any], spec: Spec) -> str | None:

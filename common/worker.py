@@ -52,12 +52,12 @@ def is_image(value: Any) -> bool:
 
 def to_json(value: Any) -> Any:
     """What the platform's serialiser makes of a reply. It refuses the same things."""
+    if isinstance(value, float):  # First, since a vector has hundreds.
+        return float(value) if math.isfinite(value) else None
     if isinstance(value, enum.Enum):
         return to_json(value.value)
     if value is None or isinstance(value, str | int):
         return value
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
     if isinstance(value, list | tuple):
         return [to_json(item) for item in value]
     if isinstance(value, dict):
@@ -115,12 +115,15 @@ def failure(error: Exception, with_traceback: bool, *, down: bool = False) -> by
     if "Explained" in ancestors:
         answer["explained"] = {part: str(getattr(error, part, "")) for part in ("problem", "fix", "kind")}
         answer["refusal"] = "Refusal" in ancestors
-    answer["crash"] = getattr(error, "crash", None) or _crash(error)  # One from the private runtime is passed on.
+    answer["crash"] = crash_of(error)
     return json.dumps(answer).encode()
 
 
-def _crash(error: Exception) -> dict[str, Any]:
+def crash_of(error: BaseException) -> dict[str, Any]:
     """Where an exception came from, and which module or file it is `about`, for the tool to explain."""
+    passed_on: dict[str, Any] | None = getattr(error, "crash", None)  # From the private runtime.
+    if passed_on:
+        return passed_on
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     about = None
     if isinstance(error, ImportError):

@@ -10,21 +10,20 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..common.child import pack
-from ..common.errors import Explained
 from ..container import request_rules
-from ..errors import Failure, RequestFailed
+from ..errors import RequestFailed
 from ..workspace import Handler
-from ..workspace.bundle import build_bundle
-from ..workspace.environment import announce_demo, handler_environ, require_packages
-from .log import HandlerLog
+from .staging import StartFailed as StartFailed
+from .staging import stage
 from .supervised import SupervisedChild
-from .working_folder import path_advice, working_folder
 
 
-class StartFailed(Failure):
-    """The endpoint would not start."""
+class Crashed(RequestFailed):
+    """The handler's own code raised something other than a refusal."""
 
-    kind = "start-failed"
+    def __init__(self, problem: str, fix: str, place: dict[str, Any]) -> None:
+        super().__init__(problem, fix)
+        self.place = place
 
 
 class LocalEndpoint:
@@ -42,28 +41,21 @@ class LocalEndpoint:
         repo: str | Path | None = None,
         python: str = sys.executable,
     ) -> None:
-        if not (handler.folder / "handler.py").is_file():
-            raise StartFailed(f"{handler.folder} has no handler.py.", "Add one that defines EndpointHandler.")
-        if python == sys.executable:
-            require_packages(handler, variables)
-        environ = handler_environ(handler, demo=demo, variables=variables)
-        if demo:
-            announce_demo(handler)
         self.handler = handler
-        bundle = build_bundle(handler)
         with ExitStack() as cleanup:
-            self.folder = cleanup.enter_context(bundle.staged())
+            self._staged = staged = cleanup.enter_context(
+                stage(handler, demo=demo, variables=variables, own_packages=python != sys.executable)
+            )
+            self.folder = staged.folder
             if repo:
                 _link_beside(Path(repo), self.folder)
-            self._log = HandlerLog(self.folder, bundle.files)
-            cleanup.callback(self._log.close)
-            cwd = cleanup.enter_context(working_folder(handler, environ))
             python = os.path.abspath(shutil.which(python) or python)
             try:
-                self.child = SupervisedChild(self.folder, environ, python=python, log=self._log.descriptor, cwd=cwd)
+                self.child = SupervisedChild(
+                    self.folder, staged.environ, python=python, log=staged.log.descriptor, cwd=staged.cwd
+                )
             except (ValueError, RuntimeError) as error:
-                problem, fix = self._explain(error)
-                raise StartFailed(f"{handler.name} did not start: {problem}", fix) from error
+                raise staged.start_failure(error) from error
             cleanup.callback(self.child.close)
             self._cleanup = cleanup.pop_all()
 
@@ -75,7 +67,11 @@ class LocalEndpoint:
             message = pack(request_rules.admit(body, content_type, query))
             return self.child.ask(message)
         except (ValueError, RuntimeError) as error:
-            raise RequestFailed(*self._explain(error)) from error
+            problem, fix = self._staged.explain(error)
+            place = self._staged.place_of(error)
+            if place:
+                raise Crashed(problem, fix, place) from error
+            raise RequestFailed(problem, fix) from error
 
     def close(self) -> None:
         self._cleanup.close()
@@ -85,12 +81,6 @@ class LocalEndpoint:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _explain(self, error: Exception) -> tuple[str, str]:
-        """The problem and the fix."""
-        if isinstance(error, Explained):
-            return self._log.name_sources(error.problem), self._log.name_sources(error.fix)
-        return self._log.name_sources(str(error)), path_advice(error, self.folder)
 
 
 def _link_beside(repo: Path, staged: Path) -> None:

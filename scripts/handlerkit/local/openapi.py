@@ -1,99 +1,12 @@
-"""An OpenAPI 3.1 document for a served handler."""
+"""An OpenAPI 3.1 document for a handler under the platform's server."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from .. import __version__
-from ..container import request_rules
-
-Schema = dict[str, Any]
+from ..common.server.openapi import Schema as Schema
+from ..common.server.openapi import platform_document
 
 
 def openapi_document(name: str, summary: str, interface: Schema | None, examples: Mapping[str, Any]) -> Schema:
-    """`interface` is what `interface.describe` gives. Without one, any `inputs` and any reply are allowed."""
-    bodies = {
-        request_rules.JSON: {
-            "schema": _ref("Request"),
-            "examples": {key: {"value": body} for key, body in examples.items()},
-        },
-        **{content_type: {} for content_type in _raw_types(interface)},
-    }
-    predict = {
-        "summary": "Answer a request",
-        "requestBody": {"required": True, "content": bodies},
-        "responses": {
-            "200": _response("The handler's reply.", request_rules.JSON, _ref("Response")),
-            "400": _response(
-                "The server or the handler refused the request, or failed.", request_rules.JSON, _ref("Error")
-            ),
-        },
-    }
-    error = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
-    plain = {"Request": {"type": "object", "properties": {"inputs": {}}, "required": ["inputs"]}, "Response": {}}
-    schemas = _schemas(interface) if interface else plain
-    description = interface.get("doc", "") if interface else ""
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": name, "summary": summary, "description": description, "version": __version__},
-        "paths": {
-            "/": {"post": predict, "get": _text("Health")},
-            "/predict": {"post": predict},
-            "/health": {"get": _text("Health")},
-            "/metrics": {"get": _text("Requests running and waiting")},
-        },
-        "components": {"schemas": schemas | {"Error": error}},
-    }
-
-
-def _raw_types(interface: Schema | None) -> list[str]:
-    """The content types, other than JSON, that the handler has a field for."""
-    media = {"image", "audio"}
-    if interface:
-        media = {field.get("x-media") for field in interface["request"]["properties"].values()}
-    types: list[str] = []
-    if "image" in media:
-        types += request_rules.IMAGE_TYPES
-    if "audio" in media:
-        types += request_rules.AUDIO_TYPES
-    return types
-
-
-def _schemas(interface: Schema) -> dict[str, Schema]:
-    declared = interface["request"]["properties"]
-    # A required field may stand in any of three places, so no one of them can require it.
-    required = ", ".join(f"`{name}`" for name in interface["request"]["required"])
-    fields = {"type": "object", "properties": declared, "description": f"Required: {required or 'none'}."}
-    bare = [field for field in declared.values() if field.get("x-bare")]
-    batch = {"type": "array", "items": _ref("Item"), "minItems": 1, "description": "A batch."}
-    replies = {"type": "array", "items": _ref("Reply"), "description": "One reply an item, in order."}
-    response: Schema = {"anyOf": [_ref("Reply"), replies]}
-    if "warnings" not in interface["reply"]:
-        response = {}  # The handler shapes it.
-    elif interface["always_list"]:
-        response = replies
-    return {
-        "Fields": fields,
-        "Item": {"anyOf": [_ref("Fields"), *bare]},
-        "Request": {
-            "type": "object",
-            "properties": {"inputs": {"anyOf": [_ref("Item"), batch]}, "parameters": _ref("Fields")},
-            "required": ["inputs"],
-        },
-        "Reply": {
-            "type": "object",
-            "properties": {key: {"description": text} for key, text in interface["reply"].items()},
-        },
-        "Response": response,
-    }
-
-
-def _ref(name: str) -> Schema:
-    return {"$ref": f"#/components/schemas/{name}"}
-
-
-def _response(description: str, content_type: str, schema: Schema) -> Schema:
-    return {"description": description, "content": {content_type: {"schema": schema}}}
-
-
-def _text(summary: str) -> Schema:
-    return {"summary": summary, "responses": {"200": _response(summary, "text/plain", {"type": "string"})}}
+    return platform_document(name, summary, interface, examples, __version__)

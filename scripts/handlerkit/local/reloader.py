@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from .. import output
+from ..common.manifest import Server
 from ..errors import Failure, RequestFailed
 from ..workspace import Handler
 from ..workspace.interface import describe
@@ -14,18 +15,35 @@ from .endpoint import LocalEndpoint, StartFailed
 from .watch import Watcher
 
 
-class Host:
+class Served:
+    """What the playground is told, under either server."""
+
+    loading = False
+
+    def __init__(self, handler: Handler, *, demo: bool, server: Server) -> None:
+        self.handler, self.demo, self.server = handler, demo, server
+        self.interface: dict[str, Any] | None = None
+        self.examples: dict[str, Any] = {}
+        self.error: str | None = None
+        self.version = 0  # Counts loads, so that the playground can follow them.
+
+    def describe(self, handler: Handler) -> None:
+        self.handler, self.examples = handler, _examples(handler)
+        try:
+            self.interface = describe(handler)
+        except Failure as error:
+            self.interface = None
+            output.note(f"warning: {error} The playground will have no form.")
+
+
+class Host(Served):
     """Requests wait while it reloads. After an edit that breaks the handler they get the error, until the next edit.
 
     The old model is dropped before the new one loads: two may not fit, and replies from stale code would mislead.
     """
 
     def __init__(self, handler: Handler, *, demo: bool = False, reload: bool = False) -> None:
-        self.handler, self.demo = handler, demo
-        self.interface: dict[str, Any] | None = None
-        self.examples: dict[str, Any] = {}
-        self.error: str | None = None
-        self.version = 0  # Counts loads, so that the playground can follow them.
+        super().__init__(handler, demo=demo, server="platform")
         self._endpoint: LocalEndpoint | None = None
         self._loading, self._closed = threading.Lock(), threading.Event()
         self._watching = threading.Lock()
@@ -35,10 +53,6 @@ class Host:
             threading.Thread(target=self._follow, args=(watcher,), daemon=True).start()
         else:
             self._load()
-
-    @property
-    def loading(self) -> bool:
-        return self._loading.locked()
 
     def post(self, body: bytes, content_type: str | None, query: Mapping[str, str] | None = None) -> Any:
         while True:
@@ -94,6 +108,7 @@ class Host:
 
     def _try_to_load(self) -> None:
         with self._loading:
+            self.loading = True
             self._unload()
             try:
                 self._load()
@@ -101,17 +116,14 @@ class Host:
             except (Failure, ValueError, OSError) as error:
                 self.error = str(error)
                 output.note(f"error: {error}\nWaiting for the next edit.")
-            self.version += 1
+            finally:
+                self.version += 1
+                self.loading = False
 
     def _load(self) -> None:
         handler = Handler(self.handler.folder)  # A new one, since it keeps the manifest that it first read.
         self._endpoint = LocalEndpoint(handler, demo=self.demo)
-        self.handler, self.examples = handler, _examples(handler)
-        try:
-            self.interface = describe(handler)
-        except Failure as error:
-            self.interface = None
-            output.note(f"warning: {error} The playground will have no form.")
+        self.describe(handler)
 
     def _unload(self) -> None:
         endpoint, self._endpoint = self._endpoint, None

@@ -1,22 +1,22 @@
 """The platform's HTTP routes around a handler (huggingface-inference-toolkit 0.5.6)."""
 
-import io
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any, Protocol, runtime_checkable
 
 import anyio
 from starlette.applications import Starlette
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import BaseRoute, Route
 
+from ..common.server.options import MAX_BODY_BYTES as MAX_BODY_BYTES
+from ..common.server.replies import HttpError, read_body, wants_crash
+from ..common.server.replies import json_response as json_response
 from ..container import request_rules
 from ..errors import RequestFailed
-from .endpoint import StartFailed
+from .endpoint import Crashed, StartFailed
 
-MAX_BODY_BYTES = 400_000_000  # The largest media item, 256 MB, is 363 MB as line-wrapped base64 in JSON.
 ABANDON_EVERY_SECONDS = 0.2
 
 
@@ -33,13 +33,6 @@ class _Supervised(Protocol):
     def trouble(self) -> str | None: ...
 
     def abandon(self) -> None: ...
-
-
-class _TooLarge(RequestFailed):
-    kind = "too-large"
-
-    def __init__(self, most: int) -> None:
-        super().__init__(f"The body is over the limit of {most / 1e6:g} MB.", "Send less, or raise --max-body-mb.")
 
 
 def create_app(
@@ -63,10 +56,10 @@ def create_app(
     async def predict(request: Request) -> Response:
         try:
             request_rules.require_acceptable(request.headers.get("accept"))
-            body = await _read_body(request, max_body_bytes)
-        except _TooLarge as error:
-            return json_response({"error": str(error)}, 413)
-        except (ValueError, ClientDisconnect) as error:
+            body = await read_body(request, max_body_bytes)
+        except HttpError as error:
+            return json_response({"error": str(error)}, error.status)
+        except ValueError as error:
             return json_response({"error": str(error)}, 400)
         return await _Call(endpoint, request, body).respond(one_at_a_time)
 
@@ -77,18 +70,6 @@ def create_app(
         Route("/metrics", metrics),
     ]
     return Starlette(routes=routes)
-
-
-async def _read_body(request: Request, most: int) -> bytes:
-    """Starlette's own limit would answer in plain text that names no fix, and its `body()` holds two copies."""
-    if int(request.headers.get("content-length", 0)) > most:
-        raise _TooLarge(most)
-    body = io.BytesIO()
-    async for chunk in request.stream():
-        if body.tell() + len(chunk) > most:
-            raise _TooLarge(most)
-        body.write(chunk)
-    return body.getvalue()
 
 
 class _Call:
@@ -121,7 +102,10 @@ class _Call:
                 picture = await anyio.to_thread.run_sync(request_rules.encode_image, reply, accept)
                 return Response(picture, media_type=accept)
         except (RequestFailed, ValueError) as error:
-            return json_response({"error": str(error)}, 400)
+            body: dict[str, Any] = {"error": str(error)}
+            if isinstance(error, Crashed) and wants_crash(self._request):
+                body["crash"] = error.place
+            return json_response(body, 400)
         except StartFailed as error:
             return json_response({"error": str(error)}, 503)
         return json_response(reply)
@@ -134,9 +118,3 @@ class _Call:
         while isinstance(self._endpoint, _Supervised):  # Repeated, since the handler may not have the request yet.
             await anyio.to_thread.run_sync(self._endpoint.abandon)
             await anyio.sleep(ABANDON_EVERY_SECONDS)
-
-
-def json_response(value: Any, status: int = 200) -> Response:
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    # A message may quote half a surrogate pair, and its backslash form is also its JSON form.
-    return Response(text.encode(errors="backslashreplace"), status, media_type=request_rules.JSON)

@@ -8,7 +8,7 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from ..openapi import openapi_document
-from ..reloader import Host
+from ..reloader import Served
 from ..routes import json_response
 
 STATIC = Path(__file__).parent / "static"
@@ -16,13 +16,13 @@ STATIC = Path(__file__).parent / "static"
 POLICY = "default-src 'self'; img-src 'self' blob:; media-src blob:; require-trusted-types-for 'script'"
 
 
-def playground_routes(host: Host) -> list[BaseRoute]:
+def playground_routes(host: Served) -> list[BaseRoute]:
     async def page(_: Request) -> Response:
         return FileResponse(STATIC / "index.html", headers={"Content-Security-Policy": POLICY})
 
     async def handler(_: Request) -> Response:
         name, summary, note = _labels(host)
-        facts = {"name": name, "summary": summary, "demo": note if host.demo else None}
+        facts = {"name": name, "server": host.server, "summary": summary, "demo": note if host.demo else None}
         return json_response(facts | {"interface": host.interface, "examples": list(host.examples.items())})
 
     async def status(_: Request) -> Response:
@@ -41,7 +41,7 @@ def playground_routes(host: Host) -> list[BaseRoute]:
     ]
 
 
-def _labels(host: Host) -> tuple[str, str, str]:
+def _labels(host: Served) -> tuple[str, str, str]:
     try:
         return host.handler.name, host.handler.manifest.summary, host.handler.manifest.demo.note
     except ValueError:  # Under --reload the manifest may be broken from the start. The status says how.

@@ -3,18 +3,27 @@
 A page can post to loopback, which shows in `Origin`, or point its own name at loopback, which shows in `Host`.
 """
 
+import argparse
 import ipaddress
+import socket
 from collections.abc import Collection
-from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..common.fields import show
-from .routes import json_response
+from ..fields import show
+from .options import host_name, is_loopback
+from .replies import json_response
 
 
-class HostGuard:
+def guard_hosts(app: ASGIApp, listener: socket.socket, flags: argparse.Namespace) -> ASGIApp:
+    """On any other address, the server cannot know its own names unless it is told."""
+    if is_loopback(listener) or flags.allow_host:
+        return _HostGuard(app, flags.allow_host, flags.host)
+    return app
+
+
+class _HostGuard:
     """Starlette's TrustedHostMiddleware does not look at `Origin`, and its refusal names no fix."""
 
     def __init__(self, app: ASGIApp, allowed: Collection[str], listening_on: str) -> None:
@@ -39,19 +48,6 @@ class HostGuard:
             if not same_origin and host_name(origin) not in self._allowed:
                 return f"The request comes from a page at {show(origin)}, which is not this server."
         return None
-
-
-def host_name(text: str) -> str:
-    """The name or address in a URL or in `name:port`, in lower case. Empty if there is none."""
-    if "://" not in text:
-        text = f"//{text}"
-    try:
-        parts = urlsplit(text)
-    except ValueError:
-        return ""
-    if "@" in parts.netloc:
-        return ""
-    return parts.hostname or ""
 
 
 def _is_local_address(name: str) -> bool:

@@ -1,0 +1,84 @@
+"""What /metrics tells Prometheus."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ..meter import METERS
+from .job import Job
+from .replies import HttpError
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 300)
+SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        # The platform's server has these two names.
+        self._queue = Gauge("inf_queue_size", "Requests that wait for the handler.", registry=registry)
+        self._running = Gauge("inf_batch_current_size", "Requests in the handler.", registry=registry)
+        ours: dict[str, Any] = {"namespace": "handlerkit", "registry": registry}
+        self.responses = Counter("responses", "Responses to a POST.", ["status"], **ours)
+        self.batch_size = Histogram("batch_size", "Requests in the handler as more enter.", buckets=SIZES, **ours)
+        self._requests = Counter("requests", "Requests that were queued, by how they ended.", ["outcome"], **ours)
+        self._latency = Histogram("request_seconds", "From arrival to the whole reply.", buckets=SECONDS, **ours)
+        self._queued = Histogram("queue_seconds", "From arrival to the handler.", buckets=SECONDS, **ours)
+        self._first = Histogram("first_token_seconds", "From arrival to the first piece.", buckets=SECONDS, **ours)
+        self._usage = {"prompt_tokens": 0, "completion_tokens": 0}
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def record(self, job: Job, reply: Any, error: HttpError | None) -> None:
+        outcome = _outcome(job, error)
+        self._requests.labels(outcome).inc()
+        if job.started:
+            self._queued.observe(job.started - job.arrived)
+        if job.first_piece:
+            self._first.observe(job.first_piece - job.arrived)
+        if outcome == "answered":
+            self._latency.observe(time.monotonic() - job.arrived)
+        for usage in _usages(reply):
+            for name in self._usage:
+                if isinstance(usage.get(name), int):
+                    self._usage[name] += usage[name]
+
+    def text(self, waiting: int, running: int) -> bytes:
+        self._queue.set(waiting)
+        self._running.set(running)
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        """A scheduler counts tokens as it goes, those of abandoned requests too. Without one, the replies say."""
+        meters = list(METERS)
+        prompt, completion = self._usage["prompt_tokens"], self._usage["completion_tokens"]
+        if meters:
+            prompt = sum(meter.prompt_tokens for meter in meters)
+            completion = sum(meter.written_tokens for meter in meters)
+        waiting = sum(meter.waiting for meter in meters)
+        running = sum(meter.running for meter in meters)
+        yield CounterMetricFamily("handlerkit_prompt_tokens", "Tokens of prompts.", prompt)
+        yield CounterMetricFamily("handlerkit_completion_tokens", "Tokens written.", completion)
+        yield GaugeMetricFamily("handlerkit_generations_waiting", "Generations that do not fit yet.", waiting)
+        yield GaugeMetricFamily("handlerkit_generations_running", "Generations decoded together.", running)
+
+
+def _outcome(job: Job, error: HttpError | None) -> str:
+    if job.left:
+        return "abandoned"
+    if error is None:
+        return "answered"
+    if error.status == 400:
+        return "refused"
+    return "failed"
+
+
+def _usages(body: Any) -> Iterator[dict[str, Any]]:
+    replies = body if isinstance(body, list) else [body]
+    for reply in replies:
+        if isinstance(reply, dict) and isinstance(reply.get("usage"), dict):
+            yield reply["usage"]

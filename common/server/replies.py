@@ -1,0 +1,85 @@
+"""Reading a body, and sending JSON or an error."""
+
+import io
+import json
+from typing import Any
+
+import orjson
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from ..errors import Explained, Fault, Refusal
+from ..worker import crash_of
+from .rules import JSON
+
+CLIENT_LEFT = 499  # Nobody receives it. The metrics show it, as nginx's logs do.
+RETRY_AFTER_SECONDS = 1
+
+
+class HttpError(Explained):
+    """What a client is told in place of a reply."""
+
+    def __init__(self, status: int, problem: str, fix: str = "", *, kind: str | None = None) -> None:
+        super().__init__(problem, fix, kind=kind)
+        self.status = status
+        self.crash: dict[str, Any] | None = None  # Where it was raised, unless it is a refusal.
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status in (429, 503):
+            return {"Retry-After": str(RETRY_AFTER_SECONDS)}
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {}
+
+
+def http_error(error: BaseException) -> HttpError:
+    """A refusal or a plain ValueError is the client's doing. The result holds no frame, and so no request."""
+    if isinstance(error, Refusal):
+        return HttpError(400, error.problem, error.fix, kind=error.kind)
+    if isinstance(error, Fault):
+        result = HttpError(500, error.problem, error.fix, kind=error.kind)
+    elif isinstance(error, ValueError):
+        result = HttpError(400, str(error) or "ValueError", kind=Refusal.kind)
+    else:
+        result = HttpError(500, str(error) or type(error).__name__, kind="bug")
+    result.crash = crash_of(error)
+    return result
+
+
+def client_left() -> HttpError:
+    return HttpError(CLIENT_LEFT, "The client has left.", kind="abandoned")
+
+
+def wants_crash(request: Request) -> bool:
+    """The playground asks where a bug is. Only `handlerkit serve` tells."""
+    return "x-handlerkit-debug" in request.headers
+
+
+async def read_body(request: Request, most: int) -> bytes:
+    """Starlette's own limit would answer in plain text that names no fix, and its `body()` holds two copies."""
+    if int(request.headers.get("content-length", 0)) > most:
+        raise _too_large(most)
+    body = io.BytesIO()
+    try:
+        async for chunk in request.stream():
+            if body.tell() + len(chunk) > most:
+                raise _too_large(most)
+            body.write(chunk)
+    except ClientDisconnect:
+        raise client_left() from None
+    return body.getvalue()
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    try:
+        body = orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        # A message may quote half a surrogate pair, and its backslash form is also its JSON form.
+        body = json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+    return Response(body, status, media_type=JSON)
+
+
+def _too_large(most: int) -> HttpError:
+    problem = f"The body is over the limit of {most / 1e6:g} MB."
+    return HttpError(413, problem, "Send less, or raise --max-body-mb.", kind="too-large")
