@@ -1,5 +1,6 @@
 """The machine that the handler was given: its CPU quota, devices and writable folders."""
 
+import contextlib
 import ctypes
 import gc
 import math
@@ -70,6 +71,17 @@ def release_memory() -> None:
         libc = ctypes.CDLL(None)
         if hasattr(libc, "malloc_trim"):
             libc.malloc_trim(0)
+
+
+def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+    """Bytes that this process may still take. A container sees all the host's memory, but is killed beyond its limit."""
+    import psutil  # accelerate brings it, so every stack has it.
+
+    free = psutil.virtual_memory().available
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
+            free = min(free, int((cgroup / name).read_text()) - psutil.Process().memory_info().rss)
+    return free
 
 
 def usable_gpus() -> range:

@@ -1,10 +1,31 @@
-"""The scheduler of a model that reads and writes text alone."""
+"""The scheduler of a model that reads and writes text alone: on ONNX Runtime where that can run it, else on torch."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
 
 from ..env import DecoderSettings
 from ..stack import Stack
+from .engine import Engine, Unsupported
 from .scheduler import Scheduler
 from .start import start_scheduler
 
+log = logging.getLogger("handlerkit")
 
-def start_decoder(stack: Stack, settings: DecoderSettings) -> Scheduler:
+Convert = Callable[[Any, DecoderSettings], Engine]
+
+
+def start_decoder(stack: Stack, settings: DecoderSettings, convert: Convert | None = None) -> Scheduler:
+    """`convert` makes the engine on ONNX Runtime of a model that is no Llama, or raises `Unsupported`."""
+    reason = "ENGINE is torch."
+    if settings.engine == "auto":
+        try:
+            from .ort.decoder import convert_llama  # A handler for a GPU may leave ONNX Runtime out.
+
+            engine = (convert or convert_llama)(stack.model, settings)
+            log.info("Engine: ONNX Runtime, %s", settings.precision)
+            return start_scheduler(stack, settings, engine)
+        except (Unsupported, ImportError) as error:
+            reason = f"ONNX Runtime cannot take this model: {error}"
+    log.info("Engine: torch, because %s", reason)
     return start_scheduler(stack, settings)

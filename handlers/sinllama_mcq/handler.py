@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 class EndpointHandler(Endpoint[Settings, Request, "Task"]):
     always_list = True
+    concurrent = True
     reply_keys: ClassVar = {
         "generated_text": "`mcq` when valid, else the model's trimmed output.",
         "mcq": "The normalised text, or null.",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from common.env import ModelSettings
+from common.env import DecoderSettings
 from common.errors import Fault, Refusal
 from common.fields import field, show
 from common.request import GenerationRequest
@@ -11,7 +11,7 @@ from mcq.prompt import PLACEHOLDER, TEMPLATE
 
 
 @dataclass(kw_only=True)
-class Settings(ModelSettings):
+class Settings(DecoderSettings):
     base_model: str | None = field(
         None, "A Hub id, `id@revision` or a folder. Unset: the weights in this repo, else the base that SinLlama names."
     )
@@ -20,8 +20,6 @@ class Settings(ModelSettings):
     )
     mcq_adapter: str | None = field(None, "The MCQ adapter, written like `SINLLAMA_REPO`. Unset: the one in this repo.")
     prompt_template: str = field(TEMPLATE, "The prompt, with `{passage}` for the passage and `\\n` for a line break.")
-    max_batch_tokens: int = field(16_384, "Most tokens, read and written, that the model holds at once.", ge=1)
-    cuda_graphs: bool = field(False, "Decode with CUDA graphs; 1 GiB more for Llama-3-8B.")
 
     def __post_init__(self) -> None:
         self.prompt_template = self.prompt_template.replace("\\n", "\n")

@@ -1,27 +1,22 @@
 """Writes questions in batches: freely, then under the grammar where the request asks for it."""
 
 import functools
-import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from common.endpoint import Reply
+from common.engines.choice import start_decoder
 from common.errors import Fault, Refusal
-from common.generate import Completion, Job, end_ids, fit_context, generate
+from common.generate import Completion, Job, fit_context
 from common.manifest import Manifest
 from common.request import GenerationRequest
 from common.stack import load_stack
 from interface import Request, Settings
-from mcq.cuda_graphs import GraphDecoder
 from mcq.guide import Guide, Vocabulary
 from mcq.labels import Invalid
-from mcq.packed_linear import pack_linear_layers
 from mcq.prompt import Prompt
 from mcq.text import answer_line_ended, parse
-
-log = logging.getLogger("handlerkit")
 
 
 @dataclass
@@ -35,21 +30,19 @@ class QuestionWriter:
         if manifest.model is None:
             raise Fault("endpoint.toml has no [model] table.", "Add one that lists the adapters.")
         stack = load_stack(manifest.model, repo, settings=settings)
-        self.model, self.tokenizer = stack.model, stack.tokenizer
-        if not stack.attached:
-            pack_linear_layers(self.model)
+        self.config, self.tokenizer = stack.model.config, stack.tokenizer
         self.prompt = Prompt(settings.prompt_template, self.tokenizer)
-        self.generate = self._decoder(settings)
-        self._warm_up()
+        self.scheduler = start_decoder(stack, settings)
+        self._warm_up(on_gpu=stack.model.device.type == "cuda")
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         """On a CPU it is built on first use, since a good adapter seldom needs the grammar."""
-        return Vocabulary(self.tokenizer, self.model.config.vocab_size, end_ids(self.model, self.tokenizer))
+        return Vocabulary(self.tokenizer, self.config.vocab_size, self.scheduler.ends)
 
     def prepare(self, request: Request) -> Task:
         ids = self.prompt.encode(request.passage)
-        fit_context(request, len(ids), self.model.config.max_position_embeddings, "inputs (the passage)")
+        fit_context(request, len(ids), self.config.max_position_embeddings, "inputs (the passage)")
         if request.constrain == "always":
             problem = self._no_room_for_grammar(request)
             if problem:
@@ -65,23 +58,12 @@ class QuestionWriter:
                 replies[index] = reply
         return replies
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, *, on_gpu: bool) -> None:
         """A model that loads but cannot answer should stop start-up, not the first request."""
         guide = None
-        if self.model.device.type == "cuda":  # So that no request pays for the grammar's kernels or its vocabulary.
+        if on_gpu:  # So that no request pays for the grammar's kernels or its vocabulary.
             guide = Guide(self.vocabulary, self.vocabulary.fewest_tokens)
-        self.generate([Job(GenerationRequest(max_new_tokens=2), self.prompt.encode("."), constrain=guide)])
-
-    def _decoder(self, settings: Settings) -> Callable[[list[Job]], list[Completion]]:
-        if settings.cuda_graphs:
-            try:
-                decoder = GraphDecoder(self.model, self.tokenizer)
-            except (Fault, RuntimeError) as error:  # torch raises the second when a capture fails.
-                log.warning("CUDA_GRAPHS is on, but this model runs without them: %s", error)
-            else:
-                log.info("Decoding on a static cache (CUDA_GRAPHS).")
-                return decoder.generate
-        return functools.partial(generate, self.model, self.tokenizer, max_batch_tokens=settings.max_batch_tokens)
+        self.scheduler.generate([Job(GenerationRequest(max_new_tokens=2), self.prompt.encode("."), constrain=guide)])
 
     def _attempt(self, tasks: list[Task], constrained: list[bool]) -> list[Reply]:
         guides: list[Guide | None] = []
@@ -92,7 +74,7 @@ class QuestionWriter:
                 guide = Guide(self.vocabulary, task.request.max_new_tokens)
             guides.append(guide)
             jobs.append(Job(task.request, task.prompt_ids, constrain=guide, stop=self._answered))
-        completions = self.generate(jobs)
+        completions = self.scheduler.generate(jobs)
         return [self._reply(completion, guide) for completion, guide in zip(completions, guides, strict=True)]
 
     def _should_retry(self, request: Request, reply: Reply) -> bool:

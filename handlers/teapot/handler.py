@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 class EndpointHandler(Endpoint[Settings, Request, "Task"]):
+    concurrent = True
     reply_keys: ClassVar = {
         "generated_text": "The answer. With `fields`, `values` as JSON text.",
         "refused": "True when the model said that it has no information; with `fields`, for every field.",

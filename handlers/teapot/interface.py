@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from common.env import ModelSettings
+from common.env import DecoderSettings
 from common.fields import field
 from common.request import GenerationRequest
 from t5.system_prompt import SYSTEM_PROMPT
 
 
 @dataclass(kw_only=True)
-class Settings(ModelSettings):
+class Settings(DecoderSettings):
     max_input_tokens: int = field(512, "Most tokens that the model reads.", ge=16)
-    precision: Literal["int8", "exact"] = field(
+    precision: Literal["exact", "int8"] = field(
         "int8", "`exact` gives float32's answers, at about two thirds of the speed."
     )
-    engine: Literal["auto", "torch"] = field("auto", "`auto` is ONNX Runtime for a T5 on a CPU, else torch in float32.")
+    max_batch_tokens: int = 8192
 
 
 @dataclass(kw_only=True)

@@ -1,18 +1,19 @@
 """Loads the model, turns a request into prompts, and turns the answers into a reply."""
 
 import json
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from common import vocab
 from common.endpoint import Reply
+from common.engines.choice import start_decoder
+from common.engines.engine import Engine
+from common.env import DecoderSettings
 from common.errors import Fault, Refusal
 from common.fields import show
-from common.generate import Completion, FinishReason, Job, end_ids, generate
+from common.generate import Completion, FinishReason, Job
 from common.manifest import Manifest
 from common.request import GenerationRequest
 from common.stack import Stack, load_stack
@@ -22,8 +23,6 @@ from t5.extraction import Field, parse_fields
 from t5.passages import merge
 from t5.prompting import Context, Prompt, Prompter
 from t5.system_prompt import HOW_TO_REFUSE, SYSTEM_PROMPT
-
-log = logging.getLogger("handlerkit")
 
 RETRY_NGRAM_SIZE = 3
 
@@ -46,7 +45,7 @@ class Teapot:
         vocab.require_none(_tokenizer_faults(stack))
         self.settings, self.tokenizer = settings, stack.tokenizer
         self.prompter = Prompter(stack.tokenizer, settings.max_input_tokens)
-        self.generate = _fastest_generate(stack, settings)
+        self.generate = start_decoder(stack, settings, _convert_t5).generate
         # The first run allocates buffers and reads any weights that are only mapped, which no client should wait for.
         self.generate([Job(GenerationRequest(max_new_tokens=2), self.prompter.encode("Warm up. " * 4))])
 
@@ -205,16 +204,7 @@ def _tokenizer_faults(stack: Stack) -> list[Fault]:
     return faults
 
 
-def _fastest_generate(stack: Stack, settings: Settings) -> Callable[[Sequence[Job]], list[Completion]]:
-    reason = "ENGINE is torch"
-    if settings.engine == "auto":
-        try:
-            from t5.engine import T5Engine
+def _convert_t5(model: Any, settings: DecoderSettings) -> Engine:
+    from t5.engine import T5Engine  # Only here, so that ENGINE=torch imports no ONNX Runtime.
 
-            engine = T5Engine(stack.model, end_ids(stack.model, stack.tokenizer), int8=settings.precision == "int8")
-            log.info("Engine: ONNX Runtime, %s", settings.precision)
-            return engine.generate
-        except (Fault, ImportError, RuntimeError) as error:
-            reason = f"ONNX Runtime cannot take this model: {error}"
-    log.info("Engine: torch, because %s", reason)
-    return partial(generate, stack.model, stack.tokenizer)
+    return T5Engine(model, int8=settings.precision == "int8")

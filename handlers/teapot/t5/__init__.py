@@ -6,8 +6,5 @@ decoder step.
 - By default, linear layers are int8, with a scale for each weight row and each token. The feed-forward output has a few
   huge channels, so it is first rotated in blocks of 16. Attention, norms and the residual stream stay in float32.
 - Cross-attention applies its key and value weights to each step's one query, not to every token of the prompt.
-- The conversion is cached under `HANDLER_CACHE` by a hash of the weights, and made again if its checksums do not match.
-- ONNX Runtime's telemetry is turned off.
-- Tokens are chosen by the same code as on torch, so every request field works on both.
 - Another architecture, a GPU, a quantised checkpoint or an unmerged adapter falls back to torch, with a log line.
 """

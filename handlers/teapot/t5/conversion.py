@@ -1,15 +1,12 @@
-"""T5's encoder and one decoder step as ONNX graphs, built straight from a loaded model's weights.
-
-Building them takes seconds and no tracing, so it does not depend on the host's torch.
-"""
+"""T5's encoder and one decoder step as ONNX graphs."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from . import int8
-from .graph import Graph, GraphWriter, Value
+from common.engines.ort import int8
+from common.engines.ort.graph import Graph, GraphWriter, Value
 
 ACTIVATIONS: dict[str, Callable[[GraphWriter, Value], Value]] = {
     "relu": lambda add, x: add("Relu", x),
@@ -19,7 +16,7 @@ ACTIVATIONS: dict[str, Callable[[GraphWriter, Value], Value]] = {
 }
 
 
-def build_graphs(model: Any, *, quantized: bool) -> list[Graph]:
+def build_graphs(model: Any, quantized: bool) -> list[Graph]:
     return [_Builder(model, quantized).encoder(), _Builder(model, quantized).decoder()]
 
 
@@ -44,7 +41,7 @@ class _Builder:
         """(embeddings [b, 1, d], position bias, padding mask, encoded prompts, *past) -> (logits, *past)."""
         add, stack, config = self.add, self.model.decoder, self.config
         hidden = add.input("b", 1, config.d_model)
-        bias = add.input(1, config.num_heads, 1, "t")
+        bias = add.input("b", config.num_heads, 1, "t")
         mask = add.input("b", 1, "n")
         encoded = add.input("b", "n", config.d_model)
         present = []
@@ -106,8 +103,4 @@ class _Builder:
 
     def _linears(self, hidden: Value, *layers: Any, outliers: bool = False) -> list[Value]:
         weights = [layer.weight.detach().float() for layer in layers]
-        if not self.quantized:
-            return [self.add("MatMul", hidden, weight.T) for weight in weights]
-        if outliers:
-            hidden, weights = int8.rotate(self.add, hidden, weights)
-        return int8.linears(self.add, hidden, weights)
+        return int8.linears_of(self.add, hidden, weights, quantized=self.quantized, outliers=outliers)

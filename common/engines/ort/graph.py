@@ -10,8 +10,8 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 
-from common.errors import Fault
-from common.machine import cpu_threads
+from ...machine import cpu_threads
+from ..engine import Unsupported
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read at import, and reporting is on by default.
 
@@ -20,17 +20,8 @@ import onnxruntime
 Value = str  # The name of a graph's input, or of a node's output.
 
 FUSED_DOMAIN = "com.microsoft"
-FUSED_OPERATORS = {"FastGelu", "FusedMatMul", "Gelu", "MatMulIntegerToFloat", "MultiHeadAttention", "QuickGelu"}
+FUSED_OPERATORS = {"FastGelu", "FusedMatMul", "Gelu", "GroupQueryAttention", "MatMulIntegerToFloat", "MultiHeadAttention", "QuickGelu",}
 LARGEST_INLINE_CONSTANT = 4096  # In elements. The optimiser must be able to read shapes and axes.
-
-
-class Unsupported(Fault):
-    """ONNX Runtime cannot run this model, so torch must."""
-
-    kind = "unsupported"
-
-    def __init__(self, problem: str) -> None:
-        super().__init__(problem, "Set ENGINE to torch to skip this attempt.")
 
 
 @dataclass
@@ -48,10 +39,11 @@ class GraphWriter:
         self.constants: list[onnx.TensorProto] = []
         self.weights: dict[str, np.ndarray] = {}
 
-    def input(self, *shape: int | str) -> Value:
+    def input(self, *shape: int | str, dtype: type = np.float32) -> Value:
         """A string in `shape` names a size that varies."""
         name = f"input{len(self.inputs)}"
-        self.inputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        self.inputs.append(helper.make_tensor_value_info(name, kind, shape))
         return name
 
     def __call__(self, operator: str, *operands: Any, **attributes: Any) -> Value:
@@ -76,9 +68,10 @@ class GraphWriter:
             return ""
         if isinstance(operand, Value):
             return operand
-        return self._constant(operand)
+        return self.constant(operand)
 
-    def _constant(self, value: Any) -> Value:
+    def constant(self, value: Any) -> Value:
+        """Operands become constants by themselves. Call this for one that several nodes share."""
         name = f"constant{len(self.constants)}"
         if isinstance(value, torch.Tensor):
             value = value.detach().contiguous().numpy()
@@ -110,6 +103,40 @@ class Session:
             raise Unsupported(str(error)) from error
         self.session.disable_fallback()  # That would build the session again, from weights that are gone.
         self.names = [each.name for each in self.session.get_inputs()]
+        self.output_names = [each.name for each in self.session.get_outputs()]
+        self._binding = self.session.io_binding()
+        self._bound: object = None
 
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
         return self.session.run(None, dict(zip(self.names, inputs, strict=True)))
+
+    def run_in_place(self, inputs: Sequence[np.ndarray], state: np.ndarray) -> np.ndarray:
+        """The first output. Each array of `state` follows the inputs, and is also the next of the outputs."""
+        binding = self._binding
+        for name, array in zip(self.names, inputs, strict=False):
+            binding.bind_cpu_input(name, array)
+        binding.bind_output(self.output_names[0])
+        place = (state.ctypes.data, state.shape, state.strides)
+        if place != self._bound:  # It seldom moves between steps, and binding it costs as much as a layer.
+            for name, output, array in zip(self.names[len(inputs) :], self.output_names[1:], state, strict=True):
+                binding.bind_input(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+                binding.bind_output(output, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+            self._bound = place
+        self.session.run_with_iobinding(binding)
+        return binding.get_outputs()[0].numpy()
+
+
+def require_plain(model: Any) -> None:
+    """A graph is written from float weights that are whole and in memory."""
+    devices = {str(tensor.device) for tensor in model.parameters()}
+    if devices != {"cpu"}:
+        raise Unsupported(f"it is on {', '.join(sorted(devices))}.")
+    if getattr(model, "is_quantized", False):
+        raise Unsupported("it is already quantised.")
+    if any("lora_" in name for name, _ in model.named_parameters()):
+        raise Unsupported("it has an adapter that is not merged.")
+
+
+def as_array(weight: torch.Tensor) -> np.ndarray:
+    """A copy, since a view would keep the whole checkpoint mapped."""
+    return weight.detach().float().numpy().copy()

@@ -10,6 +10,17 @@ from .graph import GraphWriter, Value
 ROTATED_BLOCK = 16
 
 
+def linears_of(
+    add: GraphWriter, hidden: Value, weights: list[torch.Tensor], *, quantized: bool, outliers: bool
+) -> list[Value]:
+    """In float32 or int8. With `outliers`, a few channels of `hidden` are huge, and would round the others away."""
+    if not quantized:
+        return [add("MatMul", hidden, weight.T) for weight in weights]
+    if outliers:
+        hidden, weights = rotate(add, hidden, weights)
+    return linears(add, hidden, weights)
+
+
 def linears(add: GraphWriter, hidden: Value, weights: list[torch.Tensor]) -> list[Value]:
     """`hidden @ weight.T` for each weight. A token's result does not depend on the others in its batch."""
     largest = add("Max", add("ReduceMax", add("Abs", hidden), axes=[-1]), np.float32(1e-12))

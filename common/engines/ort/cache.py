@@ -1,9 +1,11 @@
 """Converted graphs on disk, found by the content of what they were made from."""
 
 import hashlib
+import inspect
 import logging
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,35 +14,34 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from common.machine import cache_folder
-
-from .conversion import build_graphs
+from ...machine import cache_folder
+from . import graph, int8
 from .graph import Graph
 
 log = logging.getLogger("handlerkit")
 
-PARTS = ("encoder.safetensors", "decoder.safetensors")
 CHECKSUMS = "checksums.txt"
-CONVERTER = ("int8.py", "graph.py", "conversion.py")
 KEPT_CONVERSIONS = 4
 
+Convert = Callable[[Any, bool], list[Graph]]  # Takes the model, and whether to quantise it.
 
-def load_graphs(model: Any, *, int8: bool) -> list[Graph]:
-    """The encoder and the decoder. A cache that is damaged or cannot be written only costs the conversion."""
-    if not int8:  # These hold the weights as they are, so reading them back would save nothing.
-        return build_graphs(model, quantized=False)
+
+def load_graphs(model: Any, convert: Convert, *, quantized: bool) -> list[Graph]:
+    """A cache that is damaged or cannot be written only costs the conversion."""
+    if not quantized:  # These hold the weights as they are, so reading them back would save nothing.
+        return convert(model, False)
     try:
-        cache = cache_folder("t5")
+        cache = cache_folder("graphs")
     except ValueError:
-        return build_graphs(model, quantized=True)
-    folder = cache / _fingerprint(model)
+        return convert(model, True)
+    folder = cache / _fingerprint(model, convert)
     if _is_intact(folder):
         with suppress(OSError):  # Another replica may be clearing the cache.
-            return [_read(folder / part) for part in PARTS]
+            return [_read(part) for part in _parts(folder)]
     if folder.exists():
         log.warning("The cached conversion in %s is damaged, so it is made again.", folder)
         shutil.rmtree(folder, ignore_errors=True)
-    graphs = build_graphs(model, quantized=True)
+    graphs = convert(model, True)
     try:
         _store(graphs, folder)
         log.info("Converted the model to int8, and cached that in %s", folder)
@@ -49,12 +50,12 @@ def load_graphs(model: Any, *, int8: bool) -> list[Graph]:
     return graphs
 
 
-def _fingerprint(model: Any) -> str:
+def _fingerprint(model: Any, convert: Convert) -> str:
     # A name or a date would not do: two fine-tunes at one path must never share a conversion.
     config = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
     digest = hashlib.sha256(str(sorted(config.items())).encode())
-    for source in CONVERTER:
-        digest.update(Path(__file__).with_name(source).read_bytes())
+    for code in (graph, int8, convert):
+        digest.update(Path(inspect.getfile(code)).read_bytes())
     for weight in model.parameters():
         digest.update(weight.detach().float().contiguous().numpy())
     return digest.hexdigest()[:32]
@@ -70,10 +71,14 @@ def _is_intact(folder: Path) -> bool:
 
 def _checksums(folder: Path) -> bytes:
     lines = []
-    for part in PARTS:
-        with (folder / part).open("rb") as file:
-            lines.append(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {part}\n")
+    for part in _parts(folder):
+        with part.open("rb") as file:
+            lines.append(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {part.name}\n")
     return "".join(lines).encode()
+
+
+def _parts(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors"))
 
 
 def _read(path: Path) -> Graph:
@@ -85,8 +90,8 @@ def _store(graphs: list[Graph], folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".draft-") as scratch:
         draft = Path(scratch, "graphs")
         draft.mkdir()
-        for graph, part in zip(graphs, PARTS, strict=True):
-            save_file({"nodes": np.frombuffer(graph.nodes, np.uint8), **graph.weights}, draft / part)
+        for number, part in enumerate(graphs):
+            save_file({"nodes": np.frombuffer(part.nodes, np.uint8), **part.weights}, draft / f"{number}.safetensors")
         (draft / CHECKSUMS).write_bytes(_checksums(draft))
         draft.rename(folder)
     newest_first = sorted(folder.parent.glob("[!.]*"), key=lambda each: each.stat().st_mtime, reverse=True)
