@@ -20,9 +20,9 @@ class Prefixes(Generic[Block]):
         self._blocks: OrderedDict[bytes, Block] = OrderedDict()  # The least recently used is first.
 
     def find(self, prompt: Prompt) -> list[Block]:
-        """The prompt's first blocks. Its last token is never among them, since that one's scores are needed."""
+        """The prompt's first blocks. They leave two tokens: a pass of one would be a step, which rounds otherwise."""
         found = []
-        for key in self._keys(prompt, len(prompt.ids) - 1):
+        for key in self._keys(prompt, len(prompt.ids) - 2):
             if key not in self._blocks:
                 break
             found.append(self._blocks[key])

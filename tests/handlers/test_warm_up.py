@@ -46,7 +46,7 @@ def test_audio_flamingo_listens_in_each_mode(tmp_path, runs, device, off, passes
 @pytest.mark.parametrize(
     ("name", "broken", "variables"),
     [
-        ("sinllama_mcq", "LlamaModel", {}),
+        ("sinllama_mcq", "LlamaModel", {"ENGINE": "torch"}),
         pytest.param("teapot", "T5Stack", {"ENGINE": "torch"}, marks=pytest.mark.model),
     ],
 )

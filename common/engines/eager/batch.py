@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 import torch
-from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
 from .past import Layer, Past
 
@@ -20,53 +20,89 @@ class Joined(Protocol):
     def split(self) -> list[Past]: ...
 
 
-class Batch:
-    """It empties the `pasts` a layer at a time, so that the cache is never held twice."""
+class Padded:
+    """The cache itself. It empties the `pasts` a layer at a time, so that no cache is ever held twice."""
 
-    def __init__(self, model: Any, pasts: list[Past]) -> None:
-        self.model = model
-        self.steps_left = SPARE_TOKENS
+    def __init__(self, pasts: list[Past], spare: int, device: torch.device) -> None:
         self.width = max(past.length for past in pasts)
-        self.padding = [self.width - past.length for past in pasts]
-        self.positions = torch.cat([past.position for past in pasts], dim=-2)
-        self.mask = None  # Without one, attention has faster kernels.
-        if any(self.padding):
-            slots = torch.arange(self.width + SPARE_TOKENS, device=model.device)
-            self.mask = (slots >= slots.new_tensor(self.padding)[:, None]).long()
+        self._padding = [self.width - past.length for past in pasts]
+        slots = torch.arange(self.width + spare, device=device)
+        self._mask = (slots >= slots.new_tensor(self._padding)[:, None]).long()
         layers = []
         while pasts[0].layers:
-            layers.append(self._join([past.layers.pop(0) for past in pasts]))
+            layers.append(self._join([past.layers.pop(0) for past in pasts], spare))
         self.cache = Cache(layers=layers)
 
-    def step(self, tokens: list[int]) -> torch.Tensor:
-        mask = self.mask
-        if mask is not None:
-            mask = mask[:, : self.width + 1]
-        output = self.model(
-            input_ids=torch.tensor(tokens, device=self.model.device)[:, None],
-            position_ids=self.positions,
-            attention_mask=mask,
-            past_key_values=self.cache,
-            use_cache=True,
-        )
-        self.positions = self.positions + 1
-        self.width += 1
-        self.steps_left -= 1
-        return output.logits[:, -1].float()
+    def mask(self) -> torch.Tensor | None:
+        if not any(self._padding):
+            return None  # Without one, attention has faster kernels.
+        return self._mask[:, : self.width]
 
-    def split(self) -> list[Past]:
+    def split(self, positions: torch.Tensor) -> list[Past]:
         layers = [Layer(each.keys, each.values, getattr(each, "sliding_window", None)) for each in self.cache.layers]
-        return split_rows(layers, [self.width - padding for padding in self.padding], self.positions)
+        return split_rows(layers, [self.width - padding for padding in self._padding], positions)
 
-    def _join(self, rows: list[Layer]) -> Any:
+    def _join(self, rows: list[Layer], spare: int) -> Any:
         keys, values = [row.keys for row in rows], [row.values for row in rows]
         window = rows[0].window
         if window is None:
-            return _LayerWithRoom(_padded(keys, SPARE_TOKENS), _padded(values, SPARE_TOKENS), self.width)
+            return _LayerWithRoom(_padded(keys, spare), _padded(values, spare), self.width)
         layer = DynamicSlidingWindowLayer(window)
         layer.update(_padded(keys, 0), _padded(values, 0))
         layer.cumulative_length = self.width
         return layer
+
+
+class Batch:
+    def __init__(self, model: Any, pasts: list[Past]) -> None:
+        self.model = model
+        self.steps_left = SPARE_TOKENS
+        self.positions = torch.cat([past.position for past in pasts], dim=-2)
+        self.written = Padded(pasts, SPARE_TOKENS, model.device)
+
+    def step(self, tokens: list[int]) -> torch.Tensor:
+        self.written.width += 1
+        ids = torch.tensor(tokens, device=self.model.device)[:, None]
+        output = self.model(**self._inputs(ids), use_cache=True)
+        self.positions = self.positions + 1
+        self.steps_left -= 1
+        return output.logits[:, -1].float()
+
+    def split(self) -> list[Past]:
+        return self.written.split(self.positions)
+
+    def _inputs(self, ids: torch.Tensor) -> dict[str, Any]:
+        return {
+            "input_ids": ids,
+            "position_ids": self.positions,
+            "attention_mask": self.written.mask(),
+            "past_key_values": self.written.cache,
+        }
+
+
+class T5Batch(Batch):
+    """T5's positions are relative, and its cross-attention has none, so padding changes neither of its caches."""
+
+    def __init__(self, model: Any, pasts: list[Past]) -> None:
+        super().__init__(model, pasts)
+        self.encoded = Padded([past.encoded for past in pasts if past.encoded], 0, model.device)
+
+    def split(self) -> list[Past]:
+        pasts = super().split()
+        for past, encoded in zip(pasts, self.encoded.split(self.positions), strict=True):
+            past.encoded = encoded
+        return pasts
+
+    def _inputs(self, ids: torch.Tensor) -> dict[str, Any]:
+        # The cache holds all that is needed of the encoder's output, but the mask is made from its shape.
+        shape_alone = ids.new_zeros((), dtype=self.model.dtype).expand(len(ids), self.encoded.width, 1)
+        return {
+            "decoder_input_ids": ids,
+            "decoder_attention_mask": self.written.mask(),
+            "encoder_outputs": (shape_alone,),
+            "attention_mask": self.encoded.mask(),
+            "past_key_values": EncoderDecoderCache(self.written.cache, self.encoded.cache),
+        }
 
 
 def split_rows(layers: list[Layer], lengths: list[int], positions: torch.Tensor) -> list[Past]:

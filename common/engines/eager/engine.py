@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..engine import Prompt, Unsupported
 from ..prefixes import BLOCK, Prefixes
-from .batch import Batch, Joined
+from .batch import Batch, Joined, T5Batch
 from .graphs import Capture, Graphs
 from .past import Layer, Past, has_steady_positions
 from .solo import Solo
@@ -171,6 +171,8 @@ class _Group:
         return [pasts[prompt] for prompt in self.members]
 
     def _join(self, pasts: list[Past]) -> Joined:
+        if pasts[0].encoded:
+            return T5Batch(self._model, pasts)
         bucket = self._graphs and self._graphs.join(pasts)
         return bucket or Batch(self._model, pasts)
 

@@ -143,7 +143,7 @@ def _require_supported(model: Any, sample: Past) -> None:
     if rope.get("rope_type") in ("dynamic", "longrope"):
         raise Unsupported(f"its {rope['rope_type']} RoPE changes with the length.")
     if not sample.is_whole:
-        raise Unsupported("it has sliding windows.")
+        raise Unsupported("it has sliding windows or an encoder.")
     if getattr(model, "is_quantized", False):
         raise Unsupported("it is quantised.")
     if len({tensor.device for tensor in model.parameters()}) > 1:

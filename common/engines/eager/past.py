@@ -9,6 +9,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from ..engine import Prompt, Unsupported
 from .solo import Solo
 
+T5_FAMILY = ("t5", "mt5", "umt5")
 JOINED_INPUTS = {"input_ids", "position_ids", "attention_mask", "past_key_values", "use_cache", "logits_to_keep"}
 # `generate` passes these on at every step, but they describe the prompt's media, which the cache now holds.
 SPENT_INPUTS = {
@@ -41,12 +42,15 @@ class Past:
     layers: list[Layer]
     length: int
     position: torch.Tensor  # The next token's `position_ids`: [1, 1], or [axes, 1, 1] where pictures have their own.
+    encoded: "Past | None" = None  # What an encoder-decoder's cross-attention has made of the prompt.
 
     @classmethod
     def of(cls, solo: Solo, prompt: Prompt, model: Any) -> "Past":
         """Raises `Unsupported` unless a step needs nothing but a token, its position and this cache."""
-        if solo.model is not model or model.config.is_encoder_decoder or solo.processors:
+        if solo.model is not model or solo.processors:
             raise Unsupported("its steps need more than a cache of keys and values.")
+        if model.config.is_encoder_decoder:
+            return cls._of_t5(solo, prompt, model)
         if not has_steady_positions(model, prompt):
             raise Unsupported("at this length, its position embeddings depend on the longest sequence in a batch.")
         inputs = solo.step_inputs(0)
@@ -58,9 +62,18 @@ class Past:
         length = solo.ids.shape[1]
         return cls(_layers(inputs.get("past_key_values"), length), length, inputs["position_ids"])
 
+    @classmethod
+    def _of_t5(cls, solo: Solo, prompt: Prompt, model: Any) -> "Past":
+        if model.config.model_type not in T5_FAMILY or prompt.media:
+            raise Unsupported("its decoder counts positions by the length of its cache, which padding would change.")
+        cache, position = solo.state["past_key_values"], solo.ids.new_ones(1, 1)
+        encoded = cls(_layers(cache.cross_attention_cache, len(prompt.ids)), len(prompt.ids), position)
+        return cls(_layers(cache.self_attention_cache, 1), 1, position, encoded)
+
     @property
     def is_whole(self) -> bool:
-        return all(layer.window is None for layer in self.layers)
+        """Whether `layers` hold all of the prompt."""
+        return self.encoded is None and all(layer.window is None for layer in self.layers)
 
 
 def has_steady_positions(model: Any, prompt: Prompt) -> bool:

@@ -1,5 +1,6 @@
 """The engine for Llama and its kin."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,9 +62,9 @@ class DecoderEngine:
         for index, block in enumerate(blocks):
             cache[:, :, index * BLOCK : (index + 1) * BLOCK] = block
         self._slots.lengths[slot] = len(blocks) * BLOCK
-        for start in range(len(blocks) * BLOCK, len(prompt.ids), CHUNK):
+        for chunk in _chunks(prompt.ids[len(blocks) * BLOCK :]):
             prompt.check()
-            (scores,) = self._run(slice(slot, slot + 1), [prompt.ids[start : start + CHUNK]])
+            (scores,) = self._run(slice(slot, slot + 1), [chunk])
         self._prefixes.keep(prompt, lambda tokens: cache[:, :, tokens].copy())
         return scores
 
@@ -78,6 +79,12 @@ class DecoderEngine:
 
 def convert_llama(model: Any, settings: DecoderSettings) -> DecoderEngine:
     return DecoderEngine(model, settings.precision, settings.max_batch_tokens, settings.prefix_cache_tokens)
+
+
+def _chunks(ids: list[int]) -> list[list[int]]:
+    """Of like lengths, so that none is left with one token: attention would take it for a step, and round otherwise."""
+    count = math.ceil(len(ids) / CHUNK)
+    return [chunk.tolist() for chunk in np.array_split(ids, count)]
 
 
 def _require_memory(model: Any, precision: str) -> None:

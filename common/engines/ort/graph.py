@@ -20,7 +20,15 @@ import onnxruntime
 Value = str  # The name of a graph's input, or of a node's output.
 
 FUSED_DOMAIN = "com.microsoft"
-FUSED_OPERATORS = {"FastGelu", "FusedMatMul", "Gelu", "GroupQueryAttention", "MatMulIntegerToFloat", "MultiHeadAttention", "QuickGelu",}
+FUSED_OPERATORS = {
+    "FastGelu",
+    "FusedMatMul",
+    "Gelu",
+    "GroupQueryAttention",
+    "MatMulIntegerToFloat",
+    "MultiHeadAttention",
+    "QuickGelu",
+}
 LARGEST_INLINE_CONSTANT = 4096  # In elements. The optimiser must be able to read shapes and axes.
 
 

@@ -55,6 +55,6 @@ class Documents:
             texts = [self.texts[number] for number in numbers]
             encoded = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
             offsets.update(zip(numbers, encoded["offset_mapping"], strict=True))
-        self._offsets = offsets
         self._tokens = sum(map(len, offsets.values()))
+        self._offsets = offsets  # Last, since it tells another thread that both are there.
         return offsets

@@ -122,7 +122,7 @@ def test_the_prompt_is_exact_and_a_passage_stays_text(demo):
 
 
 def test_the_static_cache_decoder_gives_the_same_replies(endpoint, load_endpoint, lessons):
-    graphs = load_endpoint("sinllama_mcq", demo=True, variables={"CUDA_GRAPHS": "on"})
+    graphs = load_endpoint("sinllama_mcq", demo=True, variables={"ENGINE": "torch", "CUDA_GRAPHS": "on"})
     passages = [*lessons, {"passage": UNSEEN, "constrain": "always"}]
     assert ask(graphs, passages, temperature=0) == ask(endpoint, passages, temperature=0)
 
