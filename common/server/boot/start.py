@@ -33,8 +33,11 @@ def main(folder: str) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
 
-    from ..run import run
-
+    try:
+        from ..run import run
+    except ModuleNotFoundError as error:
+        fix = f"Unset HANDLER_RUNTIME if it is host, so that {runtime.SERVER_LOCK} is installed, or write that again."
+        sys.exit(f"error: The server needs {error.name}, which is not installed. {fix}")
     run(Path(folder), listener, args)
 
 
