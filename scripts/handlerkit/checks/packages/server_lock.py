@@ -15,7 +15,7 @@ from ..finding import Finding
 from ..subject import Subject
 from .import_names import provided
 
-ORIGIN = "what the handler and the server require"
+ORIGIN = "the bundle's set of requirements"
 # These come with the host's torch, in the versions that it needs.
 WITH_TORCH = ("mpmath", "networkx", "sympy")
 # pyctcdecode cannot work without kenlm, which has no wheel. The others are there for it alone.
