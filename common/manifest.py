@@ -121,10 +121,18 @@ class Deploy:
         "platform", "What answers HTTP: the platform's server, the bundle's own, or the platform's vLLM container."
     )
     image: str | None = field(None, "The container image of a `server` other than `platform`. Unset: the usual one.")
+    drop_code: bool = field(False, "Deploy on `vllm` although the handler has code of its own, which will not run.")
     variables: dict[str, str] = field(
         {}, "Its environment variables, as strings. `run`, `serve` and `check` apply them too."
     )
     secrets: list[str] = field([], "Names of secret variables. `deploy` reads their values from its own environment.")
+
+    def with_server(self, server: Server | None) -> "Deploy":
+        """An `image` that was chosen for one server is no use to another."""
+        if server is None or server == self.server:
+            return self
+        image = self.image if self.server == "platform" else None
+        return dataclasses.replace(self, server=server, image=image)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,8 +189,9 @@ class Manifest:
     def staged(self, name: str) -> "Manifest":
         """With that stage's keys laid over `[hardware]` and `[deploy]`. The endpoint's name is not inherited."""
         stage = self.stages[name]
+        inherited = self.deploy.with_server(stage.deploy.get("server"))
         hardware_table = dataclasses.asdict(self.hardware) | stage.hardware
-        deploy_table = dataclasses.asdict(self.deploy) | {"name": None} | stage.deploy
+        deploy_table = dataclasses.asdict(inherited) | {"name": None} | stage.deploy
         try:
             hardware = parse_table(Hardware, _without_unset(hardware_table), "hardware.")
             deploy = parse_table(Deploy, _without_unset(deploy_table), "deploy.")

@@ -15,7 +15,7 @@ QUOTA = {"cpu": 60, "gpu": 8}
 
 
 class Operations:
-    """`computes["nvidia-l4-x1"]` is that instance's entry, for a test to edit. Running endpoints count as used quota."""
+    """`computes["nvidia-l4-x1"]` is that instance's entry, for a test to edit. Running endpoints use up quota."""
 
     def __init__(self):
         super().__init__()

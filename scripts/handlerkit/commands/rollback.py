@@ -1,4 +1,4 @@
-"""Return a handler's endpoint to the revision, hardware and variables that it had before its last deploy."""
+"""Return a handler's endpoint to the revision, server, hardware and variables that it had before its last deploy."""
 
 import argparse
 

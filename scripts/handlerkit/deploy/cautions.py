@@ -1,26 +1,24 @@
 """What is wrong or risky about a change, found before anyone is asked to pay for it."""
 
-import re
 from collections.abc import Iterator
 
 from huggingface_hub import InferenceEndpoint
 
 from .. import output
+from ..common.manifest import Deploy
 from ..errors import Failure, UsageError
 from ..hub import Hub
 from ..hub.receipt import FILENAME as RECEIPT
 from ..hub.snapshot import Snapshot
 from ..workspace import Handler
 from .change import Change
+from .container import CUSTOM, Container
 from .plan import AUDIENCES, more_open
 from .release import declares_hardware, model_differences, some, unpushed_files
 from .rollout import Rollout
 from .settings import Settings
+from .trial import API_KEY, lacks_key
 
-HANDLER_IMAGES = ("huggingface", "hfServe")
-OTHER_SERVERS = re.compile(
-    r"vllm|sglang|llama\.?cpp|text-(generation|embeddings)-inference|\b(tgi|tei)\b", re.IGNORECASE
-)
 MAX_NAME_CHARS = 32
 MIN_IDLE_MINUTES, MAX_IDLE_MINUTES = 15, 720
 
@@ -34,22 +32,24 @@ def require_short_name(name: str) -> None:
 
 
 def require_handler_image(endpoint: InferenceEndpoint) -> None:
-    """An update leaves the image alone, and another server might well answer the example."""
-    for image, details in (endpoint.raw["model"].get("image") or {}).items():
-        if image == "custom" and not OTHER_SERVERS.search(str(details.get("url"))):
-            output.note(f"warning: the endpoint runs the image {details.get('url')}. See that it loads handler.py.")
-        elif image not in HANDLER_IMAGES:
-            raise Failure(
-                f"{endpoint.namespace}/{endpoint.name} runs the {image} image, not one that loads handler.py.",
-                "Choose the default container in its settings, or another name with --endpoint.",
-                kind="other-image",
-            )
+    """Someone chose another server in the dashboard. It might well answer the examples, and is not ours to replace."""
+    server, container = Settings.of(endpoint).server, Container.of(endpoint)
+    if server is None:
+        raise Failure(
+            f"{endpoint.namespace}/{endpoint.name} runs the {container.kind} image, which no deploy put there and "
+            "which does not load handler.py.",
+            "Choose the default container in its settings, or another name with --endpoint.",
+            kind="other-image",
+        )
+    if server == "platform" and container.kind == CUSTOM:
+        output.note(f"warning: the endpoint runs the image {container.image.get('url')}. See that it loads handler.py.")
 
 
 def require_same_repo(rollout: Rollout, current: Settings, repo: str) -> None:
-    if current.repository.lower() != repo.lower():
+    served, _ = current.source
+    if served.lower() != repo.lower():
         raise Failure(
-            f"The endpoint {rollout.label} serves {current.repository}, not {repo}.",
+            f"The endpoint {rollout.label} serves {served}, not {repo}.",
             f"Choose another name with --endpoint, or replace it with --endpoint {rollout.name}.",
         )
 
@@ -62,6 +62,36 @@ def require_all_secrets(rollout: Rollout, current: Settings) -> None:
             f"{', '.join(others)}.",
             "Name them under `secrets` in endpoint.toml, or delete them in the dashboard.",
         )
+
+
+def require_usable_key(declared: Deploy, change: Change) -> None:
+    if lacks_key(change.wanted):
+        raise Failure(
+            f"{change.rollout.label} has the secret {API_KEY}, without which its examples cannot be sent.",
+            f"Export {API_KEY}, and deploy again.",
+            kind="no-api-key",
+        )
+    if API_KEY in (*declared.secrets, *declared.variables) and _drops_the_key(change):
+        fix = f'Use server = "handlerkit", or take {API_KEY} out of endpoint.toml if that is what you want.'
+        raise Failure(_unguarded(change), fix, kind="key-unchecked")
+
+
+def server_warnings(declared: Deploy, change: Change) -> Iterator[str]:
+    wanted, current = change.wanted, change.current
+    if declared.image and declared.server == "platform":
+        yield "`image` under [deploy] is ignored, since the server is the platform's."
+    if wanted.server == "handlerkit" and _has_key(wanted) and change.audience != "public":
+        yield f"Clients must send {API_KEY} in the header X-API-Key, since Authorization carries their Hub token."
+    if _drops_the_key(change):
+        yield _unguarded(change)
+    if current is None or change.endpoint is None or current.container == wanted.container:
+        return
+    if any((details or {}).get("credentials") for details in change.endpoint.raw["model"]["image"].values()):
+        yield "The image's registry credentials cannot be read, so after a change of image it cannot be returned to."
+    if wanted.server == "vllm" and current.server != "vllm":
+        yield "vLLM has only the OpenAI routes. Clients that post to / will get 404."
+    elif wanted.server == "platform" and current.server != "platform":
+        yield "The platform's server has no OpenAI routes, and does not stream."
 
 
 def deploy_warnings(handler: Handler, snapshot: Snapshot, change: Change) -> Iterator[str]:
@@ -88,7 +118,7 @@ def deploy_warnings(handler: Handler, snapshot: Snapshot, change: Change) -> Ite
 
 def rollback_warnings(hub: Hub, current: Settings, change: Change, target: Snapshot) -> Iterator[str]:
     try:
-        running = hub.snapshot(current.repository, current.revision)
+        running = hub.snapshot(*current.source)
     except Failure:
         running = None  # Its commit may be gone from a rewritten history, which is no reason to stay on it.
     if running is None:
@@ -103,11 +133,34 @@ def rollback_warnings(hub: Hub, current: Settings, change: Change, target: Snaps
     previous = change.wanted
     if current.env.get("BASE_MODEL") != previous.env.get("BASE_MODEL"):
         yield "The weights differ: BASE_MODEL goes back to what it was."
+    if _drops_the_key(change):
+        yield _unguarded(change)
+    if lacks_key(previous):
+        yield f"{API_KEY} is not set here, so the examples cannot be sent."
     if not previous.pinned:
         yield f"The previous revision is the branch {previous.revision!r}, which may have moved since."
     if change.alternatives:
         others = ", then ".join(release.label for release in change.alternatives)
         yield f"{previous.label} could not be tested when it was replaced. If it fails, this goes on to {others}."
+
+
+def _has_key(settings: Settings) -> bool:
+    return API_KEY in (*settings.secrets, *settings.env)
+
+
+def _drops_the_key(change: Change) -> bool:
+    """Only our server checks it. Under the platform's, a handler may have its own use for that name."""
+    wanted, current = change.wanted, change.current
+    if wanted.server == "handlerkit" or change.audience == "private":
+        return False
+    if current and current.server == "handlerkit" and _has_key(current):
+        return True
+    return wanted.server == "vllm" and _has_key(wanted)
+
+
+def _unguarded(change: Change) -> str:
+    admitted = AUDIENCES.get(change.audience, change.audience)
+    return f"The server {change.wanted.server!r} does not check {API_KEY}, so the endpoint would admit {admitted}."
 
 
 def _access_warnings(found: str, declared: str) -> Iterator[str]:

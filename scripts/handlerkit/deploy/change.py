@@ -1,6 +1,5 @@
 """One change to an endpoint: shown, agreed to, made, and undone if it does not work."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,11 +10,14 @@ from .. import output
 from ..common.manifest import Hardware
 from ..errors import Failure
 from . import plan
+from .consent import require_consent
+from .container import Container
 from .incumbent import Verdict, judge
+from .logs import explain_failure
 from .record import deployed_release, transition, ways_back
-from .release import example_of
 from .rollout import ASLEEP, FAILED, PAUSED, WORKING, NotWorking, Rollout, just_updated
 from .settings import Settings
+from .trial import examples_for
 
 _TRY_AGAIN = "Correct the cause, push and deploy again."
 
@@ -37,6 +39,11 @@ class Change:
     def state(self) -> str | None:
         return self.endpoint.status if self.endpoint else None
 
+    @property
+    def audience(self) -> str:
+        """The access that the endpoint has, or will have."""
+        return self.endpoint.type if self.endpoint else self.access
+
     @cached_property
     def wanted(self) -> Settings:
         """As planned. `make` keeps it at the settings that it last put on the endpoint."""
@@ -47,15 +54,16 @@ class Change:
         """A secret may have been rotated, and there is no reading the old value to find out."""
         return self.wanted != self.current or bool(self.rollout.secrets) or self.state in FAILED
 
-    def show(self) -> None:
+    def show(self, price_rows: Sequence[tuple[str, str]] = ()) -> None:
         output.result(self._title())
         current = self.current or self.wanted
-        access = self.endpoint.type if self.endpoint else self.access
         rows = [
-            plan.access_row(access),
+            plan.access_row(self.audience),
             *plan.setting_rows(current, self.wanted),
+            *plan.container_rows(current, self.wanted),
             *plan.variable_rows(current, self.wanted, ours=self.release.env),
             *plan.secret_rows(self.wanted, sent=self.rollout.secrets),
+            *price_rows,
         ]
         output.table([("", name, self.rollout.hide(value)) for name, value in rows])
 
@@ -64,15 +72,10 @@ class Change:
         until = f"it has been idle for {wanted.scale_to_zero_timeout} minutes"
         if wanted.min_replica:
             until = "it is paused"
-        output.note(
+        require_consent(
             f"This bills {self.rollout.namespace} for up to {wanted.max_replica} x {wanted.instance_type} "
-            f"{wanted.instance_size}, until {until}. Go ahead? [y/N]"
+            f"{wanted.instance_size}, until {until}."
         )
-        answer = sys.stdin.readline() if sys.stdin else ""
-        if not answer:
-            raise Failure("Nothing was changed.", "To go ahead without being asked, add --yes.", kind="declined")
-        if answer.strip().lower() not in ("y", "yes"):
-            raise Failure("Nothing was changed.", kind="declined")
         endpoint = self.rollout.fetch()
         settings = Settings.of(endpoint) if endpoint else None
         if settings != self.current:
@@ -92,7 +95,7 @@ class Change:
             try:
                 return self._put_first_that_works(self.endpoint, self.alternatives, send=send)
             except NotWorking as error:
-                output.note(f"error: {error}")
+                self._explain(error)
                 raise self._undo(same_release) from None
         except KeyboardInterrupt:
             output.note(f"{label} carries on, and may be billed. Deploy again to finish, or roll back.")
@@ -124,10 +127,16 @@ class Change:
             try:
                 return self._put(endpoint, send=send)
             except NotWorking as error:
-                output.note(f"error: {error}")
+                self._explain(error)
             self._turn_to(alternative)
             endpoint, send = self.rollout.look(), True
         return self._put(endpoint, send=send)
+
+    def _explain(self, error: NotWorking) -> None:
+        """Before the undoing, whose start would push the cause out of the log."""
+        output.note(f"error: {error}")
+        rollout = self.rollout
+        explain_failure(rollout.hub, rollout.namespace, rollout.name, rollout.secrets.values())
 
     def _turn_to(self, release: Settings) -> None:
         output.note(f"Returning to {release.label}")
@@ -135,14 +144,14 @@ class Change:
 
     def _put(self, endpoint: InferenceEndpoint | None, *, send: bool) -> str:
         rollout, settings = self.rollout, self.wanted
-        example = rollout.patiently(lambda: example_of(rollout.hub, settings))
+        trial = rollout.trial(settings, rollout.patiently(lambda: examples_for(rollout.hub, settings)))
         if endpoint is None:
             rollout.create(settings, self.hardware, self.access)
-            return rollout.prove(settings, example, before=None)
+            return rollout.verify(trial, before=None)
 
         answer = endpoint
         if send:
-            answer = rollout.update(settings)
+            answer = rollout.update(settings, Container.of(endpoint))
         changed = send or just_updated(endpoint)
         if answer.status == PAUSED:
             answer = rollout.resume()
@@ -150,7 +159,7 @@ class Change:
         stale = None
         if changed and answer.status == endpoint.status and answer.status != ASLEEP:
             stale = answer.status
-        return rollout.prove(settings, example, before=Settings.of(endpoint), stale=stale)
+        return rollout.verify(trial, before=Settings.of(endpoint), stale=stale)
 
     def _undo(self, same_release: bool) -> Failure:
         """Returns the failure that says where that leaves the endpoint."""
@@ -161,7 +170,7 @@ class Change:
             if releases and self.state == PAUSED:
                 self.rollout.pause()
                 self._turn_to(releases[0])
-                self.rollout.update(self.wanted)
+                self.rollout.update(self.wanted, Container.of(self.rollout.look()))
                 return Failure(
                     f"The update failed, and {label} is paused again, on {self.wanted.label}.", kind="undone"
                 )

@@ -8,9 +8,9 @@ from huggingface_hub import InferenceEndpoint
 from .. import output
 from ..errors import Failure
 from .record import read_record
-from .release import example_of
 from .rollout import FAILED, RUNNING, UPDATING, NotWorking, Rollout, just_updated
 from .settings import Settings
+from .trial import examples_for, lacks_key
 
 TRIAL_SECONDS = 30.0  # A release that hangs must not hold up its replacement.
 
@@ -22,7 +22,7 @@ class Verdict(Enum):
 
 
 def judge(rollout: Rollout, endpoint: InferenceEndpoint) -> Verdict:
-    """Costs one request at most. An endpoint that is not running is not started for this."""
+    """Costs one request an example. An endpoint that is not running is not started for this."""
     if endpoint.status in (*FAILED, UPDATING):
         return Verdict.FAILED
     current = Settings.of(endpoint)
@@ -30,18 +30,17 @@ def judge(rollout: Rollout, endpoint: InferenceEndpoint) -> Verdict:
     if not current.env.keys() >= set(record.variables):
         output.note(f"{current.label} lacks variables that its deploy set, so it is not kept as the way back.")
         return Verdict.FAILED
-    if endpoint.status != RUNNING or not endpoint.url or just_updated(endpoint):
+    if endpoint.status != RUNNING or not endpoint.url or just_updated(endpoint) or lacks_key(current):
         return Verdict.UNTESTED
 
-    trial = replace(rollout, timeout=min(rollout.timeout, TRIAL_SECONDS))
     try:
-        example = example_of(rollout.hub, current)
-        if example:
-            trial.ask(endpoint.url, *example)
+        trial = rollout.trial(current, examples_for(rollout.hub, replace(current, first_only=record.first_only)))
+        for example in trial.examples:
+            trial.ask(endpoint.url, example, min(rollout.timeout, TRIAL_SECONDS))
     except NotWorking:
         if record.revision is None:  # Made in the dashboard, so there is nothing else to return to.
             return Verdict.UNTESTED
-        output.note(f"{current.label} fails its example, so it is not kept as the way back.")
+        output.note(f"{current.label} fails an example, so it is not kept as the way back.")
         return Verdict.FAILED
     except (Failure, ValueError) as error:
         output.note(f"{current.label} could not be tested: {getattr(error, 'problem', error)}")

@@ -1,7 +1,9 @@
 """What a change will do to an endpoint, as the rows of a table."""
 
+import shlex
 from collections.abc import Collection, Iterator
 
+from .container import Container
 from .record import VARIABLE
 from .settings import SCALARS, Settings
 
@@ -30,6 +32,13 @@ def setting_rows(current: Settings, wanted: Settings) -> Iterator[tuple[str, str
             yield name.replace("_", " "), _step(old, new)
 
 
+def container_rows(current: Settings, wanted: Settings) -> Iterator[tuple[str, str]]:
+    old, new = _describe(current.container or Container()), _describe(wanted.container or Container())
+    for name, value in new.items():
+        if value or old[name]:
+            yield name, _step(old[name], value or "unset")
+
+
 def variable_rows(current: Settings, wanted: Settings, ours: Collection[str]) -> Iterator[tuple[str, str]]:
     """The dashboard's values are not ours to print."""
     names = (wanted.env.keys() | current.env.keys()) - {VARIABLE}
@@ -48,6 +57,22 @@ def secret_rows(wanted: Settings, sent: Collection[str]) -> Iterator[tuple[str, 
             yield f"secret {name}", "from this environment"
         else:
             yield f"secret {name}", "kept"
+
+
+def _describe(container: Container) -> dict[str, object]:
+    """The platform's own server needs no more words than its name. Its command is not ours to print, either."""
+    rows = dict.fromkeys(("server", "image", "port", "health route", "command", "scales out at"))
+    if container.server == "platform":
+        return rows | {"server": container.server}
+    [(metric, threshold)] = container.scaling.items()
+    return {
+        "server": container.server,
+        "image": container.image.get("url"),
+        "port": container.image.get("port"),
+        "health route": container.image.get("healthRoute"),
+        "command": shlex.join([*container.command, *container.args]),
+        "scales out at": f"{threshold} {metric} a replica",
+    }
 
 
 def _step(old: object, new: object) -> str:

@@ -6,11 +6,12 @@ settings then passed, since writing it again would restart the replicas. The nex
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..common.errors import require_format
 from ..errors import Failure
+from .container import Container
 from .settings import Settings, mismatches
 
 VARIABLE = "HANDLERKIT_DEPLOYMENT"
@@ -25,6 +26,7 @@ class Record:
     variables: tuple[str, ...] = ()  # Those that a deploy set. The others come from the dashboard, and are kept.
     previous: Settings | None = None  # Its `env` holds only the variables that a rollback must set.
     earlier: tuple[Settings, ...] = ()  # Those before it, newest first.
+    first_only: bool = False  # As in `Settings`, of the one that was deployed.
 
     @property
     def history(self) -> list[Settings]:
@@ -33,17 +35,22 @@ class Record:
         return [self.previous, *self.earlier]
 
     def to_text(self) -> str:
-        history = [release.arguments | {"passed": release.passed} for release in self.history]
-        document = {"format": FORMAT, "revision": self.revision, "variables": self.variables, "history": history}
+        document = {
+            "format": FORMAT,
+            "revision": self.revision,
+            "variables": self.variables,
+            "first_only": self.first_only,
+            "history": [_entry(release) for release in self.history],
+        }
         return json.dumps(document, separators=(",", ":"), sort_keys=True)
 
 
 def read_record(settings: Settings) -> Record:
     """An empty one for an endpoint that was made in the dashboard."""
     if VARIABLE not in settings.env:
-        return Record()
+        return Record(first_only=True)
     try:
-        return _parse(json.loads(settings.env[VARIABLE]))
+        return _parse(json.loads(settings.env[VARIABLE]), settings.container)
     except (ValueError, TypeError, LookupError):
         raise Failure(
             f"The endpoint's variable {VARIABLE} is damaged.",
@@ -56,7 +63,7 @@ def deployed_release(current: Settings) -> Settings:
     """`current` with only the variables that a deploy set, and marked as passed if the record knows that."""
     record = read_record(current)
     ours = {name: value for name, value in current.env.items() if name in record.variables}
-    release = replace(current, env=ours)
+    release = replace(current, env=ours, first_only=record.first_only)
     passed = any(past.passed and _same(past, release) for past in record.history)
     return replace(release, passed=passed)
 
@@ -87,10 +94,12 @@ def transition(current: Settings | None, release: Settings, *, working: bool = T
     if current is None:
         return _recorded(release, {}, [])
     # A variable that has become a secret must leave both the plain ones and the record.
-    plain = _without(current, {VARIABLE, *release.secrets})
-    kept = _without(plain, {*read_record(current).variables, *release.env})
+    record = read_record(current)
+    plain = _without(replace(current, first_only=record.first_only), {VARIABLE, *release.secrets})
+    kept = _without(plain, {*record.variables, *release.env})
 
-    same_settings = replace(release, env={**kept.env, **release.env}).arguments == plain.arguments
+    same_arguments = replace(release, env={**kept.env, **release.env}).arguments == plain.arguments
+    same_settings = same_arguments and release.container in (None, current.container)
     exposes_secret = bool(current.env.keys() & release.secrets)
     if same_settings and not exposes_secret and not current.passed:
         return replace(current, secrets=release.secrets)
@@ -104,33 +113,44 @@ def transition(current: Settings | None, release: Settings, *, working: bool = T
     return _recorded(release, dict(kept.env), _shortened(history))
 
 
-def _parse(document: Any) -> Record:
+def _entry(release: Settings) -> dict[str, Any]:
+    container = asdict(release.container) if release.container else None
+    return release.arguments | {"container": container, "passed": release.passed, "first_only": release.first_only}
+
+
+def _release(entry: dict[str, Any]) -> Settings:
+    container = entry.pop("container")
+    return Settings(**entry, container=Container(**container) if container else None)
+
+
+def _parse(document: Any, container: Container | None) -> Record:
+    """`container` is the endpoint's now."""
     require_format(f"The endpoint's {VARIABLE}", document["format"], FORMAT, "Upgrade handlerkit.", error=Failure)
     match document:
         case {"format": 1, "previous": None}:
-            entries = []
+            history, first_only = [], True
         case {"format": 1, "previous": previous}:
-            entries = [previous]  # It was recorded without a test.
-        case {"format": 2, "history": list()}:
-            entries = document["history"]
+            # The tool that wrote this never changed the container, sent one example, and did not test the way back.
+            history, first_only = [Settings(**previous, container=container, first_only=True)], True
+        case {"format": 2, "history": list(entries), "first_only": bool(first_only)}:
+            history = [_release(dict(entry)) for entry in entries]
         case _:
             raise ValueError("no history")
-    history = [Settings(**entry) for entry in entries]
     revision, variables = document["revision"], document["variables"]
     if not isinstance(revision, str) or not isinstance(variables, list):
         raise TypeError("no revision or variables")
-    if not all(isinstance(entry["env"], dict) for entry in entries):
+    if not all(isinstance(release.env, dict) for release in history):
         raise TypeError("no variables in the history")
-    return _record(revision, variables, history)
+    return _record(revision, variables, history, first_only)
 
 
-def _record(revision: str, variables: Iterable[str], history: list[Settings]) -> Record:
+def _record(revision: str, variables: Iterable[str], history: list[Settings], first_only: bool) -> Record:
     previous = history[0] if history else None
-    return Record(revision, tuple(sorted(variables)), previous, tuple(history[1:]))
+    return Record(revision, tuple(sorted(variables)), previous, tuple(history[1:]), first_only)
 
 
 def _recorded(release: Settings, kept: dict[str, str], history: list[Settings]) -> Settings:
-    record = _record(release.revision, release.env, history)
+    record = _record(release.revision, release.env, history, release.first_only)
     return replace(release, env={**kept, **release.env, VARIABLE: record.to_text()}, passed=False)
 
 

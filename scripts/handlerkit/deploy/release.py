@@ -14,10 +14,10 @@ from ..hub.snapshot import Snapshot, differing
 from ..push.job import Job
 from ..redact import remember
 from ..workspace import Handler
+from ..workspace.expected import Example, examples_in
 from ..workspace.protected import CARD, HIDDEN, protection
-from ..workspace.request_file import parse_requests
 from .record import VARIABLE
-from .settings import Settings
+from .settings import SOURCE, Settings
 
 MAX_NAMES_SHOWN = 8
 
@@ -27,8 +27,9 @@ def read_secrets(handler: Handler) -> dict[str, str]:
     clashes = sorted(declared.variables.keys() & set(declared.secrets))
     if clashes:
         raise Failure(f"{', '.join(clashes)} is under both `variables` and `secrets` in endpoint.toml.", "Keep one.")
-    if VARIABLE in (*declared.variables, *declared.secrets):
-        raise Failure(f"{VARIABLE} is where deploy keeps the previous revision.", "Remove it from endpoint.toml.")
+    for name in (VARIABLE, SOURCE):
+        if name in (*declared.variables, *declared.secrets):
+            raise Failure(f"{name} is where deploy keeps its own record.", "Remove it from endpoint.toml.")
     secrets = {name: env.read(name) or "" for name in declared.secrets}
     remember(*secrets.values())
     missing = [name for name, value in secrets.items() if not value]
@@ -86,21 +87,24 @@ def unpushed_files(hub: Hub, handler: Handler, snapshot: Snapshot) -> list[str]:
     return sorted([*job.plan.touched, *job.plan.left_behind, *(conflict.path for conflict in job.plan.conflicts)])
 
 
+def examples_at(hub: Hub, snapshot: Snapshot, *, first_only: bool = False) -> list[Example]:
+    def read(path: str) -> bytes:
+        return hub.read(snapshot, path)
+
+    if not first_only:
+        return examples_in(snapshot.files, read)
+    for path in sorted(snapshot.files):  # One by one, since a later file may be broken.
+        examples = examples_in([path], read)
+        if examples:
+            return examples[:1]
+    return []
+
+
 def first_example(hub: Hub, snapshot: Snapshot) -> tuple[str, Any] | None:
-    """Its path and body, from the commit itself: the local one may be meant for other code."""
-    for path in sorted(snapshot.files):
-        folder, _, name = path.rpartition("/")
-        if folder == "examples" and name.endswith((".json", ".jsonl")) and not name.startswith("."):
-            text = decode_text(hub.read(snapshot, path), path)
-            return path, parse_requests(text, path)[0].body
+    """Its path and body."""
+    for example in examples_at(hub, snapshot, first_only=True):
+        return example.path, example.body
     return None
-
-
-def example_of(hub: Hub, settings: Settings) -> tuple[str, Any] | None:
-    snapshot = hub.snapshot(settings.repository, settings.revision)
-    if snapshot is None:
-        return None
-    return first_example(hub, snapshot)
 
 
 def model_differences(hub: Hub, one: Snapshot, other: Snapshot) -> Iterator[str]:

@@ -1,25 +1,29 @@
 """Putting settings on an endpoint and proving that it works with them."""
 
-import json
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from huggingface_hub import InferenceEndpoint
 
 from .. import output
-from ..call.sender import Sender, Unavailable
+from ..call.sender import Unavailable
 from ..common.manifest import Hardware
-from ..container.request_rules import is_returned_error
-from ..errors import Failure, RequestFailed
+from ..errors import Failure
 from ..hub import Hub
 from ..hub.endpoints import NEEDS_PERMISSION, get_endpoint
 from ..hub.retry import Refused, Transient, retry
 from ..redact import redact
+from ..workspace.expected import Example
+from .container import Container
 from .plan import more_open
 from .settings import Settings, mismatches
+from .trial import REPLY_CHARS_SHOWN as REPLY_CHARS_SHOWN
+from .trial import NotWorking as NotWorking
+from .trial import Trial, name_of
 
 _T = TypeVar("_T")
 
@@ -31,7 +35,6 @@ FIRST_POLL, LONGEST_POLL = 0.2, 5.0
 PROGRESS_EVERY = 30.0
 # For a moment after an update, the state may still be the old revision's.
 STALE_STATE_SECONDS = 10.0
-REPLY_CHARS_SHOWN = 300
 _LONGEST_OUTAGE = 300.0
 
 _CHECK_MANIFEST = "Check endpoint.toml against the dashboard."
@@ -39,12 +42,6 @@ _IF_PRIVATE_IS_REFUSED = (
     'If it is the type "private" that is refused, set access = "authenticated" under [deploy], '
     "which admits anyone with a Hugging Face account."
 )
-
-
-class NotWorking(Failure):
-    """The endpoint took the settings and does not work with them, so they should be undone."""
-
-    kind = "not-working"
 
 
 def just_updated(endpoint: InferenceEndpoint) -> bool:
@@ -82,6 +79,8 @@ class Rollout:
             "type": access,
             "secrets": dict(self.secrets),
         }
+        if settings.container:
+            arguments |= settings.container.arguments(before=Container())
         made: InferenceEndpoint | None
         try:
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About `vendor`, which still works.
@@ -94,9 +93,11 @@ class Rollout:
             raise NotWorking(f"{self.label} was made {made.type}, not {access}.", "Delete it in the dashboard.")
         return made
 
-    def update(self, settings: Settings) -> InferenceEndpoint:
+    def update(self, settings: Settings, before: Container | None = None) -> InferenceEndpoint:
         # Secrets cannot be read, so they are sent whole or not at all.
         arguments = settings.arguments | {"secrets": dict(self.secrets) or None}
+        if settings.container:
+            arguments |= settings.container.arguments(before)
         return self._call("update", self.hub.api.update_inference_endpoint, **arguments)
 
     def resume(self) -> InferenceEndpoint:
@@ -105,23 +106,26 @@ class Rollout:
     def pause(self) -> None:
         self._call("pause", self.hub.api.pause_inference_endpoint)
 
+    def trial(self, settings: Settings, examples: Sequence[Example]) -> Trial:
+        return Trial(self.label, settings, examples, self.hub.token, self.secrets.values())
+
     def prove(
         self, settings: Settings, example: tuple[str, Any] | None, *, before: Settings | None, stale: str | None = None
     ) -> str:
-        """Wait, read the settings back and send the example. Returns the URL.
+        """`verify`, with one example as its path and body."""
+        examples = [Example(example[0], 1, example[1], {})] if example else []
+        return self.verify(self.trial(settings, examples), before=before, stale=stale)
 
-        `stale` is a state that the endpoint had before the update and still reported after it.
-        """
-        wake_with = example[1] if example else {"inputs": ""}
+    def verify(self, trial: Trial, *, before: Settings | None, stale: str | None = None) -> str:
+        """Wait, read the settings back and send the examples. Returns the URL."""
+        settings = trial.release
         try:
-            endpoint = self._wait(wake_with, stale)
+            endpoint = self.wait(trial, stale)
             url = self._read_back(endpoint, settings, before)
-            if example:
-                path, body = example
-                reply = self.patiently(lambda: self.ask(url, path, body))
-                output.note(f"{path} -> {reply}")
-            else:
-                output.note(f"{settings.label} has no examples/*.json, so no request was sent.")
+            trial.note_if_empty()
+            for example in trial.examples:
+                reply = self.patiently(partial(trial.ask, url, example, self.timeout))
+                output.note(f"{name_of(example)} -> {reply}")
         except (Unavailable, Transient) as error:
             if error.kind not in ("forbidden", "unreachable", Transient.kind):
                 raise NotWorking(f"{self.label} did not answer its example: {error}") from None
@@ -133,19 +137,29 @@ class Rollout:
             ) from None
         return url
 
-    def ask(self, url: str, path: str, body: Any) -> str:
-        """The reply to an example, fit to show. Raises NotWorking if it is an error, and Unavailable without one."""
-        try:
-            with Sender(url, token=self.hub.token, wait=self.timeout, timeout=self.timeout) as send:
-                reply = send(body)
-        except RequestFailed as error:
-            raise NotWorking(f"{self.label} started, but failed {path}: {self.hide(error)}") from None
-        text = self.hide(json.dumps(reply, ensure_ascii=False))
-        if len(text) > REPLY_CHARS_SHOWN:
-            text = f"{text[:REPLY_CHARS_SHOWN]}..."
-        if is_returned_error(reply):
-            raise NotWorking(f"{self.label} started, but answered {path} with an error: {text}")
-        return text
+    def wait(self, trial: Trial | None = None, stale: str | None = None) -> InferenceEndpoint:
+        """The client's own `wait` never returns for a paused or sleeping endpoint.
+
+        `stale` is a state that the endpoint had before an update and still reported after it.
+        """
+        started, interval = time.monotonic(), FIRST_POLL
+        shown, shown_at = None, 0.0
+        while True:
+            endpoint = self.look()
+            state, elapsed = endpoint.status, time.monotonic() - started
+            if state != shown or elapsed - shown_at >= PROGRESS_EVERY:
+                output.note(f"  {elapsed:4.0f} s  {state}")
+                shown, shown_at = state, elapsed
+            if state != stale or elapsed >= min(STALE_STATE_SECONDS, self.timeout):
+                stale = None
+                if self._has_started(endpoint, trial):
+                    return endpoint
+            if elapsed >= self.timeout:
+                raise NotWorking(
+                    f"{self.label} was still {state} after {self.timeout:g} s.", "Read its log, or raise --timeout."
+                )
+            time.sleep(min(interval, self.timeout - elapsed))
+            interval = min(interval * 1.5, LONGEST_POLL)
 
     def patiently(self, call: Callable[[], _T]) -> _T:
         """Outlast an outage of the API or the network, since giving up would leave a change half made."""
@@ -185,53 +199,18 @@ class Rollout:
             raise NotWorking(f"{self.label} is {endpoint.status}, but has no URL.")
         return endpoint.url
 
-    def _wait(self, wake_with: Any, stale: str | None) -> InferenceEndpoint:
-        """The client's own `wait` never returns for a paused or sleeping endpoint."""
-        started, interval = time.monotonic(), FIRST_POLL
-        shown, shown_at = None, 0.0
-        while True:
-            endpoint = self.look()
-            state, elapsed = endpoint.status, time.monotonic() - started
-            if state != shown or elapsed - shown_at >= PROGRESS_EVERY:
-                output.note(f"  {elapsed:4.0f} s  {state}")
-                shown, shown_at = state, elapsed
-            if state != stale or elapsed >= min(STALE_STATE_SECONDS, self.timeout):
-                stale = None
-                if self._has_started(endpoint, wake_with):
-                    return endpoint
-            if elapsed >= self.timeout:
-                raise NotWorking(
-                    f"{self.label} was still {state} after {self.timeout:g} s.", "Read its log, or raise --timeout."
-                )
-            time.sleep(min(interval, self.timeout - elapsed))
-            interval = min(interval * 1.5, LONGEST_POLL)
-
-    def _has_started(self, endpoint: InferenceEndpoint, wake_with: Any) -> bool:
+    def _has_started(self, endpoint: InferenceEndpoint, trial: Trial | None) -> bool:
         """Raises if it never will."""
         if endpoint.status in FAILED:
             status = endpoint.raw["status"]
             cause = self.hide(status.get("errorMessage") or status.get("message") or endpoint.status).strip(". \n")
-            raise NotWorking(f"{self.label} did not start: {cause}.", "Its log in the dashboard has the rest.")
+            raise NotWorking(f"{self.label} did not start: {cause}.", "`handlerkit logs` has the rest.")
         if endpoint.status == PAUSED:
             raise Failure(f"{self.label} was paused while it was starting.", "Deploy again to resume it.")
-        if endpoint.status == ASLEEP:
-            return self.patiently(lambda: self._wakes(endpoint, wake_with))
+        if endpoint.status == ASLEEP and endpoint.url:
+            trial = trial or self.trial(Settings.of(endpoint), [])
+            return self.patiently(partial(trial.wakes, endpoint.url, min(self.timeout, PROGRESS_EVERY)))
         return endpoint.status == RUNNING
-
-    def _wakes(self, endpoint: InferenceEndpoint, body: Any) -> bool:
-        """A sleeping endpoint starts only for a request. This one does not wait, so that a failed start shows."""
-        if not endpoint.url:
-            return False
-        with Sender(endpoint.url, token=self.hub.token, wait=0, timeout=min(self.timeout, PROGRESS_EVERY)) as send:
-            try:
-                send(body)
-            except Unavailable as error:
-                if error.kind in ("forbidden", "unreachable"):
-                    raise
-                return False
-            except RequestFailed:
-                pass  # Then it is awake, and the example proper reports the refusal.
-        return True
 
     def _call(self, verb: str, method: Callable[..., InferenceEndpoint], **arguments: Any) -> InferenceEndpoint:
         def send() -> InferenceEndpoint:

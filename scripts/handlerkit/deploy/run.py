@@ -3,17 +3,21 @@
 from dataclasses import dataclass
 
 from .. import output
-from ..errors import Failure
+from ..common.manifest import Server
+from ..errors import Failure, UsageError
 from ..hub import repo_name
 from ..hub.endpoints import connect, endpoint_address, find_endpoint
 from ..workspace import Handler
 from . import cautions
 from .change import Change
+from .cost import Quote, quote
 from .record import deployed_release, ways_back
-from .release import pushed_commit, read_secrets, release_of
-from .rollout import ASLEEP, PAUSED, UPDATING, Rollout
+from .release import examples_at, pushed_commit, read_secrets, release_of
+from .rollout import ASLEEP, PAUSED, RUNNING, UPDATING, Rollout
+from .servers import with_container
 from .settings import Settings
 from .stack import review_stack
+from .vllm import for_vllm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,13 +29,22 @@ class Options:
     dry_run: bool
 
 
-def deploy(handler: Handler, options: Options, *, repo: str | None = None, revision: str | None = None) -> None:
+def deploy(
+    handler: Handler,
+    options: Options,
+    *,
+    repo: str | None = None,
+    revision: str | None = None,
+    server: Server | None = None,
+) -> None:
     repo = repo_name(handler, repo, options.namespace)
+    declared = handler.manifest.deploy.with_server(server)
     secrets = read_secrets(handler)
     hub = connect()
     namespace, name = endpoint_address(hub, handler, options.namespace, options.endpoint)
     rollout = Rollout(hub, namespace, name, secrets, options.timeout)
     snapshot = pushed_commit(hub, hub.full_name(repo), revision)
+    examples_at(hub, snapshot)  # One that cannot be read is better found before the bill starts.
 
     endpoint, current = rollout.fetch(), None
     if endpoint is None:
@@ -43,13 +56,43 @@ def deploy(handler: Handler, options: Options, *, repo: str | None = None, revis
         cautions.require_handler_image(endpoint)
         cautions.require_all_secrets(rollout, current)
 
-    release = release_of(handler, snapshot, current)
-    change = Change(rollout, endpoint, release, handler.manifest.hardware, handler.manifest.deploy.access)
+    release, warnings = release_of(handler, snapshot, current), list[str]()
+    if declared.server == "vllm":
+        release, warnings = for_vllm(hub, handler, declared, snapshot, release)
+    release = with_container(hub, handler, declared, snapshot, release, current)
+    change = Change(rollout, endpoint, release, handler.manifest.hardware, declared.access)
+    cautions.require_usable_key(declared, change)
+    price = quote(hub, namespace, change.wanted, endpoint, handler.manifest)
+    if price.fault:
+        raise price.fault
     review = review_stack(hub, handler, snapshot, change.wanted)
     if review.faults:
         raise review.faults[0]
-    warnings = [*cautions.deploy_warnings(handler, snapshot, change), *review.warnings]
-    _carry_out(change, warnings, options, ask=change.sends_settings or change.state == PAUSED)
+    warnings += cautions.deploy_warnings(handler, snapshot, change)
+    warnings += cautions.server_warnings(declared, change)
+    warnings += review.warnings
+    _carry_out(change, price, warnings, options, ask=change.sends_settings or change.state == PAUSED)
+
+
+def promote(handler: Handler, options: Options, stage: str, *, server: Server | None = None) -> None:
+    """Deploy the commit that runs at another stage. The hardware and variables are still the handler's own stage's."""
+    if stage == handler.stage:
+        raise UsageError(f"--stage and --from-stage are both {stage}.", "Leave out --stage, or name another.")
+    origin = handler.at_stage(stage)
+    endpoint = find_endpoint(origin, options.namespace)
+    cautions.require_handler_image(endpoint)
+    running = Settings.of(endpoint)
+    repo, revision = running.source
+    # A first deploy that fails is left paused, so a paused endpoint vouches for nothing.
+    if endpoint.status not in (RUNNING, ASLEEP) or not running.pinned:
+        raise Failure(
+            f"{endpoint.namespace}/{endpoint.name} is {endpoint.status} at {running.label}, so no one commit is "
+            "known to run there.",
+            f"Run `handlerkit deploy {origin.arguments} --revision {revision[:12]}` to its end first.",
+            kind="nothing-to-promote",
+        )
+    output.note(f"Promoting {repo}@{revision[:12]} from {endpoint.namespace}/{endpoint.name}")
+    deploy(handler, options, repo=repo, revision=revision, server=server)
 
 
 def rollback(handler: Handler, options: Options) -> None:
@@ -66,29 +109,30 @@ def rollback(handler: Handler, options: Options) -> None:
     if not releases:
         raise Failure(
             f"{rollout.label} has no previous revision on record.",
-            f"Choose a commit from the history of {current.repository}, "
+            f"Choose a commit from the history of {current.source[0]}, "
             f"and run `handlerkit deploy {handler.arguments} --revision COMMIT`.",
             kind="no-way-back",
         )
     previous, *alternatives = releases
-    target = hub.snapshot(previous.repository, previous.revision)
+    target = hub.snapshot(*previous.source)
     if target is None:
-        raise Failure(
-            f"The previous revision is in {previous.repository}, which this token cannot see.", "Use another."
-        )
+        raise Failure(f"The previous revision is in {previous.source[0]}, which this token cannot see.", "Use another.")
 
     change = Change(rollout, endpoint, previous, handler.manifest.hardware, alternatives=alternatives)
     review = review_stack(hub, handler, target, change.wanted)
     warnings = [*cautions.rollback_warnings(hub, current, change, target), *map(str, review.faults), *review.warnings]
+    price = quote(hub, endpoint.namespace, change.wanted, endpoint, handler.manifest)
+    if price.fault:
+        warnings.append(str(price.fault))
     # A rollback is urgent, so it asks only if it would start or change the bill.
     starts_bill = change.state in (ASLEEP, PAUSED, "failed")
     changes_bill = any(release.hardware != current.hardware for release in releases)
-    _carry_out(change, warnings, options, ask=starts_bill or changes_bill)
+    _carry_out(change, price, warnings, options, ask=starts_bill or changes_bill)
 
 
-def _carry_out(change: Change, warnings: list[str], options: Options, *, ask: bool) -> None:
-    change.show()
-    for warning in warnings:
+def _carry_out(change: Change, price: Quote, warnings: list[str], options: Options, *, ask: bool) -> None:
+    change.show(price.rows)
+    for warning in [*warnings, *price.warnings]:
         output.note(f"warning: {warning}")
     if options.dry_run:
         output.note("Dry run: nothing was changed.")

@@ -7,8 +7,12 @@ from typing import Any, Self
 
 from huggingface_hub import InferenceEndpoint
 
+from ..common.manifest import Server
+from .container import Container
+
 HARDWARE = ("accelerator", "instance_type", "instance_size", "min_replica", "max_replica", "scale_to_zero_timeout")
 SCALARS = ("repository", "revision", "task", *HARDWARE)
+SOURCE = "HANDLERKIT_SOURCE"  # Under vLLM, which is given the model's repo: the handler's, as `repo@commit`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +28,9 @@ class Settings:
     scale_to_zero_timeout: int | None  # Minutes. None where a replica always runs.
     env: Mapping[str, str] = field(default_factory=dict)
     secrets: frozenset[str] = frozenset()  # Names: the API never returns a value.
-    passed: bool = field(default=False, compare=False)  # Seen to run, keep its settings and answer its example.
+    container: Container | None = None  # None leaves the endpoint's as it is.
+    passed: bool = field(default=False, compare=False)  # Seen to run, keep its settings and answer its examples.
+    first_only: bool = field(default=False, compare=False)  # Went live on its first example, so may fail the rest.
 
     @classmethod
     def of(cls, endpoint: InferenceEndpoint) -> Self:
@@ -42,6 +48,7 @@ class Settings:
             scale_to_zero_timeout=None if scaling["minReplica"] else scaling.get("scaleToZeroTimeout"),
             env=dict(model.get("env") or {}),
             secrets=frozenset(model.get("secrets") or ()),
+            container=Container.of(endpoint),
         )
 
     @property
@@ -52,6 +59,22 @@ class Settings:
     def arguments(self) -> dict[str, Any]:
         """For the client's create and update. `env` is always whole, since the API may replace it and not merge."""
         return {name: getattr(self, name) for name in SCALARS} | {"env": dict(self.env)}
+
+    @property
+    def server(self) -> Server | None:
+        """None for an image that is no deploy's doing, and would not load the handler."""
+        server = (self.container or Container()).server
+        if server == "vllm" and SOURCE not in self.env:
+            return None
+        return server
+
+    @property
+    def source(self) -> tuple[str, str]:
+        """The handler's repo and revision."""
+        if self.server != "vllm":
+            return self.repository, self.revision
+        repo, _, revision = self.env[SOURCE].partition("@")
+        return repo, revision
 
     @property
     def pinned(self) -> bool:
@@ -68,6 +91,8 @@ def mismatches(sent: Settings, found: Settings) -> Iterator[str]:
         wanted, value = getattr(sent, name), getattr(found, name)
         if wanted is not None and wanted != value:
             yield f"{name} is {value}, not {wanted}"
+    if sent.container and found.container:
+        yield from sent.container.mismatches(found.container)
     for name in sorted(sent.env.keys() | found.env.keys()):
         if name not in found.env:
             yield f"the variable {name} is missing"

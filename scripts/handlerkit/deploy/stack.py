@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ..common import manifest
 from ..common.errors import Explained, Fault
 from ..common.loading.pins import MODELS_LOCK, PIN_VANISHED, read_pins
 from ..common.source import MISSING_FILE, Source
+from ..common.sources import Plan, plan_stack
 from ..errors import Failure
 from ..hub import Hub
 from ..hub.snapshot import Snapshot
@@ -30,7 +32,7 @@ class Review:
 def review_stack(hub: Hub, handler: Handler, snapshot: Snapshot, settings: Settings) -> Review:
     """It never raises, so that it cannot stand in a rollback's way. No code of the commit's is run."""
     review = Review()
-    if manifest.FILENAME not in snapshot.files:
+    if manifest.FILENAME not in snapshot.files or settings.server == "vllm":  # vLLM is given one commit of one model.
         return review
     with tempfile.TemporaryDirectory(prefix="handlerkit-deploy-") as scratch, quiet_hub():
         commit = _Commit(hub, handler, snapshot, settings, Path(scratch).resolve())
@@ -39,6 +41,29 @@ def review_stack(hub: Hub, handler: Handler, snapshot: Snapshot, settings: Setti
         except (Explained, OSError) as error:
             review.warnings.append(commit.not_checked(error))
     return review
+
+
+@contextmanager
+def planned_stack(hub: Hub, snapshot: Snapshot, settings: Settings) -> Iterator[tuple[Path, manifest.Model, Plan]]:
+    """A folder that stands for the commit, its `[model]`, and what the manifest and the variables make of them."""
+    with tempfile.TemporaryDirectory(prefix="handlerkit-deploy-") as scratch, quiet_hub():
+        folder = Path(scratch).resolve()
+        for name in snapshot.files.keys() & {manifest.FILENAME, MODELS_LOCK}:
+            (folder / name).write_bytes(hub.read(snapshot, name))
+        try:
+            model = manifest.load_manifest(folder).model or manifest.Model()
+            environ = _lay_out(hub, snapshot, settings, model, folder)
+            yield folder, model, plan_stack(model, folder, {"HF_TOKEN": hub.token or "", **environ})
+        except Fault as error:
+            raise Failure(error.problem.replace(str(folder), snapshot.repo), error.fix, kind=error.kind) from None
+
+
+def _lay_out(hub: Hub, snapshot: Snapshot, settings: Settings, model: manifest.Model, folder: Path) -> dict[str, str]:
+    """Put in `folder` what the stack may read of the commit. Returns the variables that it is read with."""
+    environ = hub_sources.endpoint_environ(settings.env, settings.secrets)
+    remote = Source(location=snapshot.repo, revision=snapshot.commit, role="This repo", fix="repo", token=hub.token)
+    lay_under(OwnRepo(folder), remote, folders_in_use(model, environ), shipped=[manifest.FILENAME])
+    return environ
 
 
 @dataclass
@@ -86,15 +111,7 @@ class _Commit:
                 yield Failure(error.problem, f"{error.fix} Then push again.", kind=error.kind)
 
     def _survey(self, model: manifest.Model) -> hub_sources.Survey:
-        environ = hub_sources.endpoint_environ(self.settings.env, self.settings.secrets)
-        remote = Source(
-            location=self.snapshot.repo,
-            revision=self.snapshot.commit,
-            role="This repo",
-            fix="repo",
-            token=self.hub.token,
-        )
-        lay_under(OwnRepo(self.folder), remote, folders_in_use(model, environ), shipped=[manifest.FILENAME])
+        environ = _lay_out(self.hub, self.snapshot, self.settings, model, self.folder)
         return hub_sources.survey(self._bundle_with_same_settings(), self.folder, environ)
 
     def _bundle_with_same_settings(self) -> Bundle | None:

@@ -52,8 +52,8 @@ class Project:
     def rollback(self, *flags):
         return self.tool("rollback", "my_model", *flags)
 
-    def ask(self, variable="GREETING"):
-        with Sender(self.endpoint.url, token=WRITE_TOKEN, wait=60) as send:
+    def ask(self, variable="GREETING", at="acme/my-model"):
+        with Sender(self.cloud[at].url, token=WRITE_TOKEN, wait=60) as send:
             reply = send({"inputs": variable})
         return reply["version"], reply["value"]
 

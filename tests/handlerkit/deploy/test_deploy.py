@@ -207,6 +207,7 @@ def test_someone_elses_pause_or_deploy_is_not_undone(project, cloud):
 def test_a_secret_that_a_server_quotes_is_not_printed(project, monkeypatch, fault):
     monkeypatch.setenv("API_KEY", SECRET)
     project.push(1, **{"manifest": WITH_SECRET} | fault)
+    project.cloud.fail("compute", 403)  # Without the price list, it is the API that refuses the instance.
     result = project.deploy()
     assert "***" in result.err and "same" not in result.out + result.err
 

@@ -1,0 +1,117 @@
+"""What the vLLM container would load for a commit, and what of the handler it would lose.
+
+vLLM loads the repo that the endpoint names and runs none of its code. So the endpoint names the model's repo, which
+need not be the handler's, and a variable says which commit of the handler that stands for.
+"""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..common.manifest import Deploy, Model
+from ..common.source import Source
+from ..common.sources import Plan, variable_names
+from ..errors import Failure
+from ..hub import Hub
+from ..hub.snapshot import Snapshot
+from ..workspace import Handler, own_server
+from ..workspace.packaged import TEMPLATES
+from .release import some
+from .servers import BATCH_VARIABLE
+from .settings import SOURCE, Settings
+from .stack import planned_stack
+
+UNSUPPORTED = ("t5", "mt5", "mllama")
+READ_BY_VLLM = ("VLLM_", "HF_", "CUDA_", "NCCL_", "PYTORCH_", BATCH_VARIABLE)
+_OWN_SERVER = 'Use server = "handlerkit", which runs the handler as it is.'
+
+
+def for_vllm(
+    hub: Hub, handler: Handler, declared: Deploy, snapshot: Snapshot, release: Settings
+) -> tuple[Settings, list[str]]:
+    """The release with its model's repo and commit, and the warnings."""
+    if release.accelerator != "gpu" and not declared.image:
+        fix = "Choose one under [hardware], or name a CPU build as `image` under [deploy]."
+        raise Failure("vLLM's image needs a GPU.", fix, kind="vllm-needs-gpu")
+    if not declared.drop_code:
+        _require_no_code(hub, snapshot)
+    with planned_stack(hub, snapshot, release) as (folder, model, plan):
+        _require_one_model(handler, plan)
+        _require_chat_model(plan.base)
+        if plan.base.location != str(folder):
+            _require_whole_repo(plan.base)
+        repo, commit = snapshot.repo, snapshot.commit
+        if not plan.base.local:
+            repo, commit = plan.base.location, plan.base.commit
+        warnings = list(_warnings(handler, model, plan.base, release))
+    assert commit
+    variables = {**release.env, SOURCE: f"{snapshot.repo}@{snapshot.commit}"}
+    return replace(release, repository=repo, revision=commit, env=variables), warnings
+
+
+def _require_no_code(hub: Hub, snapshot: Snapshot) -> None:
+    """The chat starter does nothing that vLLM does not."""
+    own = []
+    for path in sorted(snapshot.files):
+        if not path.endswith(".py") or path.startswith("common/") or path == own_server.ENTRY:
+            continue
+        stock = TEMPLATES / "starter" / path
+        if not stock.is_file() or _logic(stock.read_bytes()) != _logic(hub.read(snapshot, path)):
+            own.append(path)
+    if own:
+        raise Failure(
+            f"vLLM runs none of a handler's code, so what {some(own)} adds to the chat starter would be lost.",
+            f"{_OWN_SERVER} To serve the bare model all the same, set drop_code = true under [deploy].",
+            kind="code-lost",
+        )
+
+
+def _logic(source: bytes) -> str | None:
+    """The code without its comments, layout and module docstring."""
+    try:
+        module = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return None
+    if ast.get_docstring(module) is not None:
+        del module.body[0]
+    return ast.dump(module)
+
+
+def _require_one_model(handler: Handler, plan: Plan) -> None:
+    attached = [f" --merge {adapter.name}" for adapter in plan.adapters if adapter.merge is False]
+    bake = (
+        f"Run `handlerkit bake {handler.name} --out DIR --upload REPO{''.join(attached)}`, "
+        "and set BASE_MODEL under [deploy] to what it prints."
+    )
+    if plan.adapters:
+        names = some([adapter.name for adapter in plan.adapters])
+        raise Failure(f"vLLM would load the base alone, and lose these adapters: {names}.", bake, kind="adapter-lost")
+    if str(plan.tokenizer) != str(plan.base):
+        raise Failure("vLLM would load the base's tokenizer, but the stack has another.", bake, kind="tokenizer-lost")
+
+
+def _require_chat_model(base: Source) -> None:
+    model_type = base.read_json("config.json").get("model_type")
+    if model_type in UNSUPPORTED:
+        raise Failure(f"vLLM does not run {model_type} models.", _OWN_SERVER, kind="not-for-vllm")
+    if base.matching("chat_template.*"):
+        return
+    if "tokenizer_config.json" not in base.files or not base.read_json("tokenizer_config.json").get("chat_template"):
+        problem = "The model has no chat template, so vLLM would refuse every chat request."
+        raise Failure(problem, _OWN_SERVER, kind="not-for-vllm")
+
+
+def _require_whole_repo(base: Source) -> None:
+    if base.local or base.subfolder or base.repo_type != "model":
+        problem = "vLLM loads the top folder of a model repo, but the base lies elsewhere."
+        raise Failure(problem, "Upload it as a repo of its own, and set BASE_MODEL to that.", kind="not-for-vllm")
+
+
+def _warnings(handler: Handler, model: Model, base: Source, release: Settings) -> Iterator[str]:
+    if not base.local and base.pin_name not in base.pins and base.revision != base.commit:
+        yield f"{base} is not pinned, so each deploy takes its newest commit. `handlerkit lock {handler.name}` pins it."
+    if model.quantization != "none":
+        yield f"vLLM loads the weights as they are stored, and ignores quantization = {model.quantization!r}."
+    unread = [name for name in release.env if not name.startswith(READ_BY_VLLM) and name not in variable_names(model)]
+    if unread:
+        yield f"vLLM ignores {some(sorted(unread))}. Clients must send such settings with each request."
