@@ -10,26 +10,42 @@ from collections.abc import Sequence
 from . import __version__, output
 from .errors import Failure
 
-COMMANDS = {
-    "init": "make a workspace",
-    "new": "add a handler to the workspace, for any model",
-    "refresh": "update the workspace's common/, keeping local edits",
-    "install": "install what the handlers run on, for this machine",
-    "list": "list the handlers",
-    "run": "send requests to a handler on this machine",
-    "serve": "host a handler on this machine, with a playground",
-    "build": "write a handler's bundle to a folder",
-    "lock": "lock each handler's packages and pin its models",
-    "docs": "generate each handler's ENDPOINT.md",
-    "check": "find what would fail on the endpoint",
-    "rehearse": "start a handler on the container's packages, and send its examples",
-    "bake": "merge a model stack into one model",
-    "push": "commit bundles to their Hub repos",
-    "deploy": "create or update a handler's endpoint",
-    "rollback": "return an endpoint to its previous revision",
-    "call": "send requests to an endpoint or URL",
-    "compare": "send the same requests to two handlers, and compare the replies",
+_GROUPS = {
+    "set up": {
+        "init": "make a workspace",
+        "new": "add a handler to the workspace, for any model",
+        "install": "install what the handlers run on, for this machine",
+        "refresh": "update the workspace's common/, keeping local edits",
+        "list": "list the handlers",
+    },
+    "develop": {
+        "run": "send requests to a handler on this machine",
+        "serve": "host a handler on this machine, with a playground",
+        "lock": "lock each handler's packages and pin its models",
+        "docs": "generate each handler's ENDPOINT.md",
+        "bake": "merge a model stack into one model",
+    },
+    "verify": {
+        "check": "find what would fail on the endpoint",
+        "rehearse": "start a handler on the container's packages, and send its examples",
+        "build": "write a handler's bundle to a folder",
+    },
+    "release": {
+        "push": "commit bundles to their Hub repos",
+        "deploy": "create or update a handler's endpoint, or promote a stage",
+        "compare": "send the same requests to two handlers, stages or URLs, and compare the replies",
+        "rollback": "return an endpoint to its previous revision",
+    },
+    "operate": {
+        "call": "send requests to an endpoint or URL",
+        "status": "show each endpoint's state, price and commit",
+        "logs": "print an endpoint's log",
+        "pause": "stop an endpoint and its bill",
+        "resume": "start a paused endpoint",
+        "delete": "delete an endpoint, and leave its repo",
+    },
 }
+COMMANDS = {name: summary for group in _GROUPS.values() for name, summary in group.items()}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,9 +75,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _overview() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="handlerkit", description=sys.modules[__package__].__doc__)
+    sections = []
+    for title, commands in _GROUPS.items():
+        lines = [f"  {name:<10}{summary}" for name, summary in commands.items()]
+        sections.append("\n".join([f"{title}:", *lines]))
+    parser = argparse.ArgumentParser(
+        prog="handlerkit",
+        description="\n\n".join([sys.modules[__package__].__doc__ or "", *sections]),
+        epilog="`handlerkit COMMAND --help` lists a command's options.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        usage="handlerkit [-h] [--version] COMMAND ...",
+    )
     parser.add_argument("--version", action="version", version=f"handlerkit {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary)
+    parser.add_argument("command", metavar="COMMAND", choices=COMMANDS, help=argparse.SUPPRESS)
     return parser

@@ -44,6 +44,14 @@ def test_a_usage_error_exits_with_2(arguments):
     assert "error" in done.stderr and "Traceback" not in done.stderr
 
 
+def test_help_lists_every_command_once_under_a_stage_of_work():
+    sections = [section.splitlines() for section in cli("--help").stdout.split("\n\n")[2:7]]
+    listed = [line.split()[0] for _, *lines in sections for line in lines]
+
+    assert [title for title, *_ in sections] == ["set up:", "develop:", "verify:", "release:", "operate:"]
+    assert sorted(listed) == sorted(path.stem for path in ROOT.glob("scripts/handlerkit/commands/[!_]*.py"))
+
+
 def test_list_names_every_handler():
     names = [line.split()[0] for line in cli("list").stdout.splitlines()[1:]]
     assert names == sorted(path.parent.name for path in ROOT.glob("handlers/*/handler.py"))

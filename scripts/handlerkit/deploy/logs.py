@@ -1,5 +1,6 @@
 """An endpoint's log, with secrets hidden. The Hub client has no call for it."""
 
+import re
 import time
 from collections.abc import Iterable, Iterator
 
@@ -10,7 +11,7 @@ from ..errors import Failure
 from ..hub import Hub
 from ..hub.endpoints import NEEDS_PERMISSION
 from ..hub.retry import Refused, Transient
-from ..redact import hide_bare_settings, redact, remember
+from ..redact import PRIVATE_KEY, hide_bare_settings, redact, remember
 from .symptoms import diagnose
 
 WINDOW = 1000  # Lines asked for at a time.
@@ -18,7 +19,7 @@ LINES_AFTER_A_FAILURE = 30
 POLL_SECONDS = 2.0
 
 
-def read_log(hub: Hub, namespace: str, name: str, lines: int = WINDOW) -> list[str]:
+def read_log(hub: Hub, namespace: str, name: str, lines: int = 0) -> list[str]:
     """At least the last `lines`, as the service has them: pass them through `hidden` before showing any."""
     url = f"{constants.INFERENCE_ENDPOINTS_ENDPOINT}/endpoint/{namespace}/{name}/logs"
     try:
@@ -30,12 +31,21 @@ def read_log(hub: Hub, namespace: str, name: str, lines: int = WINDOW) -> list[s
 
 
 def hidden(lines: list[str]) -> list[str]:
-    """They are redacted together, since a key spans lines. A log may also print the environment."""
-    return hide_bare_settings(redact("\n".join(lines))).splitlines()
+    """One for each line. Give all that were read, since only its heading marks the lines of a private key."""
+    if not lines:
+        return []
+    text = PRIVATE_KEY.sub(_blank_key, "\n".join(lines))
+    return [hide_bare_settings(redact(line)) for line in text.split("\n")]  # A log may print the environment.
+
+
+def hide_in_logs(*secrets: str | None) -> None:
+    """Line by line too, since the platform puts a time before each line of a secret that has several."""
+    for secret in filter(None, secrets):
+        remember(secret, *map(str.strip, secret.splitlines()))
 
 
 def follow(hub: Hub, namespace: str, name: str, seen: list[str]) -> Iterator[list[str]]:
-    """Each run of new lines, for ever. It polls, so that it outlasts a restart, a redeploy and a lost connection."""
+    """Each run of new lines, hidden, for ever. It polls, so that it outlasts a restart and a lost connection."""
     while True:
         time.sleep(POLL_SECONDS)
         try:
@@ -43,17 +53,18 @@ def follow(hub: Hub, namespace: str, name: str, seen: list[str]) -> Iterator[lis
         except Transient as error:
             output.note(error.problem)
             continue
-        shared = _overlap(seen[-WINDOW:], latest)
-        if seen and not shared and len(latest) >= WINDOW:
+        fresh = _new_positions(seen, latest)
+        if len(fresh) >= WINDOW:
             output.note(f"More than {WINDOW} lines came at once, so some may be missing here.")
-        if latest[shared:]:
-            yield latest[shared:]
+        if fresh:
+            shown = hidden(latest)
+            yield [shown[position] for position in fresh]
         seen = latest or seen
 
 
 def explain_failure(hub: Hub, namespace: str, name: str, secrets: Iterable[str]) -> None:
     """Show the end of the log, and the fix if one is known. It never raises, since the undoing is still to come."""
-    remember(*secrets)
+    hide_in_logs(*secrets)
     try:
         log = read_log(hub, namespace, name)
     except (Failure, OSError) as error:
@@ -72,9 +83,14 @@ def show_fix(log: list[str]) -> None:
         output.note(f"likely cause: {symptom.cause}.\nfix: {symptom.fix}.")
 
 
-def _overlap(before: list[str], after: list[str]) -> int:
-    """How many of the first lines of `after` are the last of `before`."""
+def _blank_key(match: re.Match[str]) -> str:
+    return match["heading"] + "\n".join("***" for _ in match["key"].split("\n"))
+
+
+def _new_positions(before: list[str], after: list[str]) -> list[int]:
+    """By position where one window continues the other, so that a line may repeat. Else replicas have interleaved."""
     for count in range(min(len(before), len(after)), 0, -1):
         if before[-count] == after[0] and before[-count:] == after[:count]:
-            return count
-    return 0
+            return list(range(count, len(after)))
+    known = set(before)
+    return [position for position, line in enumerate(after) if line not in known]

@@ -113,11 +113,15 @@ def test_new_needs_a_workspace(tmp_path, monkeypatch, capsys):
     assert "handlerkit init" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("reply", "code"), [(None, 0), ("'fine'", 0), ("{'error': 'no'}", 1), ("1 / 0", 1)])
+@pytest.mark.parametrize(
+    ("reply", "code"), [(None, 0), ("'fine'", 0), ("'wrong'", 1), ("{'error': 'no'}", 1), ("1 / 0", 1)]
+)
 def test_the_workspaces_tests_send_the_examples(root, reply, code):
     if reply:
         handler = f"EndpointHandler = lambda path: lambda data: {reply}"
         write_files(root / "handlers/plain", {"handler.py": handler, "examples/1.json": '{"inputs": 1}'})
+    if reply in ("'fine'", "'wrong'"):
+        write_files(root / "handlers/plain", {"examples/1.expected": '{"reply": "fine"}'})
 
     assert subprocess.run([sys.executable, "-P", "-m", "pytest", "-q"], check=False).returncode == code
 
