@@ -1,6 +1,6 @@
-// Images and audio, which travel as base64.
+// Images and sound, which travel as base64.
 
-import { acceptDrops, button, element } from "./dom.js";
+import { element } from "./dom.js";
 
 // The format is read from the bytes. SVG is left out, since it is markup.
 const SIGNATURES = [
@@ -18,98 +18,44 @@ const SIGNATURES = [
   [/^.{4}ftyp(M4A|mp4|iso)/s, "audio/mp4"],
 ];
 
-/** A player or a picture for a value that is media in base64, else null. */
-export function preview(value) {
-  if (typeof value !== "string" || value.length < 40) return null;
-  let bytes;
+const SHORTEST = 40;
+
+export const withoutDataPrefix = (text) => text.replace(/^data:[^,]*,/, "");
+
+const decode = (base64) => atob(withoutDataPrefix(base64).replaceAll("-", "+").replaceAll("_", "/"));
+
+/** The type of a value that is media in base64, such as "image/png", else undefined. Only its start is read. */
+export function mediaType(value) {
+  if (typeof value !== "string" || value.length < SHORTEST) return undefined;
   try {
-    bytes = atob(value.replace(/^data:[^,]*,/, "").replaceAll("-", "+").replaceAll("_", "/"));
+    const start = decode(withoutDataPrefix(value).slice(0, SHORTEST));
+    return SIGNATURES.find(([signature]) => signature.test(start))?.[1];
+  } catch {
+    return undefined;
+  }
+}
+
+/** An address that the page can show or play, or null for what is not media. */
+export function mediaUrl(base64) {
+  const type = mediaType(base64);
+  if (!type) return null;
+  try {
+    const text = decode(base64);
+    const bytes = new Uint8Array(text.length);
+    for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
+    return URL.createObjectURL(new Blob([bytes], { type }));
   } catch {
     return null;
   }
-  const type = SIGNATURES.find(([signature]) => signature.test(bytes))?.[1];
-  if (!type) return null;
-  const src = URL.createObjectURL(new Blob([Uint8Array.from(bytes, (byte) => byte.charCodeAt(0))], { type }));
-  return type.startsWith("audio")
-    ? element("audio", { src, controls: true })
-    : element("img", { src, alt: "Image", className: "preview" });
 }
 
-export function toBase64(blob) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result.slice(reader.result.lastIndexOf(",") + 1));
-    reader.onerror = () => reject(reader.error);
-    reader.readAsDataURL(blob);
-  });
+/** A player or a picture. `name` is what a screen reader calls it. */
+export function mediaNode(type, src, name) {
+  if (type.startsWith("audio")) return element("audio", { src, controls: true, ariaLabel: name });
+  return element("img", { src, alt: name, className: "preview" });
 }
 
-/** Text with its runs of base64 cut short, for display. */
-export function shorten(text) {
-  const cut = (run) => (run.length > 200 ? `${run.slice(0, 24)}… ${run.length.toLocaleString("en")} characters` : run);
-  return text.replace(/[\w+/=-]+/g, cut);
-}
-
-/** A control that takes files by drop, paste, picker or microphone. */
-export function mediaControl(id, kind, many, onChange) {
-  let values = [];
-  const previews = element("div", { className: "previews" });
-  const problem = element("p", { className: "help bad" });
-  const remove = button("Remove", () => change([]));
-  const picker = element("input", { id, type: "file", accept: `${kind}/*`, multiple: many, hidden: true });
-
-  function set(value) {
-    values = [value ?? []].flat();
-    const shown = values.map((each) => preview(each) ?? "A file that this browser cannot preview.");
-    previews.replaceChildren(...(values.length ? shown : [`Drop ${kind === "image" ? "an image" : "a recording"} here`]));
-    remove.hidden = !values.length;
-    problem.hidden = true;
-  }
-  function change(value) {
-    set(value);
-    onChange();
-  }
-  function fail(error) {
-    Object.assign(problem, { textContent: error.message, hidden: false });
-  }
-  async function add(files) {
-    try {
-      const added = await Promise.all(files.map(toBase64));
-      change(many ? [...values, ...added] : added[0]);
-    } catch (error) {
-      fail(error);
-    }
-  }
-
-  picker.onchange = () => add([...picker.files]).then(() => (picker.value = ""));
-  const choose = button("Choose a file", () => picker.click());
-  const buttons = element("div", { className: "chips" }, choose, kind === "audio" && recordButton(add, fail), remove);
-  const node = element("div", { className: "drop" }, previews, buttons, problem, picker);
-  node.onpaste = (event) => event.clipboardData.files.length && add([...event.clipboardData.files]);
-  acceptDrops(node, add);
-  set();
-  return { node, set, get: () => (many && values.length ? values : values[0]) };
-}
-
-function recordButton(onRecorded, onError) {
-  let recorder = null;
-  const node = button("Record", async () => {
-    if (recorder) return recorder.stop();
-    try {
-      if (!navigator.mediaDevices) throw new Error("browsers allow it only on localhost or over HTTPS");
-      const stream = await navigator.mediaDevices.getUserMedia({ audio: true });
-      recorder = new MediaRecorder(stream);
-      recorder.ondataavailable = ({ data }) => {
-        stream.getTracks().forEach((track) => track.stop());
-        recorder = null;
-        Object.assign(node, { textContent: "Record", className: "" });
-        onRecorded([data]);
-      };
-      recorder.start();
-      Object.assign(node, { textContent: "Stop recording", className: "bad" });
-    } catch (error) {
-      onError(new Error(`Cannot record: ${error.message}. Allow the microphone, or choose a file.`));
-    }
-  });
-  return node;
+/** Text with each long run of base64 passed through `replace`. */
+export function replaceBase64(text, replace) {
+  return text.replace(/[\w+/=-]+/g, (run) => (run.length > 200 ? replace(run) : run));
 }

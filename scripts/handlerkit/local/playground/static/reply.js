@@ -1,44 +1,66 @@
-// A reply, laid out for reading.
+// The outcome of a request, laid out for reading.
 
-import { element, isObject } from "./dom.js";
-import { preview, shorten } from "./media.js";
+import { element, notice } from "./dom.js";
+import { isObject, pretty, spell } from "./json.js";
+import { mediaNode, mediaType, mediaUrl, replaceBase64 } from "./media.js";
 
-export function replyNodes(ok, text) {
-  let reply;
-  try {
-    reply = JSON.parse(text);
-  } catch {
-    return [failure(text)];
-  }
-  if (!ok) return [failure(reply?.error ?? text)];
-  const items = Array.isArray(reply) && reply.length && reply.every(isObject) ? reply : [reply];
-  const raw = element("pre", {}, shorten(JSON.stringify(reply, null, 2)));
-  return [...items.map(item), element("details", {}, element("summary", {}, "JSON"), raw)];
+const MOST_ITEMS = 100;
+
+export const answer = (text, state = "") => element("p", { className: `answer ${state}`, dir: "auto" }, text);
+
+export const seconds = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(2)} s`);
+
+/** What the model said, in an outcome that is no error. Null if it was stopped before it said anything. */
+export function replyText({ reply, stopped, streamed }) {
+  if (stopped) return streamed || null;
+  const [first] = [reply].flat();
+  return spell(first?.generated_text ?? shorten(spell(reply)));
 }
 
-export const failure = (message) => element("p", { className: "notice bad" }, message);
+/** With `brief`, all but the text, media and warnings is folded away. */
+export function outcomeNodes(outcome, { brief = false } = {}) {
+  const { reply, error, stopped, streamed } = outcome;
+  const soFar = streamed ? [answer(streamed)] : [];
+  if (error) return [...soFar, notice(error, "bad")];
+  if (stopped) return [...soFar, notice("Stopped.", "plain")];
+  const isList = Array.isArray(reply) && reply.length > 0 && reply.every(isObject);
+  const items = isList ? reply : [reply];
+  const nodes = items.slice(0, MOST_ITEMS).map((item) => itemNode(item, brief));
+  if (items.length > MOST_ITEMS) nodes.push(notice(`${items.length - MOST_ITEMS} more are in the JSON.`, "plain"));
+  const title = brief ? `${seconds(outcome.ms)} · JSON` : "JSON";
+  const raw = element("pre", { tabIndex: 0 }, shorten(pretty(reply)));
+  return [...nodes, element("details", { className: "raw" }, element("summary", {}, title), raw)];
+}
 
-const answer = (text) => element("p", { className: "answer", dir: "auto" }, text);
-const spell = (value) => shorten(typeof value === "string" ? value : JSON.stringify(value));
+function shorten(text) {
+  return replaceBase64(text, (run) => `${run.slice(0, 24)}… ${run.length.toLocaleString("en")} characters`);
+}
 
-function item(reply) {
+function itemNode(item, brief) {
   const node = element("div", { className: "item" });
-  if (!isObject(reply)) {
-    node.append(preview(reply) ?? answer(spell(reply)));
+  if (!isObject(item)) {
+    const media = mediaIn(item, "The reply");
+    node.append(...(media.length ? media : [answer(spell(item))]));
     return node;
   }
   const facts = element("dl");
-  for (const [key, value] of Object.entries(reply)) {
+  for (const [key, value] of Object.entries(item)) {
     if (key === "generated_text" && typeof value === "string") {
       node.prepend(answer(value));
     } else if (key === "warnings" && Array.isArray(value)) {
-      node.append(...value.map((warning) => element("p", { className: "notice" }, spell(warning))));
+      node.append(...value.map((warning) => notice(spell(warning))));
     } else {
-      const media = preview(value);
-      if (media) node.append(media);
-      else facts.append(element("dt", {}, key), element("dd", {}, spell(value)));
+      node.append(...mediaIn(value, key));
+      if (!mediaType(value)) facts.append(element("dt", {}, key), element("dd", {}, shorten(spell(value))));
     }
   }
-  if (facts.children.length) node.append(facts);
+  if (facts.children.length && !(brief && "generated_text" in item)) node.append(facts);
   return node;
+}
+
+/** A picture or a player for each piece of media in a value, however deep. */
+function mediaIn(value, name) {
+  if (Array.isArray(value) || isObject(value)) return Object.values(value).flatMap((each) => mediaIn(each, name));
+  const url = mediaUrl(value);
+  return url ? [mediaNode(mediaType(value), url, name)] : [];
 }

@@ -1,0 +1,46 @@
+// The microphone. There is one recording at a time.
+
+import { button, Problem } from "./dom.js";
+
+let recording = null; // A promise of the function that ends it.
+
+export const isRecording = () => recording !== null;
+
+/** End the recording, if there is one, and wait until its control has it. */
+export async function finishRecording() {
+  const finish = await recording;
+  await finish?.();
+}
+
+export function recordButton(id, onRecorded, onProblem) {
+  const node = button("Record", toggle, { id });
+
+  async function toggle() {
+    if (recording) return finishRecording();
+    recording = start().catch((error) => {
+      recording = null;
+      onProblem(new Problem(`Cannot record: ${error.message}. Allow the microphone, or choose a file.`));
+    });
+  }
+
+  async function start() {
+    if (!navigator.mediaDevices) throw new Error("browsers allow it only on localhost or over HTTPS");
+    const stream = await navigator.mediaDevices.getUserMedia({ audio: true });
+    const recorder = new MediaRecorder(stream);
+    const sound = new Promise((resolve) => (recorder.ondataavailable = resolve));
+    const handedOver = sound.then(async ({ data }) => {
+      for (const track of stream.getTracks()) track.stop();
+      Object.assign(node, { textContent: "Record", className: "" });
+      await onRecorded([new File([data], "Recording", { type: data.type })]);
+      recording = null;
+    });
+    recorder.start();
+    Object.assign(node, { textContent: "Stop recording", className: "bad" });
+    return () => {
+      recorder.stop();
+      return handedOver;
+    };
+  }
+
+  return node;
+}
