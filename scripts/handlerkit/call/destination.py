@@ -7,15 +7,16 @@ from dataclasses import dataclass, field, replace
 
 from huggingface_hub import InferenceEndpoint
 
-from .. import hub
+from .. import hub, output
 from ..common import env
-from ..errors import Failure, UsageError
+from ..errors import Failure, RequestFailed, UsageError
 from ..hub.endpoints import add_endpoint_options, connect, find_endpoint, get_endpoint, own_endpoint
 from ..hub.prices import price_per_hour, replicas_of
 from ..hub.urls import origin, parse_url
 from ..redact import remember
 from ..workspace import Handler
 from .sender import Sender
+from .workload import Workload
 
 API_KEY = "API_KEY"
 
@@ -31,6 +32,14 @@ class Destination:
 
     def connect(self, wait: float, timeout: float) -> Sender:
         return Sender(self.url, token=self.token, api_key=self.api_key, wait=wait, timeout=timeout)
+
+    def wake(self, sender: Sender, workload: Workload) -> None:
+        """Send an endpoint that is not running one line, so that its start is not measured as latency and cost."""
+        if self.endpoint is None or self.endpoint.status == "running":
+            return
+        output.note(f"Waking {self.label} with a request that is not timed")
+        with suppress(RequestFailed):
+            sender.post(*workload.attachments.encode_lines([workload.first]))
 
     def bill(self) -> tuple[float, int] | None:
         """One replica's price an hour, and how many run now, which a load may have changed. None if not known."""

@@ -1,10 +1,12 @@
 """The request fields of whatever will answer, which tell a column or a file where to go."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 from ..workspace import Handler
 from ..workspace.interface import describe
+from ..workspace.request_file import read_requests
 from .sender import Sender
 
 
@@ -22,6 +24,14 @@ class Fields:
             if fields:
                 return fields
         return None
+
+    def in_examples(self) -> Iterator[str]:
+        """The keys of `inputs` in the examples, which are all that shows how a hand-written handler spells them."""
+        examples = [path for source in self._sources if isinstance(source, Handler) for path in source.examples]
+        for path in examples:
+            for line in read_requests(path):
+                if isinstance(line.body, dict) and isinstance(line.body.get("inputs"), dict):
+                    yield from line.body["inputs"]
 
 
 def _of_handler(handler: Handler) -> dict[str, Any] | None:

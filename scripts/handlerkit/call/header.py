@@ -1,12 +1,13 @@
 """A table's header: which field each column fills, and which columns are kept instead."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .. import output
 from ..common.fields import misspelt, show
 from ..errors import Failure, UsageError
+from .fields import Fields
 
 WHOLE_INPUTS = "inputs"  # A column of this name is `inputs` itself, and the others are then `parameters`.
 _FIELD_NAME = re.compile(r"[^\W\d][\w.-]*")
@@ -15,11 +16,12 @@ _FIELD_NAME = re.compile(r"[^\W\d][\w.-]*")
 class Naming:
     """What a column may be called. `declared` is None where the handler's fields are unknown."""
 
-    def __init__(self, declared: Mapping[str, Any] | None, keep: Sequence[str]) -> None:
-        self.declared = declared
+    def __init__(self, fields: Fields, keep: Sequence[str]) -> None:
+        self.declared = fields.declared
         self.keep = {_plain(name): name for name in keep}
         self.fields = {WHOLE_INPUTS: WHOLE_INPUTS}
-        for name, field in (declared or {}).items():
+        known = self.declared or {name: {} for name in fields.in_examples()}
+        for name, field in known.items():
             for spelling in (name, *field.get("x-aliases", [])):
                 self.fields[_plain(spelling)] = name
 

@@ -15,6 +15,7 @@ from ..errors import Failure, UsageError
 from ..redact import escape_json
 from .courier import Outcome
 from .journal import Journal
+from .numbers import count
 from .out_file import has_content, open_out, require_safe_out
 from .saved_audio import AudioSaver, add_save_option
 from .sender import Unavailable
@@ -26,6 +27,7 @@ def add_reply_options(parser: argparse.ArgumentParser) -> None:
     earlier = parser.add_mutually_exclusive_group().add_argument
     earlier("--restart", dest="earlier", action="store_const", const="drop", help="replace --out, sending every line")
     earlier("--resume", dest="earlier", action="store_const", const="keep", help="go on though the handler changed")
+    parser.add_argument("--repeat", metavar="N", type=count, help="a load test: send everything N times")
     add_save_option(parser)
 
 
@@ -35,9 +37,12 @@ class Replies:
     def __init__(self, args: argparse.Namespace, workload: Workload, target: str) -> None:
         if args.earlier and not args.out:
             raise UsageError("--resume and --restart are about an output file.", "Name it with --out FILE.")
+        if args.repeat and args.save_audio:
+            raise UsageError("--repeat would overwrite the files of --save-audio in each round.", "Leave one out.")
         inputs = [*map(Path, args.files), *args.image, *args.audio]
         require_safe_out(args.out, inputs)
         self._out: Path | None = args.out
+        self._only_count = bool(args.repeat) and sys.stdout.isatty()  # Nobody reads a load test's replies.
         self._save_audio = AudioSaver(args.save_audio, many_lines=len(workload.lines) > 1, keep=inputs)
         self.total = self.failures = self.fresh = 0  # `fresh` were answered in this run.
         self.journal = None
@@ -45,12 +50,11 @@ class Replies:
             self._out.parent.mkdir(parents=True, exist_ok=True)
             self.journal = Journal(self._out, target, args.earlier)
 
-    def write(self, outcomes: Iterable[Outcome], *, only_count: bool = False) -> None:
-        """`only_count` prints no reply to stdout."""
+    def write(self, outcomes: Iterable[Outcome]) -> None:
         if self._out:
             self._write_file(outcomes, self._out)
         else:
-            self._write(outcomes, None if only_count else sys.stdout)
+            self._write(outcomes, None if self._only_count else sys.stdout)
         self._save_audio.warn_if_unused()
         summary = f"Answered {self.total - self.failures:,} of {self.total:,}."
         if self._out and self.failures:

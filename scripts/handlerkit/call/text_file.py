@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from .. import output
 from ..common.fields import show
 from ..errors import Failure, UsageError
 from ..workspace.request_file import BLANK, Line, parse_requests
@@ -33,7 +34,7 @@ def read_text_file(source: str, fields: Fields, keep: Sequence[str]) -> Iterator
             for line in _without_array(_json_lines(text, name), name):
                 yield _take_kept(line, keep, name)
         else:
-            yield from read_table(text, name, Naming(fields.declared, keep))
+            yield from read_table(text, name, Naming(fields, keep))
 
 
 def _open(source: str, name: str) -> io.BufferedReader:
@@ -100,6 +101,7 @@ def _without_array(lines: Iterator[Line], name: str) -> Iterator[Line]:
             fix = 'Write each item as {"inputs": ITEM}, or send them all as one batch: {"inputs": [...]}.'
             raise Failure(problem, fix, kind="json-array")
         yield Line(number, body, label=f"item {number}")
+    output.note(f"{name} is one JSON array, so each of its {len(start[0].body):,} items is sent as a request.")
 
 
 def _take_kept(line: Line, keep: Sequence[str], name: str) -> Line:

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from array import array
+from collections import Counter
 from typing import Any
 
 from .courier import Poster
@@ -18,7 +18,7 @@ class Timed:
         self._poster = poster
         self._lock = threading.Lock()
         self._first_start, self._last_end = math.inf, -math.inf
-        self.latencies = array("f")
+        self._latencies: Counter[float] = Counter()  # To the three digits shown, so that a long run takes no more room.
 
     def post(self, content: bytes, content_type: str, /) -> Any:
         start = time.perf_counter()
@@ -27,8 +27,12 @@ class Timed:
         with self._lock:
             self._first_start = min(self._first_start, start)
             self._last_end = max(self._last_end, end)
-            self.latencies.append(end - start)
+            self._latencies[float(f"{end - start:.3g}")] += 1
         return reply
+
+    @property
+    def requests(self) -> int:
+        return self._latencies.total()
 
     @property
     def seconds(self) -> float:
@@ -36,23 +40,28 @@ class Timed:
 
     def describe(self, lines: int | None = None) -> str:
         """`lines` is how many those requests held, where they were batches."""
-        if not self.latencies:
+        if not self.requests:
             return "No request was answered."
-        speed = f"{_figure(len(self.latencies) / self.seconds)} requests a second"
+        speed = f"{_figure(self.requests / self.seconds)} requests a second"
         if lines is not None:
             speed += f" ({_figure(lines / self.seconds)} lines)"
-        ordered = sorted(self.latencies)
-        parts = []
-        for name, percent in PERCENTILES.items():
-            rank = math.ceil(len(ordered) * percent / 100)
-            parts.append(f"{name} {_figure(1000 * ordered[rank - 1])} ms")
+        parts = [f"{name} {_figure(1000 * self._percentile(percent))} ms" for name, percent in PERCENTILES.items()]
         return f"{speed}. Latency: {', '.join(parts)}."
+
+    def _percentile(self, percent: int) -> float:
+        """The shortest latency that so many of the requests did not exceed."""
+        left = math.ceil(self.requests * percent / 100)
+        for latency in sorted(self._latencies):
+            left -= self._latencies[latency]
+            if left <= 0:
+                break
+        return latency
 
 
 def describe_cost(timed: Timed, lines: int | None, price: float, replicas: int) -> str:
     """`price` is one replica's, in dollars an hour."""
     dollars = price * replicas * timed.seconds / 3600
-    cost = f"1,000 requests cost ${_figure(1000 * dollars / len(timed.latencies))}"
+    cost = f"1,000 requests cost ${_figure(1000 * dollars / timed.requests)}"
     if lines:
         cost += f" (1,000 lines ${_figure(1000 * dollars / lines)})"
     return f"At this rate {cost}, on {replicas} x ${price:g} an hour."

@@ -1,6 +1,7 @@
 """What `run`, `call` and `compare` send: the options that say so, and the requests that those come to."""
 
 import argparse
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,13 @@ REPLY_KEY = "reply"
 class Workload:
     lines: DiskList[Line]
     attachments: Attachments
+
+    @property
+    def first(self) -> Line:
+        return next(iter(self.lines))
+
+    def repeated(self, times: int | None) -> Iterator[Line]:
+        return itertools.chain.from_iterable(itertools.repeat(self.lines, times or 1))
 
 
 def add_workload_options(parser: argparse.ArgumentParser, *, needs_file: bool = False) -> None:
@@ -52,7 +60,8 @@ def read_workload(args: argparse.Namespace, fields: Fields, handler: Handler | N
         raise Failure("A request is nested too deeply.", "Flatten it.") from None
     if not stored:
         fix = 'Write a JSON body, such as {"inputs": "Hello"}, or rows below a header.'
-        raise Failure(f"{args.files[0]} holds no request.", fix, kind="no-request")
+        name = "standard input" if args.files == ["-"] else args.files[0]
+        raise Failure(f"{name} holds no request.", fix, kind="no-request")
     return Workload(stored, attachments)
 
 

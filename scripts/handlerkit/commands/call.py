@@ -1,7 +1,6 @@
 """Send requests to a handler's endpoint or a URL. Replies come one a line, in order, and then how fast they came."""
 
 import argparse
-import itertools
 import sys
 
 from .. import output
@@ -9,7 +8,6 @@ from ..call.batch import send_all
 from ..call.destination import Destination, add_destination_options, find_destination, is_url
 from ..call.events import asks_for_stream
 from ..call.fields import Fields
-from ..call.numbers import count
 from ..call.replies import Replies, add_reply_options
 from ..call.seconds import add_patience_options
 from ..call.timing import Timed, describe_cost
@@ -25,7 +23,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("target", metavar="NAME|URL", help="a deployed handler, or any endpoint's URL")
     add_workload_options(parser)
     add_reply_options(parser)
-    add("--repeat", metavar="N", type=count, help="a load test: send everything N times, and give the cost")
     add("--concurrency", metavar="N", type=int, help="requests at once (default: two a replica, and at least 4)")
     add_patience_options(parser)
     add_destination_options(parser)
@@ -37,23 +34,25 @@ def run(args: argparse.Namespace) -> int:
     destination = find_destination(handler or args.target, args.namespace, args.endpoint, args.token_env)
     with destination.connect(args.wait, args.timeout) as sender:
         workload = read_workload(args, Fields(handler or sender), handler)
-        streams = asks_for_stream(next(iter(workload.lines)).body) and not args.repeat
+        streams = asks_for_stream(workload.first.body) and not args.repeat
         concurrency = _concurrency(args, destination, streams=streams)
         shows_text = streams and 1 in (concurrency, len(workload.lines))  # Several at once would be interleaved.
         if shows_text:
             sender.on_text = output.piece
         timed = Timed(sender)
         with Replies(args, workload, destination.label) as replies:
+            if args.repeat:
+                destination.wake(sender, workload)
             outcomes = send_all(
                 timed,
-                itertools.chain.from_iterable(itertools.repeat(workload.lines, args.repeat or 1)),
+                workload.repeated(args.repeat),
                 workload.attachments,
                 replies.journal,
                 concurrency,
                 batch_size=args.batch_size,
                 show_progress=not shows_text,
             )
-            replies.write(outcomes, only_count=bool(args.repeat) and sys.stdout.isatty())
+            replies.write(outcomes)
     if replies.fresh:
         _report(args, destination, timed, replies.fresh)
     return int(replies.failures > 0)
@@ -88,5 +87,3 @@ def _check_options(args: argparse.Namespace) -> None:
         raise UsageError(
             f"--concurrency is {args.concurrency}, but must be from 1 to {MAX_CONCURRENCY}.", "Give such a number."
         )
-    if args.repeat and args.save_audio:
-        raise UsageError("--repeat would overwrite the files of --save-audio in each round.", "Leave one out.")

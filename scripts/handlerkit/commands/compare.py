@@ -18,7 +18,7 @@ from .. import output
 from ..call.batch import send_all
 from ..call.comparison import Comparison, general_paths
 from ..call.courier import Outcome, Poster
-from ..call.destination import add_token_option, find_destination, is_url
+from ..call.destination import Destination, add_token_option, find_destination, is_url
 from ..call.fields import Fields
 from ..call.numbers import amount, count, fraction
 from ..call.on_disk import DiskList
@@ -39,7 +39,7 @@ from ..workspace.difference import TOLERANCE
 class _Side:
     label: str
     declarer: Handler | Sender  # Who knows the request's fields.
-    sender: Sender | None = None  # None for a handler on this machine.
+    remote: tuple[Destination, Sender] | None = None  # None for a handler on this machine.
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -65,10 +65,10 @@ def run(args: argparse.Namespace) -> int:
         a, b = _find_side(args.a, args, cleanup), _find_side(args.b, args, cleanup)
         workload = read_workload(args, Fields(a.declarer, b.declarer))
         # One after the other, so that they share neither this machine's memory nor its cores.
-        with _start(a, args) as poster:
+        with _start(a, workload, args) as poster:
             timed_a = Timed(poster)
             outcomes_a = DiskList(_send(timed_a, a, workload, args))
-        with _start(b, args) as poster:
+        with _start(b, workload, args) as poster:
             timed_b = Timed(poster)
             _compare(comparison, zip(outcomes_a, _send(timed_b, b, workload, args), strict=True), args.out)
             comparison.print_differences()
@@ -91,19 +91,21 @@ def _find_side(text: str, args: argparse.Namespace, cleanup: ExitStack) -> _Side
         handler = find_handler(text)
         return _Side(f"{text} on this machine", handler)
     sender = cleanup.enter_context(destination.connect(args.wait, args.timeout))
-    return _Side(destination.label, handler or sender, sender)
+    return _Side(destination.label, handler or sender, (destination, sender))
 
 
-def _start(side: _Side, args: argparse.Namespace) -> AbstractContextManager[Poster]:
+def _start(side: _Side, workload: Workload, args: argparse.Namespace) -> AbstractContextManager[Poster]:
     output.note(f"Sending to {side.label}")
-    if side.sender:
-        return nullcontext(side.sender)
+    if side.remote:
+        destination, sender = side.remote
+        destination.wake(sender, workload)
+        return nullcontext(sender)
     assert isinstance(side.declarer, Handler)
     return LocalEndpoint(side.declarer, demo=args.demo)
 
 
 def _send(poster: Poster, side: _Side, workload: Workload, args: argparse.Namespace) -> Iterator[Outcome]:
-    concurrency = args.concurrency if side.sender else 1
+    concurrency = args.concurrency if side.remote else 1
     return send_all(poster, workload.lines, workload.attachments, None, concurrency, batch_size=args.batch_size)
 
 

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         announce_drift(handler)
         with interrupt_on_signals(), LocalEndpoint(handler, demo=args.demo) as endpoint:
             timed = Timed(endpoint)
-            lines, attachments = workload.lines, workload.attachments
+            lines, attachments = workload.repeated(args.repeat), workload.attachments
             replies.write(send_all(timed, lines, attachments, replies.journal, 1, batch_size=args.batch_size))
     if replies.fresh > 1:
         output.note(timed.describe(replies.fresh if args.batch_size > 1 else None))
