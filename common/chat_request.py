@@ -40,6 +40,9 @@ class ReplyRequest(GenerationRequest):
     stop: str | list[str] | None = field(
         None, "The reply ends before the first of these strings.", aliases=("stop_sequences",)
     )
+    json_schema: dict[str, Any] | None = field(None, "A JSON Schema that the reply must match.")
+    grammar: dict[str, Any] | None = field(None, "`{type, value}`: a `json` schema or a `regex` for the reply.")
+    response_format: dict[str, Any] | None = field(None, "OpenAI's form: `json_schema`, `json_object` or `text`.")
 
     def stop_strings(self) -> list[str]:
         stops = self.stop or []
@@ -68,9 +71,6 @@ class ChatRequest(ReplyRequest):
     adapter: str | None = field(
         None, "The attached adapter that answers, or `none`. Unset: `DEFAULT_ADAPTER`.", aliases=("adapter_id",)
     )
-    json_schema: dict[str, Any] | None = field(None, "A JSON Schema that the reply must match.")
-    grammar: dict[str, Any] | None = field(None, "`{type, value}`: a `json` schema or a `regex` for the reply.")
-    response_format: dict[str, Any] | None = field(None, "OpenAI's form: `json_schema`, `json_object` or `text`.")
     # None until `settle_sampling`, since `do_sample` must tell a 0 that was sent from the default.
     temperature: float = field(
         None, "0 is greedy; higher is more random. Unset: 0, or 1 with `do_sample`.", ge=0, le=100, env="TEMPERATURE"

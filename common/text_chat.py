@@ -54,6 +54,7 @@ class TextChat:
         self._attached = stack.attached
         self._optional = [adapter.name for adapter in stack.plan.adapters if adapter.merge is False]
         self.adapters = [*self._optional, NO_ADAPTER]
+        self.choices = self.adapters if self._optional else []
         self._default_adapter = settings.default_adapter or self.adapters[0]
         if self._default_adapter not in self.adapters:
             problem = f"DEFAULT_ADAPTER is {show(self._default_adapter)}, but must be one of {self.adapters}."

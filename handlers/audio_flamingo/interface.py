@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from common.chat_request import ReplyRequest
-from common.env import ModelSettings
+from common.env import EngineSettings
 from common.errors import Fault
 from common.fields import field
 from common.media import MediaSettings
@@ -21,7 +21,7 @@ NATIVE_CHECKPOINT = "nvidia/audio-flamingo-3-hf"
 
 
 @dataclass(kw_only=True)
-class Settings(MediaSettings, ModelSettings):
+class Settings(MediaSettings, EngineSettings):
     max_audio_seconds: float = field(600.0, "Longest sound. The processor's own limit, 600 s, applies too.", gt=0)
     max_message_parts: int = field(10_000, "Most messages and parts of messages, together, in one item.", ge=2)
     think_adapter: str | None = field(None, "Written like `BASE_MODEL`. Unset: the `think` folder of the base.")

@@ -1,5 +1,6 @@
-"""One resident Audio Flamingo 3, which takes the think adapter on and off for each item."""
+"""One resident Audio Flamingo 3, on which each job runs with the think adapter or without it."""
 
+from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from common.errors import Fault, Refusal
 from common.generation.messages import Sound
 from common.manifest import Manifest
 from common.media_messages import decoded, media_in
+from common.piece import Piece
 from common.request import GenerationRequest
 from flamingo_checkpoint import THINK, plan_checkpoint
 from flamingo_conversation import ask_for_reasoning, read_conversation
@@ -36,7 +38,7 @@ class AudioFlamingo:
         if manifest.model is None:
             raise Fault("endpoint.toml has no [model] table.", "Add one that names the base.")
         self.settings = settings
-        self.chat = Chat(*plan_checkpoint(manifest.model, repo, settings))
+        self.chat = Chat(*plan_checkpoint(manifest.model, repo, settings), settings)
         self.offered = {THINK: settings.af3_nv_load_think, SINGLE: settings.af3_nv_load_single}
         if self.offered[THINK] and THINK not in self.chat.stack.attached:
             raise Fault(
@@ -62,15 +64,23 @@ class AudioFlamingo:
 
         count = len(media_in(messages, Sound))
         with self._sounds.take(count, lambda: request.require_time("Waiting for other requests' sound")):
-            return Task(mode, self.chat.prepare(request, decode))
+            return self._task(mode, self.chat.prepare(request, decode))
 
     def answer(self, task: Task) -> dict[str, Any]:
-        stack = self.chat.stack
-        adapters = list(stack.attached)
-        if task.mode != THINK and THINK in adapters:
+        return self.chat.answer(task.turn) | {"mode": task.mode}
+
+    def stream(self, task: Task) -> Generator[Piece, None, dict[str, Any]]:
+        reply = yield from self.chat.stream(task.turn)
+        return reply | {"mode": task.mode}
+
+    def _task(self, mode: str, turn: Turn) -> Task:
+        """The job names its adapters, since only the scheduler's thread may switch them."""
+        adapters = list(self.chat.stack.attached)
+        if mode == SINGLE and THINK in adapters:
             adapters.remove(THINK)
-        with stack.using(*adapters):
-            return self.chat.answer(task.turn) | {"mode": task.mode}
+        if self.chat.stack.attached:
+            turn.job.adapters = tuple(adapters)
+        return Task(mode, turn)
 
     def _warm_up(self) -> None:
         """A mode that loads but cannot answer should stop start-up, not its first request."""
@@ -79,7 +89,8 @@ class AudioFlamingo:
         messages = [{"role": "user", "content": content}]
         for mode, offered in self.offered.items():
             if offered:
-                self.answer(Task(mode, self.chat.prepare(GenerationRequest(max_new_tokens=2), lambda _: messages)))
+                turn = self.chat.prepare(GenerationRequest(max_new_tokens=2), lambda _: messages)
+                self.answer(self._task(mode, turn))
 
     def _mode(self, request: Request) -> str:
         think = request.think_mode

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from common.chat_request import ReplyRequest
-from common.env import ModelSettings
+from common.env import EngineSettings
 from common.fields import field
 from common.manifest import Quantization
 from common.media import ImageSettings
 
 
 @dataclass(kw_only=True)
-class Settings(ImageSettings, ModelSettings):
+class Settings(ImageSettings, EngineSettings):
     quantization: Quantization | None = field(
         None,
         "bitsandbytes. Unset: endpoint.toml's, which is `auto`: 4-bit NF4 on a GPU, none on a CPU. "

@@ -30,7 +30,7 @@ class VisionChat:
             raise Fault("endpoint.toml has no [model] table.", "Add one that names the base.")
         model = dataclasses.replace(manifest.model, quantization=settings.quantization or manifest.model.quantization)
         self.settings = settings
-        self.chat = Chat(model, plan_stack(model, repo, settings=settings))
+        self.chat = Chat(model, plan_stack(model, repo, settings=settings), settings)
         self.tiling = Tiling(self.chat.processor, settings.image_splitting)
         # However many requests are prepared at once, their pixels take no more memory than the largest one's may.
         self._pictures = Allowance(settings.max_images)
