@@ -74,7 +74,7 @@ def release_memory() -> None:
 
 
 def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
-    """Bytes that this process may still take. A container sees all the host's memory, but is killed beyond its limit."""
+    """Bytes that this process may still take. A container sees the host's memory, but is killed beyond its limit."""
     import psutil  # accelerate brings it, so every stack has it.
 
     free = psutil.virtual_memory().available

@@ -7,15 +7,16 @@
 - Single mode is the base model, trained on up to 150 s. Think mode adds the think adapter, trained on up to 600 s, and
   asks the model to reason first. For long sound without the reasoning, send `reason: false` in think mode.
 - A request for a mode that is switched off gets the other, with a warning.
+- On the bundle's own server it also streams, and answers the `openai` client, whose `model` picks the mode.
 """
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 sys.path.insert(0, str(Path(__file__).parent))  # hf-serve does not do this for us.
 
-from common.endpoint import GENERATION_REPLY, Endpoint, Reply
+from common.endpoint import GENERATION_REPLY, Endpoint, Pieces, Reply
 from interface import Request, Settings
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class EndpointHandler(Endpoint[Settings, Request, "Task"]):
         "mode": "`think` or `single`: the mode that answered.",
         **GENERATION_REPLY,
     }
+    concurrent = True
 
     def load(self, settings: Settings) -> None:
         from model import AudioFlamingo
@@ -39,3 +41,10 @@ class EndpointHandler(Endpoint[Settings, Request, "Task"]):
 
     def predict(self, task: "Task") -> Reply:
         return self.model.answer(task)
+
+    def stream(self, task: "Task") -> Pieces:
+        return self.model.stream(task)
+
+    def chat_models(self) -> dict[str, dict[str, Any]]:
+        """Turns on OpenAI's /v1/chat/completions."""
+        return {mode: {"think_mode": mode == "think"} for mode, offered in self.model.offered.items() if offered}

@@ -4,15 +4,16 @@
 - An image is a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC file, as base64 or a data URL. Links are never opened.
 - The server flattens a raw body before the handler sees it, so send transparent and 16-bit images as base64.
 - `image`, `images` and `text` beside `messages` join the last user message.
+- On the bundle's own server it also streams, and answers the `openai` client.
 """
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 sys.path.insert(0, str(Path(__file__).parent))  # hf-serve does not do this for us.
 
-from common.endpoint import GENERATION_REPLY, Endpoint, Reply
+from common.endpoint import GENERATION_REPLY, Endpoint, Pieces, Reply
 from interface import Request, Settings
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 class EndpointHandler(Endpoint[Settings, Request, "Turn"]):
     reply_keys: ClassVar = {"generated_text": "The answer, without the prompt.", **GENERATION_REPLY}
+    concurrent = True
 
     def load(self, settings: Settings) -> None:
         from model import VisionChat
@@ -32,3 +34,10 @@ class EndpointHandler(Endpoint[Settings, Request, "Turn"]):
 
     def predict(self, turn: "Turn") -> Reply:
         return self.model.chat.answer(turn)
+
+    def stream(self, turn: "Turn") -> Pieces:
+        return self.model.chat.stream(turn)
+
+    def chat_models(self) -> dict[str, dict[str, Any]]:
+        """Turns on OpenAI's /v1/chat/completions, with nothing for `model` to choose."""
+        return {}

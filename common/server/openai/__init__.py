@@ -1,17 +1,17 @@
-"""OpenAI's routes, on top of the server's core."""
-
-from typing import Any
+"""OpenAI's routes. Each turns a call into an ordinary request to the handler, and its reply into OpenAI's form."""
 
 from starlette.routing import Route
 
-from ..replies import HttpError
+from . import chat, embeddings, models, transcriptions
+from .document import openapi_paths
+from .errors import error_body
 
-ROUTES: list[Route] = []
+__all__ = ["ROUTES", "error_body", "openapi_paths"]
 
-
-def error_body(error: HttpError) -> dict[str, Any]:
-    return {"error": {"message": str(error), "code": error.kind}}
-
-
-def openapi_paths(handler: Any) -> dict[str, Any]:
-    return {}
+ROUTES = [
+    Route(models.PATH, models.list_models),
+    Route(models.PATH + "/{name:path}", models.show_model),
+    Route(chat.PATH, chat.complete, methods=["POST"]),
+    Route(embeddings.PATH, embeddings.embed, methods=["POST"]),
+    Route(transcriptions.PATH, transcriptions.transcribe, methods=["POST"]),
+]
