@@ -27,7 +27,9 @@ from handlerkit.local.routes import create_app
 
 from .loopback import Response
 
-INHERITED = ("PATH", "HOME", "LANG", "LC_", "LD_", "TMP", "OMP_", "OPENBLAS_", "XDG_", "HANDLER_CACHE", "PIP_", "UV_")
+OF_THE_MACHINE = ("PATH", "HOME", "LANG", "LC_", "LD_", "TMP", "OMP_", "OPENBLAS_", "XDG_", "HANDLER_CACHE")
+OF_THE_PACKAGE_INDEX = ("PIP_", "UV_", "SSL_")
+INHERITED = (*OF_THE_MACHINE, *OF_THE_PACKAGE_INDEX)
 HOP_HEADERS = ("host", "connection", "content-length", "transfer-encoding", "date", "server")
 START_SECONDS = 300
 

@@ -77,11 +77,16 @@ def require_usable_key(declared: Deploy, change: Change) -> None:
 
 
 def server_warnings(declared: Deploy, change: Change) -> Iterator[str]:
-    wanted, current = change.wanted, change.current
+    wanted = change.wanted
     if declared.image and declared.server == "platform":
         yield "`image` under [deploy] is ignored, since the server is the platform's."
     if wanted.server == "handlerkit" and _has_key(wanted) and change.audience != "public":
         yield f"Clients must send {API_KEY} in the header X-API-Key, since Authorization carries their Hub token."
+    yield from _change_of_server_warnings(change)
+
+
+def _change_of_server_warnings(change: Change) -> Iterator[str]:
+    wanted, current = change.wanted, change.current
     if _drops_the_key(change):
         yield _unguarded(change)
     if current is None or change.endpoint is None or current.container == wanted.container:
@@ -133,8 +138,9 @@ def rollback_warnings(hub: Hub, current: Settings, change: Change, target: Snaps
     previous = change.wanted
     if current.env.get("BASE_MODEL") != previous.env.get("BASE_MODEL"):
         yield "The weights differ: BASE_MODEL goes back to what it was."
-    if _drops_the_key(change):
-        yield _unguarded(change)
+    elif current.server == previous.server == "vllm" and current.label != previous.label:
+        yield f"The weights may differ: vLLM goes back from {current.label} to {previous.label}."
+    yield from _change_of_server_warnings(change)
     if lacks_key(previous):
         yield f"{API_KEY} is not set here, so the examples cannot be sent."
     if not previous.pinned:

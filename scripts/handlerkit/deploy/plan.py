@@ -71,7 +71,7 @@ def _describe(container: Container) -> dict[str, object]:
         "port": container.image.get("port"),
         "health route": container.image.get("healthRoute"),
         "command": shlex.join([*container.command, *container.args]),
-        "scales out at": f"{threshold} {metric} a replica",
+        "scales out at": f"{threshold:g} {metric} a replica",
     }
 
 

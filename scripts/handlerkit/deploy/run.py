@@ -36,7 +36,9 @@ def deploy(
     repo: str | None = None,
     revision: str | None = None,
     server: Server | None = None,
+    staged: Settings | None = None,
 ) -> None:
+    """`staged` is the release that a promotion takes its commit from."""
     repo = repo_name(handler, repo, options.namespace)
     declared = handler.manifest.deploy.with_server(server)
     secrets = read_secrets(handler)
@@ -58,7 +60,7 @@ def deploy(
 
     release, warnings = release_of(handler, snapshot, current), list[str]()
     if declared.server == "vllm":
-        release, warnings = for_vllm(hub, handler, declared, snapshot, release)
+        release, warnings = for_vllm(hub, handler, declared, snapshot, release, staged)
     release = with_container(hub, handler, declared, snapshot, release, current)
     change = Change(rollout, endpoint, release, handler.manifest.hardware, declared.access)
     cautions.require_usable_key(declared, change)
@@ -92,7 +94,7 @@ def promote(handler: Handler, options: Options, stage: str, *, server: Server | 
             kind="nothing-to-promote",
         )
     output.note(f"Promoting {repo}@{revision[:12]} from {endpoint.namespace}/{endpoint.name}")
-    deploy(handler, options, repo=repo, revision=revision, server=server)
+    deploy(handler, options, repo=repo, revision=revision, server=server, staged=running)
 
 
 def rollback(handler: Handler, options: Options) -> None:

@@ -1,5 +1,6 @@
 """From `[deploy] server` to the container that a release runs in."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -19,6 +20,8 @@ VLLM_IMAGE = "vllm/vllm-openai:v0.23.0"
 VLLM_BATCH = 128
 BATCH_VARIABLE = "MAX_CONCURRENT_REQUESTS"
 ONE_AT_A_TIME = 1.5  # The platform's own threshold, which suits a handler that cannot batch.
+# The two ways in which handler.py lets requests share its model. It is read as text, since none of its code may run.
+SHARES_THE_MODEL = re.compile(rb"^\s+(concurrent\b[^=\n]*=\s*True\b|def predict_batch\()", re.MULTILINE)
 
 
 def with_container(
@@ -70,16 +73,17 @@ def _vllm_container(handler: Handler, declared: Deploy, release: Settings, varia
     gpus = release.instance_size.removeprefix("x")
     if release.accelerator == "gpu" and gpus.isdigit():
         image["tensorParallelSize"] = int(gpus)
-    # Named as under our own server, so that clients need no change.
-    args = [NAME_FLAG, handler.name, "--max-num-seqs", str(batch)]
+    # vLLM refuses any other `model`, so it gets the names that a client of our own server is likely to send.
+    names = dict.fromkeys([handler.name, handler.manifest.repo or handler.name, "default"])
+    args = [NAME_FLAG, *names, "--max-num-seqs", str(batch)]
     return Container(kind=VLLM, image=image, args=args, scaling=_scaling(batch))
 
 
 def _batch_size(hub: Hub, snapshot: Snapshot, variables: Mapping[str, str]) -> int:
     most = _most_at_once(variables)
-    if b"common.endpoint" not in hub.read(snapshot, "handler.py"):
-        return 1  # Only an `Endpoint` takes several requests at once.
-    return most
+    if SHARES_THE_MODEL.search(hub.read(snapshot, "handler.py")):
+        return most
+    return 1
 
 
 def _most_at_once(variables: Mapping[str, str]) -> int:

@@ -27,9 +27,9 @@ _OWN_SERVER = 'Use server = "handlerkit", which runs the handler as it is.'
 
 
 def for_vllm(
-    hub: Hub, handler: Handler, declared: Deploy, snapshot: Snapshot, release: Settings
+    hub: Hub, handler: Handler, declared: Deploy, snapshot: Snapshot, release: Settings, staged: Settings | None
 ) -> tuple[Settings, list[str]]:
-    """The release with its model's repo and commit, and the warnings."""
+    """The release with its model's repo and commit, and the warnings. `staged` is what a promotion takes over."""
     if release.accelerator != "gpu" and not declared.image:
         fix = "Choose one under [hardware], or name a CPU build as `image` under [deploy]."
         raise Failure("vLLM's image needs a GPU.", fix, kind="vllm-needs-gpu")
@@ -43,7 +43,13 @@ def for_vllm(
         repo, commit = snapshot.repo, snapshot.commit
         if not plan.base.local:
             repo, commit = plan.base.location, plan.base.commit
-        warnings = list(_warnings(handler, model, plan.base, release))
+        warnings = list(_ignored(model, release))
+        if _follows_a_branch(plan.base):
+            if staged and staged.server == "vllm" and staged.repository == repo:
+                commit = staged.revision
+            else:
+                fix = f"`handlerkit lock {handler.name}` pins it."
+                warnings.append(f"{plan.base} is not pinned, so each deploy takes its newest commit. {fix}")
     assert commit
     variables = {**release.env, SOURCE: f"{snapshot.repo}@{snapshot.commit}"}
     return replace(release, repository=repo, revision=commit, env=variables), warnings
@@ -107,9 +113,11 @@ def _require_whole_repo(base: Source) -> None:
         raise Failure(problem, "Upload it as a repo of its own, and set BASE_MODEL to that.", kind="not-for-vllm")
 
 
-def _warnings(handler: Handler, model: Model, base: Source, release: Settings) -> Iterator[str]:
-    if not base.local and base.pin_name not in base.pins and base.revision != base.commit:
-        yield f"{base} is not pinned, so each deploy takes its newest commit. `handlerkit lock {handler.name}` pins it."
+def _follows_a_branch(base: Source) -> bool:
+    return not base.local and base.pin_name not in base.pins and base.revision != base.commit
+
+
+def _ignored(model: Model, release: Settings) -> Iterator[str]:
     if model.quantization != "none":
         yield f"vLLM loads the weights as they are stored, and ignores quantization = {model.quantization!r}."
     unread = [name for name in release.env if not name.startswith(READ_BY_VLLM) and name not in variable_names(model)]

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from handlerkit.deploy.container import Container
 from handlerkit.deploy.record import VARIABLE, previous_release, read_record, transition, ways_back
 from handlerkit.deploy.rollout import Rollout
 from handlerkit.deploy.settings import Settings
@@ -17,7 +18,9 @@ BROKEN = {"call": "raise ValueError('no answer')"}
 HARDWARE = {"accelerator": "cpu", "instance_type": "intel-spr", "instance_size": "x2", "min_replica": 0}
 COMMON = {"repository": "acme/model", "task": "custom", "max_replica": 1, "scale_to_zero_timeout": 15, **HARDWARE}
 FROZEN_FORMAT_2 = (
-    '{"format":2,"history":[{"accelerator":"cpu","env":{"A":"1"},"instance_size":"x2","instance_type":"intel-spr",'
+    '{"first_only":false,"format":2,"history":[{"accelerator":"cpu","container":{"args":[],"command":["python"],'
+    '"image":{"port":8000,"url":"acme/torch"},"kind":"custom","scaling":{"pendingRequests":16.0}},'
+    '"env":{"A":"1"},"first_only":false,"instance_size":"x2","instance_type":"intel-spr",'
     '"max_replica":1,"min_replica":0,"passed":true,"repository":"acme/model","revision":"old",'
     '"scale_to_zero_timeout":15,"task":"custom"}],"revision":"new","variables":[]}'
 )
@@ -26,19 +29,19 @@ FROZEN_FORMAT_2 = (
 @contextmanager
 def ctrl_c(*, after=0, before=lambda: None):
     """Interrupts the command when it starts to wait, once `after` waits have run their course."""
-    prove, calls = Rollout.prove, []
+    verify, calls = Rollout.verify, []
 
     def interrupt(*arguments, **options):
         calls.append(arguments)
         if len(calls) > after:
             raise KeyboardInterrupt
         try:
-            return prove(*arguments, **options)
+            return verify(*arguments, **options)
         finally:
             before()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Rollout, "prove", interrupt)
+        patch.setattr(Rollout, "verify", interrupt)
         yield
 
 
@@ -148,5 +151,7 @@ def test_untested_releases_never_push_out_the_one_that_passed():
 def test_format_2():
     settings = Settings(revision="new", env={VARIABLE: FROZEN_FORMAT_2}, **COMMON)
     previous = previous_release(settings)
-    assert previous == Settings(revision="old", env={"A": "1"}, **COMMON) and previous.passed
+    image = {"url": "acme/torch", "port": 8000}
+    container = Container(kind="custom", image=image, command=["python"], scaling={"pendingRequests": 16})
+    assert previous == Settings(revision="old", env={"A": "1"}, container=container, **COMMON) and previous.passed
     assert read_record(settings).to_text() == FROZEN_FORMAT_2
