@@ -119,7 +119,8 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
             self: Self = super().__new__(cls)
             self._calls = set()
             return self
-        self = super().__new__(type(cls.__name__, (private.Forwarder, cls), {}))
+        forwarding = cast(type[Self], type(cls.__name__, (private.Forwarder, cls), {}))
+        self = super().__new__(forwarding)
         self.__locate(path)
         self._child = private.start(self.folder, self.path, settings.handler_cache)
         settings.request_time_limit = self._child.time_limit or settings.request_time_limit
@@ -207,7 +208,7 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
 
     def __stream(self, work: Work, call: Call, emit: Callable[[Any], None]) -> Any:
         """The item's reply. Where `stream` returns none, it is the text that was yielded."""
-        texts = []
+        texts: list[str] = []
         with contextlib.closing(_as_generator(self.stream(work.items[0]))) as pieces:
             while True:
                 call.require_client()

@@ -4,9 +4,11 @@ import json
 import socket
 import threading
 from contextlib import contextmanager
+from functools import cached_property
 from urllib.parse import urlsplit
 
 import httpx2
+import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -17,9 +19,17 @@ from common.server.service import Service
 from .serving import eventually
 
 
+def openai_client(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+
+
 class OwnServer:
     def __init__(self, service, url, client):
         self.service, self.url, self.client = service, url, client
+
+    @cached_property
+    def openai(self):
+        return openai_client(self.url)
 
     def post(self, inputs, **more):
         return self.client.post("/", json={"inputs": inputs, **more})

@@ -18,6 +18,7 @@ from common.errors import Refusal
 from support import ROOT, import_file
 from support.hub import Hub
 from support.media import b64, in_process, sound_file, tone
+from support.own_server import own_server
 from support.vision_models import reference_answer
 
 demo = import_file("handlers/audio_flamingo/demo.py")
@@ -401,3 +402,15 @@ def test_the_time_limit_holds_while_the_sound_is_decoded(endpoint, monkeypatch):
     with pytest.raises(Refusal, match="audio_base64") as caught:
         endpoint.prepare(request)
     assert caught.value.kind == "time-limit"
+
+
+@pytest.mark.parametrize("mode", ["think", "single"])
+def test_the_openai_client_picks_a_mode_and_streams_the_same_text(endpoint, mode):
+    messages = [{"role": "user", "content": [SOUND, {"type": "text", "text": "What is it?"}]}]
+    with own_server(endpoint) as server:
+        whole = server.openai.chat.completions.create(model=mode, messages=messages)
+        chunks = list(server.openai.chat.completions.create(model=mode, messages=messages, stream=True))
+
+    text = ask(endpoint, prompt="What is it?", think_mode=mode == "think")["generated_text"]
+    assert (whole.choices[0].message.content, whole.mode) == (text, mode)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text

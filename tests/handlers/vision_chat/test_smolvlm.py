@@ -7,12 +7,15 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from huggingface_hub import InferenceClient
 from PIL import Image
 
 from common.chat import MARK, Escaper
 from common.vocab import control_token_ids, encode_text
 from support import ROOT
 from support.media import b64, image_file, orientation, sign
+from support.own_server import openai_client
+from support.serving import serving
 from support.vision_models import byte_tokenizer
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -38,6 +41,17 @@ def endpoint(load_endpoint):
 @pytest.mark.parametrize("form", FORMS)
 def test_it_reads_a_sign(endpoint, form):
     assert "STOP 42" in endpoint({"inputs": {"image": FORMS[form], "text": QUESTION}})["generated_text"].upper()
+
+
+def test_openais_clients_read_a_sign_streamed_or_not():
+    content = [{"type": "image_url", "image_url": {"url": FORMS["data URL"]}}, {"type": "text", "text": QUESTION}]
+    call = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 32}
+    with serving(ROOT / "handlers/vision_chat", "--demo", "--server", "handlerkit") as server:
+        whole = InferenceClient(server.url).chat_completion(**call).choices[0].message.content
+        chunks = list(openai_client(server.url).chat.completions.create(model="default", stream=True, **call))
+
+    assert "STOP 42" in whole.upper()
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole
 
 
 def test_it_reads_a_sign_in_4_bits(load_endpoint):
