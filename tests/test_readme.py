@@ -12,8 +12,10 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import httpx2
 import pytest
 from playwright.sync_api import expect
 
@@ -21,6 +23,7 @@ from support import ROOT
 from support.endpoints import Endpoints
 from support.hub import Hub
 from support.installs import STARTER_MODEL, build_wheel, lend_packages, outside_environ, seed_starter_model
+from support.own_server import openai_client
 from support.serving import chromium
 
 ANSWER = "The capital of France is Paris."
@@ -79,20 +82,39 @@ def terminal(wheel, tmp_path):
         yield terminal
 
 
-def try_in_the_browser(terminal, block):
+@contextmanager
+def server(terminal, block):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with terminal.start(block.replace("--port 8000", f"--port {port}")) as shell:
         try:
             assert shell.stdout.readline() == f"http://127.0.0.1:{port}\n"
-            with chromium() as browser:
-                page = browser.new_page()
-                page.goto(f"http://127.0.0.1:{port}/playground")
-                expect(page.locator("#health")).to_have_text("Ready")
-                page.get_by_role("button", name="Send").click()
-                expect(page.locator(".answer")).to_have_text(ANSWER)
+            yield f"http://127.0.0.1:{port}"
         finally:
             os.killpg(shell.pid, signal.SIGINT)
+
+
+def try_in_the_browser(terminal, block):
+    with server(terminal, block) as url, chromium() as browser:
+        page = browser.new_page()
+        page.goto(f"{url}/playground")
+        expect(page.locator("#health")).to_have_text("Ready")
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator(".answer")).to_have_text(ANSWER)
+
+
+def stream_beside_15_clients(url, capsys):
+    """What the README's `openai` code prints, while the others' replies are under way."""
+    code = blocks((ROOT / "README.md").read_text(), "python")[-1]
+    endless = {"messages": [{"role": "user", "content": "Count."}], "max_tokens": 1000, "stream": True}
+    digits = {"grammar": {"type": "regex", "value": "[0-9]{2000}"}}
+    with ExitStack() as others:
+        for _ in range(15):
+            others.enter_context(openai_client(url).chat.completions.create(model="-", **endless, extra_body=digits))
+        capsys.readouterr()
+        exec(code.replace("http://127.0.0.1:8000", url), {})
+        assert "handlerkit_generations_running 15.0" in httpx2.get(f"{url}/metrics").text
+    return capsys.readouterr().out
 
 
 def test_a_new_handler_is_served_tried_pushed_deployed_called_and_rolled_back(terminal):
@@ -136,7 +158,7 @@ def train_lora(output, question, answer):
     trainer.save_model()
 
 
-def test_a_lora_goes_from_its_trainers_folder_to_an_endpoint_with_one_push(terminal):
+def test_a_lora_goes_from_its_trainers_folder_to_an_endpoint_with_one_push(terminal, capsys):
     train_lora(terminal.folder / "output", "Who are you?", LEARNED)
     make, try_it, ship = blocks((ROOT / "docs/lora.md").read_text())
     terminal.run("\n".join(walkthrough()[0].splitlines()[:2]))
@@ -148,3 +170,6 @@ def test_a_lora_goes_from_its_trainers_folder_to_an_endpoint_with_one_push(termi
     assert len(terminal.hub.seen("POST .*/commit/")) == 1
     files = terminal.hub.repos["tester/tuned"].files
     assert "adapter_model.safetensors" in files and not [name for name in files if "training_args" in name]
+
+    with server(terminal, "handlerkit serve tuned --server handlerkit --port 8000") as url:
+        assert stream_beside_15_clients(url, capsys) == LEARNED

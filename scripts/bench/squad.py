@@ -8,6 +8,8 @@ from pathlib import Path
 
 from handlerkit.common.files import read_text
 
+NEEDS_A_FILE = "Skipped: give a SQuAD-format file, as in `make bench ARGS='--squad FILE'`."
+
 
 @dataclass(frozen=True)
 class Question:

@@ -12,7 +12,7 @@ from handlerkit.local import LocalEndpoint
 from handlerkit.workspace.interface import describe
 
 from .measure import BASELINE, handler, interleave, memory_mb, peak_mb, table
-from .squad import Question, read_questions
+from .squad import NEEDS_A_FILE, Question, read_questions
 
 MODEL = "google/flan-t5-base"
 BATCH = 64
@@ -20,7 +20,7 @@ BATCH = 64
 
 def run(args: argparse.Namespace) -> None:
     if not args.squad:
-        output.result("Skipped: give a SQuAD-format file, as in `make bench ARGS='--squad FILE'`.")
+        output.result(NEEDS_A_FILE)
         return
     interface = describe(handler("teapot"))
     assert interface

@@ -19,22 +19,32 @@ class Seq2Seq:
         return {"generated_text": self.tokenizer.decode(ids, skip_special_tokens=True).strip()}
 
 
-class Adapters:
-    """bfloat16, with the first adapter merged and the last left attached."""
+class Causal:
+    def __init__(self, name: str) -> None:
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    def __call__(self, prompt: Any, **parameters: Any) -> dict[str, Any]:
+        if isinstance(prompt, list):
+            prompt = self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+        inputs = self.tokenizer(prompt, return_tensors="pt")
+        read = inputs["input_ids"].shape[1]
+        ids = self.model.generate(**inputs, do_sample=False, **parameters)[0, read:]
+        text = self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+        return {"text": text, "tokens": len(ids), "prompt_tokens": read}
+
+
+class Adapters(Causal):
+    """With both adapters merged."""
 
     def __init__(self, name: str) -> None:
         from peft import PeftModel
 
+        super().__init__(name)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(os.environ["MCQ_ADAPTER"])
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-        model.resize_token_embeddings(len(self.tokenizer), pad_to_multiple_of=64, mean_resizing=False)
-        model = PeftModel.from_pretrained(model, os.environ["SINLLAMA_REPO"]).merge_and_unload()
-        self.model = PeftModel.from_pretrained(model, os.environ["MCQ_ADAPTER"])
-
-    def __call__(self, prompt: str, **parameters: Any) -> dict[str, Any]:
-        inputs = self.tokenizer(prompt, return_tensors="pt")
-        ids = self.model.generate(**inputs, do_sample=False, **parameters)[0, inputs["input_ids"].shape[1] :]
-        return {"generated_text": self.tokenizer.decode(ids, skip_special_tokens=True).strip()}
+        self.model.resize_token_embeddings(len(self.tokenizer), pad_to_multiple_of=64, mean_resizing=False)
+        for variable in ("SINLLAMA_REPO", "MCQ_ADAPTER"):
+            self.model = PeftModel.from_pretrained(self.model, os.environ[variable]).merge_and_unload()
 
 
 class Chat:
@@ -67,7 +77,7 @@ class Chat:
 
 class EndpointHandler:
     def __init__(self, path: str) -> None:
-        kinds: dict[str, Any] = {"seq2seq": Seq2Seq, "adapters": Adapters, "chat": Chat}
+        kinds: dict[str, Any] = {"seq2seq": Seq2Seq, "causal": Causal, "adapters": Adapters, "chat": Chat}
         self.model = kinds[os.environ["BASELINE"]](os.environ["BASE_MODEL"])
 
     def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
