@@ -70,7 +70,22 @@ def test_a_start_that_fails_has_its_line_and_its_fix(tmp_path):
     assert "os.path.join(path, 'labels.json')" in result.stdout
 
 
-def test_vllm_is_not_rehearsed(tmp_path):
-    folder = write_files(tmp_path / "mine", {"handler.py": LIGHT, "endpoint.toml": 'deploy.server = "vllm"'})
-    result = cli("rehearse", folder)
+def test_vllm_is_not_rehearsed_and_fails_only_a_run_that_names_it(tmp_path):
+    write_files(tmp_path / "handlers/mine", {"handler.py": LIGHT, "endpoint.toml": 'deploy.server = "vllm"'})
+    result = cli("rehearse", "mine", cwd=tmp_path)
     assert result.returncode == 1 and "not rehearsed" in result.stdout and "--server handlerkit" in result.stdout
+
+    result = cli("rehearse", cwd=tmp_path)
+    assert result.returncode == 0 and result.stdout.startswith("mine: skipped")
+
+
+def test_the_flag_returns_to_the_platforms_server_which_is_held_to_expected_replies_too(tmp_path):
+    files = {
+        "handler.py": "EndpointHandler = lambda path: lambda data: data['inputs']",
+        "endpoint.toml": 'deploy.server = "vllm"',
+        "examples/all.jsonl": '{"inputs": "a"}\n{"inputs": "b"}',
+        "examples/all.expected": '{"reply": "a"}\n{"reply": "c"}',
+    }
+    result = cli("rehearse", write_files(tmp_path / "mine", files), "--server", "platform")
+    assert result.returncode == 1 and 'reply is "b", expected "c"' in result.stdout, result.stdout + result.stderr
+    assert "1 of 2 examples answered" in result.stdout and "server.py" not in result.stderr

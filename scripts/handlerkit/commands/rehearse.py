@@ -38,6 +38,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _rehearse(handler: Handler, args: argparse.Namespace) -> bool:
     try:
+        if not (args.names or args.server) and handler.manifest.deploy.server == "vllm":
+            output.result(f"{handler.name}: skipped, since vLLM runs only in its own container")
+            return True  # Or a workspace's CI could never pass.
         examples = examples_of(handler)
         with _start(handler, args) as rehearsal:
             answered = [_send(handler, rehearsal, example) for example in examples]

@@ -59,7 +59,8 @@ def delete(target: Target, *, yes: bool) -> None:
     except Refused as error:
         if error.status != 404:  # A try whose answer was lost leaves nothing for the next one.
             raise Failure(f"Cannot delete {target.label} ({error}).", NEEDS_PERMISSION) from None
-    output.note(f"Deleted {target.label}. {endpoint.repository} is untouched.")
+    repo, _ = target.settings.source
+    output.note(f"Deleted {target.label}. The repo {repo} is untouched.")
 
 
 def _bill(target: Target) -> str:

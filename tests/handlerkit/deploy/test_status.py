@@ -28,6 +28,7 @@ def test_it_shows_every_stage_and_follows_the_folder_the_repo_and_the_endpoint(p
         "error": None,
         "url": project.endpoint.url,
         "access": "private",
+        "server": "platform",
         "accelerator": "cpu",
         "instance_type": "intel-spr",
         "instance_size": "x2",

@@ -106,7 +106,7 @@ class ServedRehearsal:
 
 def _main_versions(repository: Path) -> dict[str, str]:
     pins = parse_pins(runtime.read_lock(repository, runtime.SERVER_LOCK)[1])
-    locked = {name: pins[name].version for name in ("torch", "transformers") if name in pins}
+    locked = {name: pin.version for name, pin in pins.items() if name in ("torch", "transformers")}
     return {"Python": CONTAINER.python, "torch": CONTAINER.packages["torch"], **locked}
 
 
