@@ -142,6 +142,8 @@ class Attachments:
         if not declared:
             return USUAL_FIELDS[kind]
         fields = {name: field for name, field in declared.items() if field.get("x-media") == kind}
+        if not fields:  # It may take base64 as plain text, and decode that itself.
+            fields = {name: declared[name] for name in USUAL_FIELDS[kind] if name in declared}
         if not fields:
             raise UsageError(f"The handler declares no {kind} field.", fix)
         return fields

@@ -63,8 +63,8 @@ class Header:
             raise UsageError(f"{place}: every column is kept, so none is left to send.", "Keep only an id or a label.")
 
     def body(self, cells: Sequence[str]) -> dict[str, Any]:
-        """An empty cell is left out, so that its field takes the default."""
-        values = {name: cells[index] for name, index in self.sent.items() if cells[index]}
+        """An empty cell is left out, so that its field takes the default. Sorted, so that moved columns resume."""
+        values = {name: cells[index] for name, index in sorted(self.sent.items()) if cells[index]}
         if WHOLE_INPUTS not in self.sent:
             return {"inputs": values}
         body: dict[str, Any] = {"inputs": values.pop(WHOLE_INPUTS, "")}

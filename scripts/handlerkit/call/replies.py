@@ -44,6 +44,7 @@ class Replies:
         self._out: Path | None = args.out
         self._only_count = bool(args.repeat) and sys.stdout.isatty()  # Nobody reads a load test's replies.
         self._save_audio = AudioSaver(args.save_audio, many_lines=len(workload.lines) > 1, keep=inputs)
+        self._save_audio.require_spared(line.file for line in workload.lines if line.file)
         self.total = self.failures = self.fresh = 0  # `fresh` were answered in this run.
         self.journal = None
         if self._out:

@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ class AudioSaver:
         if path.endswith(("/", os.sep)) or self._path.is_dir():
             self._path /= "reply"
         if self._path.exists() and any(self._path.samefile(each) for each in keep):
-            raise UsageError(f"--save-audio would overwrite the input {self._path}.", "Choose another name.")
+            raise _overwriting(self._path)
         self._path.parent.mkdir(parents=True, exist_ok=True)  # Now, so that a bad path costs no request.
 
     def __call__(self, reply: Any, line_number: int) -> Any:
@@ -39,6 +40,16 @@ class AudioSaver:
         if len(reply) == 1:
             return [self._save(reply[0], tag)]
         return [self._save(item, f"{tag}-{index}") for index, item in enumerate(reply)]
+
+    def require_spared(self, inputs: Iterable[Path]) -> None:
+        """Refuse if one of them has a name that a reply may get, with its numbers."""
+        if self._path is None:
+            return
+        suffix = re.escape(self._path.suffix) or r"\.\w+"
+        names = re.compile(rf"{re.escape(self._path.stem)}(-\d+)*{suffix}", re.IGNORECASE)
+        for path in inputs:
+            if names.fullmatch(path.name) and path.parent.samefile(self._path.parent):
+                raise _overwriting(path)
 
     def warn_if_unused(self) -> None:
         if self._path and not self._saved:
@@ -60,6 +71,10 @@ class AudioSaver:
             rest = {name: value for name, value in item.items() if name != key}
             return rest | {"audio_file": str(path)}
         return item
+
+
+def _overwriting(path: Path) -> UsageError:
+    return UsageError(f"--save-audio would overwrite the input {path}.", "Choose another name or folder.")
 
 
 def _suffix_for(data: bytes) -> str:

@@ -27,7 +27,7 @@ from ..call.seconds import add_patience_options
 from ..call.sender import Sender
 from ..call.timing import Timed
 from ..call.workload import Workload, add_workload_options, read_workload
-from ..errors import Failure
+from ..errors import Failure, UsageError
 from ..local import LocalEndpoint
 from ..local.signals import interrupt_on_signals
 from ..redact import escape_json
@@ -60,6 +60,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     require_safe_out(args.out, [*map(Path, args.files), *args.image, *args.audio])
+    if args.token_env and not (is_url(args.a) or is_url(args.b)):
+        raise UsageError("--token-env is for a side that is a URL.", "Leave it out. An endpoint gets your Hub token.")
     comparison = Comparison(args.tolerance, args.ignore)
     with interrupt_on_signals(), ExitStack() as cleanup:
         a, b = _find_side(args.a, args, cleanup), _find_side(args.b, args, cleanup)
@@ -86,7 +88,7 @@ def _find_side(text: str, args: argparse.Namespace, cleanup: ExitStack) -> _Side
     elif "@" in text and not Path(text).is_dir():
         name, _, stage = text.rpartition("@")
         handler = find_handler(name).at_stage(stage or None)
-        destination = find_destination(handler, args.namespace, token_variable=args.token_env)
+        destination = find_destination(handler, args.namespace)
     else:
         handler = find_handler(text)
         return _Side(f"{text} on this machine", handler)

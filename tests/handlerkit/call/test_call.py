@@ -10,22 +10,7 @@ import threading
 import pytest
 
 from handlerkit.call.sender import Sender, Unavailable
-from support import write_files
 from support.hub import WRITE_TOKEN
-from support.serving import PLAIN
-
-
-@pytest.fixture
-def deployed(cloud, tmp_path):
-    """The workspace's handler `plain`, running as an endpoint."""
-    write_files(tmp_path / "handlers/plain", PLAIN)
-    cloud.hub.seed("tester/plain", tmp_path / "handlers/plain")
-    hardware = {"accelerator": "cpu", "instance_size": "x1", "instance_type": "intel-spr"}
-    cloud.hub.api().create_inference_endpoint(
-        "plain", repository="tester/plain", framework="custom", region="us", env={}, **hardware
-    )
-    assert cloud["tester/plain"].settle() == "running"
-    return cloud["tester/plain"]
 
 
 def test_requests_run_together_and_come_back_in_order(tool, echo, requests):

@@ -63,6 +63,12 @@ def test_call_uses_the_usual_fields_for_a_url(tool, echo, requests):
     assert Path("back.wav").read_bytes() == SOUND
 
 
+def test_a_usual_field_is_filled_though_it_is_declared_as_plain_text(tool, echo, requests):
+    echo.fields = {"text": {"type": "string"}, "image": {"type": "string"}}
+
+    assert tool("call", echo.url, requests({}), "--image", "cat.png").replies == [{"image": b64(PICTURE)}]
+
+
 def test_a_changed_file_is_a_new_request(tool, echo, requests):
     arguments = ["call", echo.url, requests({}), "--image", "cat.png", "--out", "out.jsonl"]
     tool(*arguments)
