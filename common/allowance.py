@@ -5,6 +5,8 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
+__all__: list[str] = []
+
 _POLL_SECONDS = 0.05
 
 

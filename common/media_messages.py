@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 from .errors import Refusal
 from .generation.messages import Message, Messages, Part, Picture, Sound, require_question
 
+__all__: list[str] = []
+
 Medium = TypeVar("Medium", Picture, Sound)
 
 _NAMES = {Picture: "an image", Sound: "a sound"}

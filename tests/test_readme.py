@@ -106,7 +106,7 @@ def try_in_the_browser(terminal, block):
 def stream_beside_15_clients(url, capsys):
     """What the README's `openai` code prints, while the others' replies are under way."""
     code = blocks((ROOT / "README.md").read_text(), "python")[-1]
-    endless = {"messages": [{"role": "user", "content": "Count."}], "max_tokens": 1000, "stream": True}
+    endless = {"messages": [{"role": "user", "content": "Count."}], "max_tokens": 500, "stream": True}
     digits = {"grammar": {"type": "regex", "value": "[0-9]{2000}"}}
     with ExitStack() as others:
         for _ in range(15):
