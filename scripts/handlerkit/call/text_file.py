@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from .. import output
 from ..common.fields import show
@@ -40,7 +40,7 @@ def read_text_file(source: str, fields: Fields, keep: Sequence[str]) -> Iterator
 def _open(source: str, name: str) -> io.BufferedReader:
     try:
         if source == "-":
-            return io.BufferedReader(sys.stdin.buffer)  # type: ignore[type-var]
+            return io.BufferedReader(cast(io.RawIOBase, sys.stdin.buffer))
         return Path(source).open("rb")
     except OSError as error:
         fix = "Give a JSON, JSON Lines, CSV or TSV file, or a folder of images or sounds."

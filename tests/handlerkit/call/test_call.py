@@ -147,6 +147,26 @@ def test_a_redirect_that_would_drop_the_body_is_not_followed(tool, echo, other, 
     assert other.url in result.log
 
 
+def test_the_api_key_goes_only_to_an_endpoint_that_has_one(tool, deployed, echo, requests, monkeypatch):
+    monkeypatch.setenv("API_KEY", "sesame")
+    tool("call", "plain", requests("a"))
+    deployed.settings["model"]["secrets"]["API_KEY"] = "sesame"
+
+    tool("call", "plain", requests("a"))
+    tool("call", echo.url, requests("a"))
+
+    assert [request.headers["X-API-Key"] for request in deployed.requests + echo.requests] == [None, "sesame", None]
+
+
+def test_a_stage_has_its_own_endpoint(tool, deploy, requests, tmp_path):
+    deploy("plain-staging", "v2")
+    (tmp_path / "handlers/plain/endpoint.toml").write_text("[stages.staging]\nhardware.max_replicas = 1\n")
+
+    [reply] = tool("call", "plain", requests("a"), "--stage", "staging").replies
+
+    assert reply["generated_text"] == "v2"
+
+
 def test_a_token_can_be_named_for_any_url(tool, echo, requests, monkeypatch):
     monkeypatch.setenv("THEIR_TOKEN", "theirs")
 

@@ -103,6 +103,14 @@ def test_streams_are_shown_only_one_at_a_time_and_are_never_batched(tool, server
     assert together.replies == in_turn.replies == [{"generated_text": text, "warnings": []} for text in ("one", "two")]
 
 
+def test_at_a_terminal_streams_go_in_turn_and_without_a_bar(tool, server, requests, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+
+    result = tool("call", server.url, requests("one", "two"), "--set", "stream=true")
+
+    assert result.log.startswith("one\ntwo\nAnswered 2 of 2.")
+
+
 def test_a_stream_that_fails_is_an_error_line_and_is_not_kept_for_the_next_run(tool, server, requests):
     arguments = ["call", server.url, requests("Why?", "fine"), "--set", "stream=true", "--out", "out.jsonl"]
 
