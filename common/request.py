@@ -232,8 +232,8 @@ class _Reading:
 def _refuse_stream(*layers: Mapping[str, Any]) -> None:
     sent = [layer["stream"] for layer in layers if layer.get("stream") is not None]
     if sent and Spec(type=bool).parse(sent[0], "stream"):
-        problem = "stream is true, but the platform's server sends each reply whole and cannot stream."
-        fix = 'Leave stream out, or set server = "handlerkit" under [deploy] in endpoint.toml, which streams.'
+        problem = "stream is true, but the platform's server and `run` send each reply whole and cannot stream."
+        fix = 'Leave stream out, or serve or deploy it with server = "handlerkit" under [deploy] in endpoint.toml.'
         raise Refusal(problem, fix, kind="no-stream")
 
 

@@ -70,13 +70,21 @@ def pick(
     # With the highest score at zero, no temperature can make it overflow.
     chances = torch.softmax((scores - highest) / request.temperature, dim=-1)
     if request.top_p < 1:
-        ranked, order = chances.sort(descending=True)
-        surplus = ranked.cumsum(0) - ranked >= request.top_p
-        surplus[0] = False  # A tiny top_p is zero in float32, and would drop the likeliest token too.
-        chances[order[surplus]] = 0
+        chances = _nucleus(chances, request.top_p)
     if min_p:
         chances[chances < min_p * chances.max()] = 0
     return int(torch.multinomial(chances, 1, generator=generator))
+
+
+def _nucleus(chances: torch.Tensor, top_p: float) -> torch.Tensor:
+    """Zero all but the likeliest chances that add up to `top_p`."""
+    # Those under this floor sum to less than 1 - top_p. Sorting them too would cost a small model half its speed.
+    floor = (1 - top_p) / (2 * len(chances))
+    (candidates,) = torch.where(chances >= floor)
+    ranked, order = chances[candidates].sort(descending=True)
+    surplus = ranked.cumsum(0) - ranked >= top_p
+    surplus[0] = False  # A tiny top_p is zero in float32, and would drop the likeliest token too.
+    return torch.zeros_like(chances).scatter(0, candidates[order], ranked.masked_fill(surplus, 0))
 
 
 def _indices(scores: torch.Tensor, tokens: Iterable[int]) -> torch.Tensor:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from common.errors import Fault
 from common.generate import Job, Row, batches, fit_context, generate
+from common.generation.sampling import pick
 from common.request import GenerationRequest
 from support.generation_configs import HONOURED, IGNORED, honoured_case
 from support.tiny import PROMPTS, TOKENIZER, jobs, llama, reference_ids, t5
@@ -147,6 +148,15 @@ def test_sampling_follows_the_filtered_distribution(top_p, min_p, shares):
     row = Row(Job(GenerationRequest(temperature=1, top_p=top_p, seed=0, max_new_tokens=9999), [0], min_p), [], [0])
     counts = Counter(row.advance(torch.tensor([0.5, 0.3, 0.15, 0.05]).log()) for _ in range(3000))
     assert [counts[token] / 3000 for token in range(4)] == pytest.approx(shares, abs=0.03)
+
+
+@given(st.integers(0, 2**32), st.sampled_from([0.01, 0.5, 0.9, 0.99]), st.sampled_from([0.1, 2, 8]))
+def test_top_p_draws_the_token_that_it_would_after_transformers_filter(seed, top_p, spread):
+    scores = torch.randn(2000, generator=torch.Generator().manual_seed(seed), dtype=torch.float64) * spread
+    filtered = transformers.TopPLogitsWarper(top_p)(None, scores[None])[0]
+    ours, theirs = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed)
+    drawn = [pick(scores, GenerationRequest(temperature=1, top_p=top_p), ours) for _ in range(20)]
+    assert drawn == [int(torch.multinomial(filtered.softmax(-1), 1, generator=theirs)) for _ in range(20)]
 
 
 @given(st.lists(st.integers(1, 300)))
