@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 
-from . import env, manifest
+from . import env, machine, manifest
 from .chat_request import ReplyRequest
 from .engines.start import start_scheduler
 from .errors import Refusal
@@ -89,6 +89,7 @@ class Chat:
         """The prompt's ids, and the model's other inputs."""
         # The template must tokenise too: it alone knows whether it has written a BOS already.
         tensors = self._template.apply(messages, warnings, tokenize=True, return_dict=True, return_tensors="pt")
+        machine.dismiss_torch_threads()  # The processor has used them, and the scheduler's thread is next.
         tensors.pop("attention_mask", None)
         return torch.as_tensor(tensors.pop("input_ids"))[0].tolist(), tensors
 

@@ -17,6 +17,7 @@ from .errors import Fault
 __all__ = ["cache_folder", "cpu_threads", "require_usable_gpu"]
 
 _DEVICE_FILES = Path("/dev")
+_OMP_PAUSE_SOFT = 1
 
 
 def cpu_threads(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -37,6 +38,18 @@ def fit_torch_threads() -> None:
     torch = sys.modules.get("torch")
     if torch and torch.get_num_threads() > cpu_threads():
         torch.set_num_threads(cpu_threads())
+
+
+def dismiss_torch_threads() -> None:
+    """End the helpers that torch started for this thread, before another thread takes over the model.
+
+    GNU OpenMP keeps helpers for each thread that has computed. Once they outnumber the cores, all of them sleep between
+    operations, and a small model loses up to a fifth of its speed.
+    """
+    if sys.platform == "linux":
+        loaded = ctypes.CDLL(None)
+        if hasattr(loaded, "omp_pause_resource_all"):
+            loaded.omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 def require_usable_gpu(device_map: str | Mapping[str, Any] = "auto") -> None:

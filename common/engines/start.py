@@ -2,6 +2,7 @@
 
 import logging
 
+from .. import machine
 from ..env import EngineSettings
 from ..generation.token_rules import TokenRules, end_ids
 from ..meter import METERS
@@ -31,4 +32,5 @@ def _torch_engine(stack: Stack, settings: EngineSettings) -> TorchEngine:
             log.info("Decoding on a static cache (CUDA_GRAPHS).")
         except Unsupported as reason:
             log.warning("CUDA_GRAPHS is on, but this model runs without them: %s", reason.problem)
+    machine.dismiss_torch_threads()
     return engine

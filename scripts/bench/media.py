@@ -8,7 +8,7 @@ from handlerkit.workspace.environment import demo_variables
 from .measure import BASELINE, example, handler, interleave, peak_mb, table
 from .samples import tone
 
-ROUNDS = 8
+ROUNDS = {"vision_chat": 5, "audio_flamingo": 200}
 
 
 def run(args: argparse.Namespace) -> None:
@@ -29,7 +29,7 @@ def _row(name: str, inputs: object) -> list[str]:
         LocalEndpoint(handler(name), variables={"TEMPERATURE": "0", **model}) as ours,
     ):
         body = {"inputs": inputs, "parameters": {"max_new_tokens": 32}}
-        theirs, mine = interleave({"plain": plain, "ours": ours}, [body] * ROUNDS).values()
+        theirs, mine = interleave({"plain": plain, "ours": ours}, [body] * ROUNDS[name]).values()
         same = theirs.replies[0]["generated_text"] == mine.replies[0]["generated_text"]
         times = [f"{side.median * 1000:,.0f} ms" for side in (theirs, mine)]
         peaks = [f"{peak_mb(endpoint):,.0f} MB" for endpoint in (plain, ours)]

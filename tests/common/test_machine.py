@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -6,7 +7,7 @@ import pytest
 
 from common import machine
 from common.errors import Fault
-from support import write_files
+from support import ROOT, write_files
 
 
 @pytest.mark.parametrize(
@@ -85,3 +86,22 @@ class TestGpu:
         arrange(available=True)
         machine.require_usable_gpu()
         assert list(machine.usable_gpus()) == [0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="GNU OpenMP, and /proc")
+def test_torchs_helper_threads_are_dismissed_and_come_back_when_needed():
+    program = """
+import os, time, torch
+from common import machine
+def threads_after(work):
+    work()
+    time.sleep(0.2)
+    return len(os.listdir("/proc/self/task"))
+torch.set_num_threads(3)
+def compute():
+    assert torch.ones(10**6).sum() == 10**6
+busy = threads_after(compute)
+print(busy - threads_after(machine.dismiss_torch_threads), busy - threads_after(compute))
+"""
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert result.stdout.split() == ["2", "0"]
