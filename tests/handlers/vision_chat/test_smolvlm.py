@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 import transformers
+from huggingface_hub import InferenceClient
 from hypothesis import given
 from hypothesis import strategies as st
-from huggingface_hub import InferenceClient
 from PIL import Image
 
 from common.chat import MARK, Escaper
