@@ -150,7 +150,7 @@ def test_a_wrong_route_or_method_says_so(server):
 
 def test_openapi_has_each_route_and_describes_an_error(server):
     document = server.client.get("/openapi.json").json()
-    assert document["paths"].keys() == {"/", "/predict", "/health", "/metrics", "/info"}
+    assert document["paths"].keys() == {"/", "/predict", "/health", "/metrics", "/info", "/v1/models"}
     assert {"200", "400", "413", "429", "500"} <= document["paths"]["/"]["post"]["responses"].keys()
     jsonschema.validate(server.post("bug").json(), document["components"]["schemas"]["Error"])
 

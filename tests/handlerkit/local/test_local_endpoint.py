@@ -35,7 +35,8 @@ def test_a_failed_start_names_the_authors_file(tmp_path, capfd):
     write_files(tmp_path, {"handler.py": "raise OSError(__file__)"})
     with pytest.raises(StartFailed) as raised:
         LocalEndpoint(Handler(tmp_path))
-    assert raised.value.problem.endswith(str(tmp_path / "handler.py"))
+    file = tmp_path / "handler.py"
+    assert raised.value.problem.endswith(f"{file} (OSError at {file}:1)")
     assert f'File "{tmp_path}/handler.py", line 1' in capfd.readouterr().err
 
 
