@@ -43,7 +43,8 @@ def test_the_replica_has_the_listed_versions(survey):
 
 def test_each_package_is_known_by_a_module_that_it_has(survey):
     modules = [module for module in survey["modules"] if module.isidentifier()]
-    assert [name for name in PACKAGES if not any(provided(module, [name]) for module in modules)] == []
+    unknown = {name for name in PACKAGES if not any(provided(module, [name]) for module in modules)}
+    assert unknown <= {"protobuf"}  # It has only a part of `google`, so the checks know it by its dotted name.
 
 
 def test_the_architectures_on_record_are_those_of_its_transformers(survey):

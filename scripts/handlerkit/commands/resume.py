@@ -3,22 +3,14 @@
 import argparse
 
 from .. import output
-from ..call.seconds import positive_seconds
-from ..deploy.arguments import DEFAULT_TIMEOUT
+from ..deploy.arguments import add_start_options
 from ..deploy.power import resume
 from ..deploy.target import add_target_arguments, find_target
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_target_arguments(parser)
-    parser.add_argument("--yes", action="store_true", help="do not ask before billing starts")
-    parser.add_argument(
-        "--timeout",
-        metavar="SECONDS",
-        type=positive_seconds,
-        default=DEFAULT_TIMEOUT,
-        help="how long the endpoint may take to start (default: %(default)g)",
-    )
+    add_start_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:

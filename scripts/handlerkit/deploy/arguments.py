@@ -12,8 +12,12 @@ DEFAULT_TIMEOUT = 1800.0
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="a handler, or the path of its folder")
     add_endpoint_options(parser)
-    parser.add_argument("--yes", action="store_true", help="do not ask before billing starts")
+    add_start_options(parser)
     parser.add_argument("--dry-run", action="store_true", help="print the plan, and change nothing")
+
+
+def add_start_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--yes", action="store_true", help="do not ask before billing starts")
     parser.add_argument(
         "--timeout",
         metavar="SECONDS",
