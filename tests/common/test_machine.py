@@ -89,6 +89,7 @@ class TestGpu:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="GNU OpenMP, and /proc")
+@pytest.mark.slow
 def test_torchs_helper_threads_are_dismissed_and_come_back_when_needed():
     program = """
 import os, time, torch

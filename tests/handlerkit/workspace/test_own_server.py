@@ -128,6 +128,7 @@ def test_the_lock_is_complete_over_torch_and_numpy(locked):
     assert check_handler(locked, offline=True) == []
 
 
+@pytest.mark.slow
 def test_both_locks_keep_one_version_of_a_package(locked, publish):
     publish("lib", "101")
     (locked.folder / "server.lock").unlink()
@@ -137,6 +138,7 @@ def test_both_locks_keep_one_version_of_a_package(locked, publish):
     assert versions(locked)["lib"] == versions(locked, "runtime.lock")["lib"] == "101"
 
 
+@pytest.mark.slow
 def test_the_flag_locks_for_a_manifest_that_has_not_chosen(locked):
     write_files(locked.folder, {"endpoint.toml": PACKAGES})
     (locked.folder / "server.lock").unlink()
@@ -157,6 +159,7 @@ def test_the_flag_locks_for_a_manifest_that_has_not_chosen(locked):
     ],
     ids=["missing", "damaged", "cut", "requirements", "imports"],
 )
+@pytest.mark.slow
 def test_check_gives_the_fix_for_a_lock_that_is_not_current(locked, change):
     change(locked.folder)
     [finding] = check_handler(locked, offline=True)

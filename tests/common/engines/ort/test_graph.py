@@ -15,6 +15,7 @@ def test_a_session_outlives_the_weights_that_it_was_given():
     assert session(np.ones((100, 100), np.float32))[0].min() == 2
 
 
+@pytest.mark.slow
 def test_onnx_runtime_keeps_no_telemetry(tmp_path):
     environ = {"HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
     code = "from common.engines.ort.graph import *\n"
