@@ -15,7 +15,7 @@ from typing import NoReturn
 import uvicorn
 from starlette.types import ASGIApp
 
-from .. import env, worker
+from .. import env, machine, worker
 from ..errors import Fault
 from ..hosting import logs
 from ..manifest import load_manifest
@@ -82,6 +82,7 @@ class Process:
 
     def load(self, folder: Path) -> None:
         self._service.open(worker.load_handler(str(folder), str(folder)))
+        machine.dismiss_torch_threads()  # From here on, the model runs on the workers' threads.
         gc.collect()
         gc.freeze()  # Or each full collection would stop every stream while it walks the libraries' objects.
         self._loaded = True

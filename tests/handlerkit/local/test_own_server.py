@@ -1,6 +1,7 @@
 """`serve` under the bundle's own server: the process, its signals, --reload and the playground's routes."""
 
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -75,6 +76,28 @@ def test_the_manifest_or_the_flag_picks_the_server_and_both_place_a_bug(tmp_path
         for path in ("/health", "/playground"):
             statuses = [client.get(path, headers={"Host": host}).status_code for host in ("dev.test", "other.test")]
             assert statuses == [200, 403]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="GNU OpenMP, and /proc")
+def test_the_threads_that_torch_started_while_loading_do_not_stay_to_slow_requests(tmp_path):
+    handler = """
+        import os, torch
+
+        def threads():
+            return set(os.listdir("/proc/self/task"))
+
+        class EndpointHandler:
+            def __init__(self, path):
+                torch.set_num_threads(3)
+                before = threads()
+                torch.ones(10**6).sum()
+                self.helpers = threads() - before
+
+            def __call__(self, data):
+                return [len(self.helpers), len(self.helpers & threads())]
+    """
+    with serving(tmp_path, files=FILES | {"handler.py": handler}) as server, client_of(server) as client:
+        eventually(lambda: client.post("/", json={"inputs": "a"}).json() == [2, 0])
 
 
 def test_sigterm_answers_what_runs_and_what_waits(tmp_path):
