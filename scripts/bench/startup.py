@@ -55,6 +55,7 @@ def _conversion(folder: Path) -> None:
         "int8, from the cache": model | {"HANDLER_CACHE": str(folder / "cache-0")},
         "`PRECISION=exact`": model | {"PRECISION": "exact"},
     }
+    LocalEndpoint(handler("teapot"), variables=sides["`ENGINE=torch`"]).close()  # The timed starts cannot download.
     _compare_starts("teapot", "flan-t5-base", sides)
 
 
