@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..engine import Prompt, Unsupported
 from ..prefixes import BLOCK, Prefixes
+from .attention import share_cached_heads
 from .batch import Batch, Joined, T5Batch
 from .graphs import Capture, Graphs
 from .past import Layer, Past, has_steady_positions
@@ -27,6 +28,7 @@ class TorchEngine:
     """`using` is the stack's, for prompts that name their adapters."""
 
     def __init__(self, model: Any, using: Using | None = None, prefix_cache_tokens: int = 0) -> None:
+        share_cached_heads()
         self.model = model
         self._using = using
         self._layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
