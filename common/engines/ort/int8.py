@@ -14,8 +14,8 @@ def linears_of(
     add: GraphWriter, hidden: Value, weights: list[torch.Tensor], *, quantized: bool, outliers: bool
 ) -> list[Value]:
     """In float32 or int8. With `outliers`, a few channels of `hidden` are huge, and would round the others away."""
-    if not quantized:
-        return [add("MatMul", hidden, weight.T) for weight in weights]
+    if not quantized:  # ONNX Runtime lays the weights out anew, so turning them here would be one more copy.
+        return [add("FusedMatMul", hidden, weight, transB=1) for weight in weights]
     if outliers:
         hidden, weights = rotate(add, hidden, weights)
     return linears(add, hidden, weights)
