@@ -27,6 +27,17 @@ class Refusal(Fault):
     kind = "refusal"
 
 
+class Busy(Refusal):
+    """The request waited until its time was up, and was never worked on. Sent again, it may be answered."""
+
+    kind = "busy"
+    # The platform's server sends only the message, and always with status 400, so clients know it by this opening.
+    OPENING = "The server is busy:"
+
+    def __init__(self, problem: str, fix: str = "Try again shortly.") -> None:
+        super().__init__(f"{self.OPENING} {problem}", fix)
+
+
 def require_format(
     name: object,
     found: object,

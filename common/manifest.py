@@ -121,6 +121,7 @@ class Deploy:
         "platform", "What answers HTTP: the platform's server, the bundle's own, or the platform's vLLM container."
     )
     image: str | None = field(None, "The container image of a `server` other than `platform`. Unset: the usual one.")
+    args: list[str] = field([], "More arguments for vLLM. A flag given here replaces the one that `deploy` would pass.")
     drop_code: bool = field(False, "Deploy on `vllm` although the handler has code of its own, which will not run.")
     variables: dict[str, str] = field(
         {}, "Its environment variables, as strings. `run`, `serve` and `check` apply them too."
