@@ -32,9 +32,9 @@ def memory_needed(weights: int, *, quantized: bool = False, gpu_bits: int = 16) 
     return needed
 
 
-def fitting_instance(weights: int, *, quantized: bool = False) -> Instance:
+def fitting_instance(weights: int, *, quantized: bool = False, gpu_bits: int = 16) -> Instance:
     """The cheapest for this many weights, or the largest where none holds them. `check` then says so."""
-    needed = memory_needed(weights, quantized=quantized)
+    needed = memory_needed(weights, quantized=quantized, gpu_bits=gpu_bits)
     for instance in (*CPUS, *GPUS):
         if instance.accelerator in needed and instance.memory_gb >= needed[instance.accelerator]:
             return instance
