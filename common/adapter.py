@@ -16,6 +16,7 @@ from .keys import MISMATCH_FIX as MISMATCH_FIX
 from .loading import trained_tokens
 from .loading.experts import fuse_experts, stacked_parameters
 from .loading.lora_config import RestatedConfig
+from .loading.pickles import read_pickle
 from .source import BAD_FILE
 from .sources import ADAPTER_CONFIG, PlannedAdapter
 from .weights import Tensors, Weights
@@ -102,9 +103,8 @@ class Adapter:
         try:
             if name.endswith(".safetensors"):
                 return dict(load_file(path))
-            pickled = torch.load(path, map_location="cpu", weights_only=True)
-            return {key: tensor.detach() for key, tensor in pickled.items()}
-        except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, AttributeError, OSError):
+            return {key: tensor.detach() for key, tensor in read_pickle(path).items()}
+        except (SafetensorError, pickle.UnpicklingError, AttributeError, OSError):
             problem = f"has a {name} that is cut short, is a Git LFS pointer, or holds more than tensors."
             raise self.source.error(problem, "Get it again.", kind=BAD_FILE) from None
 
