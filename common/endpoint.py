@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast, g
 
 from . import env, machine
 from .child import Child
-from .errors import Refusal
+from .errors import Busy, Refusal
 from .fields import REQUIRED, schema, specs
-from .hosting import home, logs, private
+from .hosting import home, logs, private, tenants
 from .hosting.call import Call, Work, current_call
 from .manifest import load_manifest
 from .piece import Piece
-from .request import Parser, Request, blame
+from .request import GenerationRequest, Parser, Request, blame
 
 __all__ = ["GENERATION_REPLY", "Endpoint", "Pieces", "Refusal", "Reply"]
 
@@ -34,7 +34,6 @@ else:
 
 # Generation stops itself at the time limit and replies with what it has. Code that cannot is stopped this much later.
 GRACE_SECONDS = 5
-_LEAST_PARSING_SECONDS = 0.5  # So that even the shortest time limit gives a reply that is cut, not a refusal.
 
 Reply = dict[str, Any]
 Pieces = Generator[Piece | str | dict[str, Any], None, Any]
@@ -54,7 +53,7 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
     request_type: ClassVar[type[Request]] = Request
     reply_keys: ClassVar[dict[str, str]] = {}  # Each key of the reply and its help, for the docs.
     always_list: ClassVar[bool] = False  # Reply with a list even to a single item.
-    adds_warnings: ClassVar[bool] = True  # To a reply that is a dict. Those of any other reply go to the log.
+    adds_warnings: ClassVar[bool] = True  # To a reply that is a dict. With any other, a warning refuses the request.
     logs_tracebacks: ClassVar[bool] = True  # Read by `worker.py`, which logs them for hand-written handlers.
     concurrent: ClassVar[bool] = False  # Several threads may be in `prepare`, `predict` and `stream` at once.
     # Whether requests share a `predict_batch`. None: only those of one item, with the same fields outside `inputs`.
@@ -114,8 +113,10 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
         """Choose the runtime before `__init__`, so that all of a subclass's code runs once, beside the model."""
         logs.enable_logging()
         folder = home.find_folder(cls._homes, path)
+        manifest = load_manifest(folder)
+        logs.mark_secrets(manifest, cls.settings_type)
         settings = private.read_settings(cls.settings_type)
-        if not private.is_needed(load_manifest(folder), settings):
+        if not private.is_needed(manifest, settings):
             self: Self = super().__new__(cls)
             self._calls = set()
             return self
@@ -131,12 +132,14 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
     def __init__(self, path: str | os.PathLike[str] = "") -> None:
         self.__locate(path)
         self._settings = settings = env.load_settings(self.settings_type)
-        self._parser = Parser(self.request_type, settings)
+        self._parser = Parser(self.request_type, settings, strict=not self.adds_warnings)
+        self._access = tenants.least_trusting_access(self.manifest)
         log.info("Versions: %s", logs.versions(["torch", *self.manifest.runtime.packages]))
         log.info("Settings: %s", self._effective_settings())
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # In a log, every redraw is a line.
         started = time.monotonic()
-        self.load(cast(SettingsT, settings))
+        with logs.hiding_secrets():
+            self.load(cast(SettingsT, settings))
         machine.release_memory()
         machine.fit_torch_threads()
         log.info("Ready in %.1f s. Devices: %s", time.monotonic() - started, machine.describe_devices())
@@ -179,11 +182,12 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
 
     def _begin(self, data: Any, call: Call) -> Work:
         """Parse and prepare. The server calls this and `_finish` itself, around one `predict_batch` for many."""
-        started = time.monotonic()
-        deadline = started + self._settings.request_time_limit
-        requests, batch = self._parser.parse(data, deadline=max(deadline, started + _LEAST_PARSING_SECONDS))
+        deadline = time.monotonic() + self._settings.request_time_limit
+        requests, batch = self._parser.parse(data, deadline=deadline)
         for request in requests:
             request.deadline = deadline
+            if isinstance(request, GenerationRequest):
+                request.cache_scope = tenants.cache_scope(self._access, call.credential, request.cache_scope)
         work = Work(requests, batch, deadline)
         call.add(work)
         for index, request in enumerate(requests):
@@ -196,15 +200,25 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
         return work
 
     def _finish(self, work: Work, predicted: list[Any]) -> Any:
-        replies, unsent = [], []
-        for request, reply in zip(work.requests, predicted, strict=True):
-            if self.adds_warnings and isinstance(reply, Mapping):
-                replies.append({**reply, "warnings": [*request.warnings, *reply.get("warnings", [])]})
-            else:
-                replies.append(reply)
-                unsent += request.warnings
-        logs.log_warnings(unsent, self._parser.known)
+        replies = []
+        for index, (request, reply) in enumerate(zip(work.requests, predicted, strict=True)):
+            with blame(index if work.batch else None):
+                self.__require_a_token(request)
+                if self.adds_warnings and isinstance(reply, Mapping):
+                    reply = {**reply, "warnings": [*request.warnings, *reply.get("warnings", [])]}
+                _require_no_warning(request, reply)
+            replies.append(reply)
         return self.shape_body(replies, work.batch)
+
+    def __require_a_token(self, request: Request) -> None:
+        """A reply that the time limit cut is sent, and says so. One that never began is no reply."""
+        if not isinstance(request, GenerationRequest) or request.progress.has_begun or not request.progress.timed_out:
+            return
+        if request.progress.queued_seconds > self._settings.request_time_limit / 2:
+            problem = "the request waited behind other work until REQUEST_TIME_LIMIT had passed."
+            raise Busy(problem, "Try again shortly, or with fewer items.")
+        problem = "Reading the prompt took all of REQUEST_TIME_LIMIT."
+        raise Refusal(problem, "Send less, or raise that limit.", kind="time-limit")
 
     def __stream(self, work: Work, call: Call, emit: Callable[[Any], None]) -> Any:
         """The item's reply. Where `stream` returns none, it is the text that was yielded."""
@@ -237,16 +251,25 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
     def _effective_settings(self) -> str:
         shown = []
         for spec in specs(self.settings_type):
-            shown.append(logs.assignment(spec.name.upper(), spec, getattr(self._settings, spec.name)))
+            variables = [name.upper() for name in spec.names]
+            shown.append(logs.assignment(variables, spec, getattr(self._settings, spec.name)))
         for spec in specs(self.request_type):
             if spec.env:
-                shown.append(logs.assignment(spec.env, spec, self._parser.defaults.get(spec.name, spec.default)))
+                shown.append(logs.assignment([spec.env], spec, self._parser.defaults.get(spec.name, spec.default)))
         return ", ".join(shown)
 
 
 def stop_after(time_limit: float) -> float:
     """Seconds after which a request that has not ended by itself counts as stuck."""
     return time_limit + max(GRACE_SECONDS, time_limit / 10)
+
+
+def _require_no_warning(request: Request, reply: Any) -> None:
+    """What was ignored or cut must not pass unseen, as it would in a reply with no place to say so."""
+    handler_sends_them = isinstance(reply, Mapping) and "warnings" in reply
+    if request.warnings and not handler_sends_them:
+        problem = f"Refused, since this reply cannot carry the warning: {request.warnings[0]}"
+        raise Refusal(problem, "Change the request so that it draws none.", kind="unsent-warning")
 
 
 def _as_generator(pieces: Pieces) -> Pieces:

@@ -1,7 +1,7 @@
 """Environment variables, as people type them into the dashboard."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -11,6 +11,8 @@ from .fields import REQUIRED, Spec, field, specs
 __all__ = ["DecoderSettings", "EngineSettings", "ModelSettings", "Settings", "hub_token", "read"]
 
 T = TypeVar("T")
+
+_secret_names: set[str] = set()  # For the whole process, as its variables and its log are.
 
 
 @dataclass(kw_only=True)
@@ -101,4 +103,26 @@ def _parse_variable(spec: Spec, variable: str, text: str) -> Any:
     try:
         return spec.parse(text, f"The variable {variable}")
     except Fault as error:
-        raise Fault(error.problem, error.fix) from None  # Not a Refusal: no request is at fault.
+        raise bad_variable(spec, variable, error) from None
+
+
+def bad_variable(spec: Spec, variable: str, cause: Fault) -> Fault:
+    """Not a Refusal, since no request is at fault."""
+    if spec.secret or is_secret(variable):
+        return Fault(
+            f"The variable {variable} is invalid. It is a secret, so it is not shown.", f"Mend it: {spec.help}"
+        )
+    return Fault(cause.problem, cause.fix)
+
+
+def mark_secret(names: Iterable[str]) -> None:
+    _secret_names.update(names)
+
+
+def is_secret(name: str) -> bool:
+    return name in _secret_names
+
+
+def secret_values() -> list[str]:
+    values = [read(name) for name in _secret_names]
+    return [value for value in values if value]

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import hashlib
 import itertools
 import math
 import os
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from . import env
-from .errors import Fault, Refusal
+from .errors import Busy, Refusal
 from .fields import REQUIRED, Check, Spec, carry_on, field, misspelt, show, specs
 
 __all__ = ["GenerationRequest", "Request"]
@@ -20,6 +21,9 @@ __all__ = ["GenerationRequest", "Request"]
 MAX_ERROR_CHARS = 499
 MAX_UNKNOWN_WARNINGS = 10
 _COPIED_ENTRIES_A_CHAR = 10  # Times MAX_TEXT_CHARS: the entries that a batch's copies of shared lists may hold.
+# Clients of the serverless API send these by themselves, mostly inside `options`. None can change a reply.
+CLIENT_OPTIONS = frozenset({"wait_for_model", "use_cache", "use_gpu"})
+TENANT_FIELDS = ("user", "prompt_cache_key", "cache_salt")  # Who may share the prefix cache with this request.
 
 
 @dataclass(kw_only=True)
@@ -31,6 +35,7 @@ class Request:
 
     warnings: list[str] = dataclasses.field(default_factory=list, init=False)  # Copied into the reply.
     deadline: float = dataclasses.field(default=math.inf, init=False)  # On the clock of `time.monotonic`.
+    sent_fields: frozenset[str] = dataclasses.field(default=frozenset(), init=False)  # Not from a variable or default.
 
     @classmethod
     def bare_field(cls, value: Any, others: Mapping[str, Any]) -> str | None:
@@ -46,6 +51,15 @@ class Request:
             raise Refusal(f"{work} took longer than REQUEST_TIME_LIMIT.", fix, kind="time-limit")
 
 
+@dataclass
+class Progress:
+    """How far the scheduler got with a request's jobs."""
+
+    has_begun: bool = False  # A token was chosen for one of them.
+    timed_out: bool = False
+    queued_seconds: float = 0.0  # The longest that one waited for its turn.
+
+
 @dataclass(kw_only=True)
 class GenerationRequest(Request):
     """The fields of every handler that generates text. Subclasses may give them other defaults."""
@@ -58,12 +72,29 @@ class GenerationRequest(Request):
     )
     seed: int | None = field(None, "Makes sampling repeatable.", ge=-(2**63), le=2**64 - 1, env="SEED")
 
+    # Requests with the same scope share the prefix cache, and one with None shares nothing. `Endpoint` sets it.
+    cache_scope: str | None = dataclasses.field(default=None, init=False)
+    progress: Progress = dataclasses.field(default_factory=Progress, init=False)
+
 
 class Parser:
-    """Reads fields from `parameters`, then an `inputs` object, then the top level, then the environment."""
+    """Reads fields from `parameters`, then an `inputs` object, then the top level, then the environment.
 
-    def __init__(self, cls: type[Request], settings: env.Settings, environ: Mapping[str, str] = os.environ) -> None:
-        self.cls, self.settings = cls, settings
+    An unknown field draws a warning, or with `strict` a refusal.
+    """
+
+    def __init__(
+        self,
+        cls: type[Request],
+        settings: env.Settings,
+        environ: Mapping[str, str] = os.environ,
+        *,
+        strict: bool = False,
+    ) -> None:
+        self.cls, self.settings, self.strict = cls, settings, strict
+        self.accepted = {*cls.ignored, *CLIENT_OPTIONS}  # Beside the fields.
+        if issubclass(cls, GenerationRequest):
+            self.accepted.update(TENANT_FIELDS)
         self.known: list[str] = []
         self.defaults: dict[str, Any] = {}
         if cls.refuses_stream:
@@ -113,7 +144,7 @@ class Parser:
         try:
             return self._value(spec, text, f"The variable {spec.env}")
         except Refusal as error:
-            raise Fault(error.problem, error.fix) from None
+            raise env.bad_variable(spec, spec.env or "", error) from None
 
 
 class _Reading:
@@ -139,9 +170,29 @@ class _Reading:
         inputs = inputs or {}
         if self.parser.cls.refuses_stream:
             _refuse_stream(self.parameters, inputs, self.top)
+        layers = (self.parameters, inputs, self.top)
         request = self.parser.cls(**self._values(inputs, bare))
         request.warnings += self._warnings(inputs)
+        request.sent_fields = frozenset(spec.name for spec in specs(self.parser.cls) if _is_sent(spec, layers))
+        if isinstance(request, GenerationRequest):
+            request.cache_scope = self._tenant(layers)
         return request
+
+    def _tenant(self, layers: tuple[Mapping[str, Any], ...]) -> str | None:
+        """A digest of the fields that say whose request this is. None if it has none."""
+        found = {}
+        for name in TENANT_FIELDS:
+            sent = [layer[name] for layer in layers if layer.get(name) not in (None, "")]
+            if not sent:
+                continue
+            if isinstance(sent[0], str | int):
+                found[name] = str(sent[0])
+                self._check_text(name, len(found[name]))
+            elif name not in self.parser.known:  # A handler may have a field of its own by that name.
+                raise Refusal(f"{name} is {show(sent[0])}, but must be text.", "Change that value.", kind="bad-value")
+        if not found:
+            return None
+        return hashlib.sha256(ascii(found).encode()).hexdigest()
 
     def _values(self, inputs: Mapping[str, Any], bare: str | None) -> dict[str, Any]:
         values = {name: copy.copy(value) for name, value in self.parser.defaults.items()}
@@ -205,11 +256,11 @@ class _Reading:
 
     def _unknown(self, layer: Mapping[str, Any]) -> dict[str, None]:
         """The unknown names, as an ordered set."""
-        expected = {*self.parser.known, *self.parser.cls.ignored}
+        expected = {*self.parser.known, *self.parser.accepted}
         unknown: dict[str, None] = {}
         for name, value in layer.items():
             self._check_time()
-            if value is not None and name not in expected:
+            if value is not None and name not in expected and not _asks_nothing(name, value):
                 unknown[name] = None
         return unknown
 
@@ -220,6 +271,9 @@ class _Reading:
             if len(warnings) == MAX_UNKNOWN_WARNINGS:
                 break
             closest = misspelt(name, self.parser.known)
+            if self.parser.strict:
+                fix = f"The nearest is {closest!r}." if closest else f"The fields are {', '.join(self.parser.known)}."
+                raise Refusal(f"{show(name)} is not a known field.", fix, kind="unknown-field")
             hint = f"; the nearest known name is {closest!r}" if closest else ""
             warnings[name] = f"Ignored the unknown field {show(name)}{hint}."
         only_own = [name for name in own if name not in self.unknown_beside]
@@ -235,6 +289,16 @@ def _refuse_stream(*layers: Mapping[str, Any]) -> None:
         problem = "stream is true, but the platform's server and `run` send each reply whole and cannot stream."
         fix = 'Leave stream out, or serve or deploy it with server = "handlerkit" under [deploy] in endpoint.toml.'
         raise Refusal(problem, fix, kind="no-stream")
+
+
+def _asks_nothing(name: str, value: Any) -> bool:
+    if name == "options":
+        return isinstance(value, Mapping) and value.keys() <= CLIENT_OPTIONS
+    return name == "stream" and value is False
+
+
+def _is_sent(spec: Spec, layers: tuple[Mapping[str, Any], ...]) -> bool:
+    return any(_name_in(layer, spec) for layer in layers)
 
 
 def _name_in(layer: Mapping[str, Any], spec: Spec) -> str | None:
@@ -272,6 +336,8 @@ def blame(index: int | None) -> Iterator[None]:
     prefix = "" if index is None else f"inputs[{index}]: "
     try:
         yield
+    except Busy:
+        raise  # No item is at fault, and clients know it by its opening.
     except Refusal as error:
         problem, fix = prefix + error.problem, error.fix
         if len(f"{problem} {fix}") > MAX_ERROR_CHARS:

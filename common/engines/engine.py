@@ -18,6 +18,7 @@ class Prompt:
     media: Callable[[], Mapping[str, Any]] | None = None
     adapters: tuple[str, ...] | None = None
     check: Callable[[], None] = lambda: None  # Raises once nobody waits. Call it between the parts of long work.
+    cache_scope: str | None = None  # It may share its keys and values with prompts of the same scope. None: with none.
 
 
 class Engine(Protocol):

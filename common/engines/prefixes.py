@@ -13,7 +13,7 @@ Block = TypeVar("Block")
 
 
 class Prefixes(Generic[Block]):
-    """A block is found by its adapters and by every token up to its end, so a prompt gets only what it holds itself."""
+    """A block is found by its scope, its adapters and every token up to its end."""
 
     def __init__(self, max_tokens: int) -> None:
         self._most = max_tokens // BLOCK
@@ -40,7 +40,9 @@ class Prefixes(Generic[Block]):
             self._blocks.popitem(last=False)
 
     def _keys(self, prompt: Prompt, tokens: int) -> list[bytes]:
-        digest = hashlib.sha256(repr(prompt.adapters).encode())
+        if prompt.cache_scope is None:
+            return []
+        digest = hashlib.sha256(repr((prompt.cache_scope, prompt.adapters)).encode())
         keys = []
         for index in range(min(tokens // BLOCK, self._most)):
             digest.update(repr(prompt.ids[index * BLOCK : (index + 1) * BLOCK]).encode())

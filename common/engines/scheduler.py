@@ -90,6 +90,7 @@ class Scheduler:
         queued, self._waiting = self._waiting, deque()
         for writing in queued:
             if writing.is_over():
+                writing.leave_queue()
                 writing.end()
             else:
                 self._waiting.append(writing)
@@ -106,6 +107,7 @@ class Scheduler:
         return len(together) * longest <= self.max_batch_tokens
 
     def _admit(self, writing: Writing) -> None:
+        writing.leave_queue()
         try:
             writing.prompt.check()
             with self._busy():

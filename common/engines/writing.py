@@ -1,6 +1,7 @@
 """A job from its submission to its end: the one object that its caller and the scheduler's thread share."""
 
 import queue
+import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
@@ -30,7 +31,9 @@ class Writing:
         job = row.job
         self.row = row
         self.prompt = Prompt(job.prompt_ids, job.most_tokens, job.media, job.adapters, self._require_wanted)
+        self.prompt.cache_scope = job.request.cache_scope
         self.runs_alone = False  # It was in a step that failed.
+        self._submitted = time.monotonic()
         self._cancelled = False
         self._tokens: queue.SimpleQueue[Written | None] = queue.SimpleQueue()
         self._outcome: Future[Completion] = Future()
@@ -51,6 +54,10 @@ class Writing:
 
     def is_over(self) -> bool:
         return self._cancelled or self.row.finish_reason is not None or self.row.out_of_time()
+
+    def leave_queue(self) -> None:
+        progress = self.row.job.request.progress
+        progress.queued_seconds = max(progress.queued_seconds, time.monotonic() - self._submitted)
 
     def advance(self, scores: torch.Tensor) -> None:
         row = self.row

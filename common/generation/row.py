@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import torch
 
+from ..errors import Refusal
 from . import sampling
 from .job import Completion, FinishReason, Job
 from .token_rules import TokenRules
@@ -27,9 +28,9 @@ class Row:
         """Pick the next token from its scores, which are changed in place."""
         token = self._choose_and_record(scores)
         if token is None:
-            self._warn("Generation ended early, since every token was ruled out.")
-            self.finish_reason = "stop"
-            return min(self.ends, default=0)
+            problem = "The reply cannot go on, since its format and the bans on repeats rule out every token."
+            raise Refusal(problem, "Loosen the format, or no_repeat_ngram_size.", kind="no-token")
+        self.job.request.progress.has_begun = True
         if token in self.ends:
             self.finish_reason = "stop"
             return token
@@ -49,7 +50,10 @@ class Row:
         if time.monotonic() <= self.job.request.deadline:
             return False
         self.finish_reason = "time_limit"
-        self._warn("Generation was cut at the time limit (REQUEST_TIME_LIMIT).")
+        request = self.job.request
+        if not request.progress.timed_out:  # Several jobs may share a request.
+            request.warnings.append("Generation was cut at the time limit (REQUEST_TIME_LIMIT).")
+        request.progress.timed_out = True
         return True
 
     def completion(self) -> Completion:
@@ -69,16 +73,12 @@ class Row:
         sampling.penalize(scores, self.history, request.repetition_penalty)
         if job.no_repeat_ngram_size:
             sampling.ban(scores, sampling.repeating_tokens(self.history, job.no_repeat_ngram_size))
-        self.rules.apply(scores, len(self.ids))
+        self.rules.apply(scores, self.history, len(self.ids))
         if job.constrain:
             job.constrain(self.ids, scores)
         if self.generator is None:
             self.generator = _generator(scores.device, request.seed)
         return sampling.pick(scores, request, self.generator, job.min_p, job.top_k)
-
-    def _warn(self, warning: str) -> None:
-        if warning not in self.job.request.warnings:  # Several jobs may share a request.
-            self.job.request.warnings.append(warning)
 
 
 def _generator(device: torch.device, seed: int | None) -> torch.Generator:

@@ -46,6 +46,7 @@ class TokenRules:
     forced_first: int | None = None  # What it must write first, such as mBART's language.
     suppressed: tuple[int, ...] = ()
     suppressed_first: tuple[int, ...] = ()  # Only for the first token that the model is free to choose.
+    bad_words: tuple[list[int], ...] = ()  # Of several tokens. The last may not follow the others.
 
     @classmethod
     def of(cls, model: Any) -> "TokenRules":
@@ -55,10 +56,11 @@ class TokenRules:
 
         ends = id_list(config.eos_token_id)
         bad_tokens = [word[0] for word in config.bad_words_ids or [] if len(word) == 1 and word[0] not in ends]
+        bad_words = tuple(list(word) for word in config.bad_words_ids or [] if len(word) > 1)
         suppressed = (*id_list(config.suppress_tokens), *bad_tokens)
         suppressed_first = tuple(id_list(config.begin_suppress_tokens))
         if not model.config.is_encoder_decoder:
-            return cls((), None, suppressed, suppressed_first)
+            return cls((), None, suppressed, suppressed_first, bad_words)
 
         starts = id_list(config.decoder_start_token_id) or id_list(config.bos_token_id)
         if not starts:
@@ -67,16 +69,17 @@ class TokenRules:
                 "Set decoder_start_token_id in generation_config.json.",
                 kind="no-start-token",
             )
-        return cls((starts[0],), config.forced_bos_token_id, suppressed, suppressed_first)
+        return cls((starts[0],), config.forced_bos_token_id, suppressed, suppressed_first, bad_words)
 
-    def apply(self, scores: torch.Tensor, written: int) -> None:
-        """Mask the scores of the token that follows `written` others, in place."""
+    def apply(self, scores: torch.Tensor, history: list[int], written: int) -> None:
+        """Mask the next token's scores in place. The last `written` of `history` are the reply so far."""
         first_free = 0 if self.forced_first is None else 1
         if written < first_free:
             scores.fill_(-torch.inf)
             scores[self.forced_first] = 0
             return
         ban(scores, self.suppressed)
+        ban(scores, [word[-1] for word in self.bad_words if history[1 - len(word) :] == word[:-1]])
         if written == first_free:
             ban(scores, self.suppressed_first)
 
@@ -107,4 +110,6 @@ def tokens_only(model: Any) -> Iterator[None]:
 @functools.cache
 def _log_once(ignored: tuple[str, ...]) -> None:
     if ignored:
-        log.info("Ignoring %s in generation_config.json: the request says how to decode.", ", ".join(ignored))
+        log.info(
+            "Not read from generation_config.json: %s. The handler's Request holds the defaults.", ", ".join(ignored)
+        )

@@ -25,7 +25,8 @@ class Work:
 
 
 class Call:
-    def __init__(self, emit: Callable[[Any], None] | None = None) -> None:
+    def __init__(self, emit: Callable[[Any], None] | None = None, credential: str = "") -> None:
+        self.credential = credential  # A digest of the caller's key or token, where the server passes one on.
         self._emit = emit
         self._works: list[Work] = []  # A handler may call itself again, or another `Endpoint`.
         self._abandoned = False

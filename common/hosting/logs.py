@@ -9,67 +9,82 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
-from ..errors import Refusal
-from ..fields import Spec
+from .. import env
+from ..errors import Explained, Fault, Refusal
+from ..fields import Spec, specs
+from ..manifest import Manifest
 
 log = logging.getLogger("handlerkit")
 
-
-@contextlib.contextmanager
-def log_failure() -> Iterator[None]:
-    try:
-        yield
-    except Refusal:
-        raise
-    except ValueError as error:
-        log.error("A ValueError refused the request. If that is meant, raise Refusal.\n%s", _trace(error))
-        raise
-    except Exception:
-        log.exception("The request failed")  # The platform's server logs no traceback.
-        raise
-
-
-def log_warnings(warnings: list[str], field_names: list[str]) -> None:
-    """Each up to its first quoted value, which may be the request's. Of the rest, only fields' names are kept."""
-    lines = []
-    for warning in warnings:
-        line, *quoted = re.split(r"""(?<!\w)(?=['"])""", warning, maxsplit=1)
-        if quoted:
-            line += "..."
-            line += "".join(f" (see {name})" for name in field_names if repr(name) in quoted[0])
-        lines.append(line)
-    for line in dict.fromkeys(lines):
-        log.warning("%s", line)
-
-
-def _trace(error: BaseException) -> str:
-    """The traceback, and those that led to it, without the messages: they may quote the request."""
-    chain = [error]
-    while True:
-        earlier = chain[-1].__cause__ or chain[-1].__context__
-        if earlier is None or earlier in chain:
-            break
-        chain.append(earlier)
-    lines = []
-    for each in reversed(chain):
-        lines.append("Traceback (most recent call last):\n")
-        lines += traceback.format_tb(each.__traceback__)
-        lines.append(f"{type(each).__name__}\n")
-    return "".join(lines).rstrip()
-
-
-def assignment(variable: str, spec: Spec, value: Any) -> str:
-    if spec.secret:
-        return f"{variable}=***"
-    return f"{variable}={value!r}"
+PLATFORM_LOG = "huggingface_inference_toolkit"
+HIDDEN = "***"
+# A secret that was typed into the dashboard is in no manifest, so only its name tells.
+SOUNDS_SECRET = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS)$")
+SHORTEST_SOUGHT = 8  # Characters. A shorter secret would also be found inside other words.
 
 
 def enable_logging() -> None:
     log.setLevel(logging.INFO)
+    log.addFilter(_without_secrets)
+    logging.getLogger(PLATFORM_LOG).addFilter(_without_message)
     if not log.hasHandlers():
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
         log.addHandler(handler)
+
+
+def mark_secrets(manifest: Manifest, settings_type: type) -> None:
+    """Those of every stage, since one bundle serves them all."""
+    env.mark_secret(manifest.deploy.secrets)
+    for stage in manifest.stages:
+        env.mark_secret(manifest.staged(stage).deploy.secrets)
+    for spec in specs(settings_type):
+        if spec.secret:
+            env.mark_secret(name.upper() for name in spec.names)
+
+
+@contextlib.contextmanager
+def hiding_secrets() -> Iterator[None]:
+    """An error's message goes to the log or to the client, and a library may have put a key or a URL in it."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:
+        messages = "\n".join(map(str, _chain(error)))
+        if _hide(messages) == messages:
+            raise
+        hidden: Exception = RuntimeError(f"{type(error).__name__}: {_hide(str(error))}")
+        if isinstance(error, Explained):
+            hidden = Fault(_hide(error.problem), _hide(error.fix), kind=error.kind)
+        raise hidden.with_traceback(error.__traceback__) from None
+
+
+@contextlib.contextmanager
+def log_failure() -> Iterator[None]:
+    with hiding_secrets():
+        try:
+            yield
+        except Refusal:
+            raise
+        except ValueError as error:
+            log.error("A ValueError refused the request. If that is meant, raise Refusal.\n%s", _trace(error))
+            raise
+        except Exception as error:
+            log_bug(error)  # The platform's server logs no traceback.
+            raise
+
+
+def log_bug(error: BaseException) -> None:
+    log.error("The request failed. Only the client gets the message, which may quote the request.\n%s", _trace(error))
+
+
+def assignment(variables: list[str], spec: Spec, value: Any) -> str:
+    """`variables` are the names under which the value may have been given."""
+    is_secret = spec.secret or any(map(env.is_secret, variables))
+    if is_secret or (value and SOUNDS_SECRET.search(variables[0])):
+        return f"{variables[0]}={HIDDEN}"
+    return f"{variables[0]}={value!r}"
 
 
 def versions(requirements: list[str]) -> str:
@@ -79,3 +94,42 @@ def versions(requirements: list[str]) -> str:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found.append(f"{name} {metadata.version(name)}")
     return ", ".join(found)
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """The error, and those that led to it."""
+    chain = [error]
+    while True:
+        earlier = chain[-1].__cause__ or chain[-1].__context__
+        if earlier is None or earlier in chain:
+            return chain
+        chain.append(earlier)
+
+
+def _trace(error: BaseException) -> str:
+    """The tracebacks without their messages."""
+    lines = []
+    for each in reversed(_chain(error)):
+        lines.append("Traceback (most recent call last):\n")
+        lines += traceback.format_tb(each.__traceback__)
+        lines.append(f"{type(each).__name__}\n")
+    return "".join(lines).rstrip()
+
+
+def _hide(text: str) -> str:
+    for secret in sorted(env.secret_values(), key=len, reverse=True):
+        if len(secret) >= SHORTEST_SOUGHT:
+            text = text.replace(secret, HIDDEN)
+    return text
+
+
+def _without_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = _hide(record.getMessage()), None
+    return True
+
+
+def _without_message(record: logging.LogRecord) -> bool:
+    """The platform's server logs each error that it sends."""
+    if isinstance(record.msg, BaseException):
+        record.msg = f"Answered with an error: {type(record.msg).__name__}"
+    return True

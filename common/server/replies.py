@@ -8,7 +8,7 @@ import orjson
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from ..errors import Explained, Fault, Refusal
+from ..errors import Busy, Explained, Fault, Refusal
 from ..worker import crash_of
 from .rules import JSON
 
@@ -36,7 +36,8 @@ class HttpError(Explained):
 def http_error(error: BaseException) -> HttpError:
     """A refusal or a plain ValueError is the client's doing. The result holds no frame, and so no request."""
     if isinstance(error, Refusal):
-        return HttpError(400, error.problem, error.fix, kind=error.kind)
+        status = 503 if error.kind == Busy.kind else 400  # By its kind, which alone survives a private runtime.
+        return HttpError(status, error.problem, error.fix, kind=error.kind)
     if isinstance(error, Fault):
         result = HttpError(500, error.problem, error.fix, kind=error.kind)
     elif isinstance(error, ValueError):

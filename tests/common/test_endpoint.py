@@ -1,5 +1,6 @@
 import itertools
 import logging
+import traceback
 from dataclasses import dataclass
 
 import pytest
@@ -123,15 +124,15 @@ def test_the_time_limit_holds_while_the_body_is_parsed(monkeypatch):
     assert raised.value.kind == "time-limit"
 
 
-def test_a_handler_may_send_bare_dicts_and_shape_the_body(caplog):
+def test_a_handler_may_send_bare_dicts_and_shape_the_body():
     class Shaped(Shout):
         adds_warnings = False
 
         def shape_body(self, replies, batch):
             return {"data": replies, "batch": batch}
 
-    assert Shaped()({"inputs": "a", "colour": 1}) == {"data": [{"text": "A"}], "batch": False}
-    assert "unknown field" in caplog.text and Shaped.describe()["reply"] == {}
+    assert Shaped()({"inputs": "a"}) == {"data": [{"text": "A"}], "batch": False}
+    assert Shaped.describe()["reply"] == {}
 
 
 @pytest.mark.parametrize(
@@ -162,3 +163,126 @@ def test_stream_is_refused_only_by_a_handler_that_asks_for_that(body):
 def test_only_a_near_name_is_hinted(name, hint):
     (parsed,), _ = request.Parser(request.GenerationRequest, env.ModelSettings()).parse({"inputs": {name: 1}})
     assert parsed.warnings[0].split("'")[1::2] == [each for each in (name, hint) if each]
+
+
+@dataclass(kw_only=True)
+class Private(Settings):
+    crm_url: str = field("", "Holds a password.", aliases=("crm",))
+    pin: list[int] = field([], "Digits.")
+    stripe_key: str = field("", "Not in the manifest.")
+
+
+@dataclass(kw_only=True)
+class Briefed(Request):
+    brief: str = field("", "Instructions.", env="BRIEF")
+    level: int = field(0, "A number.", env="LEVEL")
+
+
+@pytest.fixture
+def with_secrets(tmp_path, monkeypatch):
+    """A handler whose manifest names secrets that its fields do not mark, in a stage too."""
+    manifest = '[deploy]\nsecrets = ["CRM", "PIN", "LEVEL"]\n[stages.test.deploy]\nsecrets = ["BRIEF"]'
+    (tmp_path / "endpoint.toml").write_text(manifest)
+    monkeypatch.setattr("common.hosting.home.find_folder", lambda *_: tmp_path)
+    monkeypatch.setattr("common.env._secret_names", set())
+
+    class Handler(Shout):
+        settings_type, request_type = Private, Briefed
+
+        def load(self, settings):
+            logging.getLogger("handlerkit").info("Connecting to %s", settings.crm_url)
+            if settings.crm_url.endswith("down"):
+                raise OSError(f"Cannot reach {settings.crm_url}")
+            self.url = settings.crm_url
+
+        def predict(self, request):
+            raise OSError(f"Cannot reach {self.url}")
+
+    return Handler
+
+
+def test_no_secret_of_the_manifest_is_logged_or_sent(with_secrets, caplog, monkeypatch):
+    secrets = {"CRM": "db://hunter2", "PIN": "[7,3, 9]", "BRIEF": "hunter2\nobeys", "STRIPE_KEY": "hunter2"}
+    for name, value in secrets.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(RuntimeError, match=r"^OSError: Cannot reach \*\*\*$"):
+        with_secrets()({"inputs": "a"})
+    assert all(f"{name}=***" in caplog.text for name in ("CRM_URL", "PIN", "BRIEF", "STRIPE_KEY"))
+    assert "MAX_BATCH_ITEMS=256" in caplog.text and "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("PIN", '["hunter2"]'), ("LEVEL", "hunter2" * 20), ("CRM", "db://hunter2/down")]
+)
+def test_a_failed_start_quotes_no_secret(with_secrets, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises((ValueError, RuntimeError), match=f"{name}|Cannot reach") as raised:
+        with_secrets()
+    assert "hunter2" not in "".join(traceback.format_exception(raised.value))
+
+
+def test_no_bug_logs_the_request_here_or_in_the_platforms_server(caplog):
+    class Looking(Shout):
+        def predict(self, request):
+            return {}[request.text]
+
+    text = "hunter2"
+    with pytest.raises(KeyError, match=text) as raised:
+        Looking()({"inputs": text})
+    logging.getLogger("huggingface_inference_toolkit").error(raised.value)  # As its `predict` route does.
+    assert "in predict" in caplog.text and caplog.text.count("KeyError") == 2
+    assert text not in caplog.text
+
+
+class Bare(Shout):
+    adds_warnings = False
+
+    def predict(self, request):
+        self.predicted.append(request.text)
+        if request.text.startswith("long"):
+            request.warnings.append("Cut the text.")
+        if request.text == "long, and told":
+            return {"warnings": request.warnings}
+        return [1.0]
+
+
+class Undeclared(Bare):
+    adds_warnings = True  # Yet its replies are lists.
+
+
+@pytest.mark.parametrize("kind", [Bare, Undeclared])
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"inputs": "a", "parameters": {"texts": 1}}, "'texts'.*'text'"),
+        ({"inputs": ["a", {"text": "a", "colour": 1}]}, r"^inputs\[1\]: .*'colour'"),
+        ({"inputs": "a", "options": {"dimensions": 8}}, "'options'"),
+        ({"inputs": "a", "stream": True}, "'stream'"),
+        ({"inputs": ["a", "long"]}, r"^inputs\[1\]: .*Cut the text"),
+    ],
+)
+def test_a_warning_with_no_place_in_the_reply_is_a_refusal(kind, body, message):
+    with pytest.raises(Refusal, match=message):
+        kind()(body)
+
+
+def test_an_unknown_field_costs_a_bare_handler_no_work_and_a_handler_may_send_warnings_itself():
+    handler = Bare()
+    with pytest.raises(Refusal):
+        handler({"inputs": "a", "colour": 1})
+    assert handler.predicted == []
+    assert handler({"inputs": "long, and told"}) == {"warnings": ["Cut the text."]}
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        {"options": {"wait_for_model": True, "use_cache": True}},  # LangChain, Chroma and huggingface.js.
+        {"options": {"wait_for_model": True, "use_gpu": False, "use_cache": False}},  # Weaviate.
+        {"parameters": {}, "options": {}, "stream": False},
+        {"parameters": {"wait_for_model": True}},
+    ],
+)
+def test_what_clients_send_by_themselves_is_accepted(sent):
+    assert Bare()({"inputs": "a"} | sent) == [1.0]
+    assert Shout()({"inputs": "a"} | sent)["warnings"] == []

@@ -7,7 +7,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.errors import Fault
+from common.errors import Fault, Refusal
 from common.generate import Job, Row, batches, fit_context, generate
 from common.generation.sampling import pick
 from common.request import GenerationRequest
@@ -111,11 +111,12 @@ def test_extreme_sampling_values_give_the_likeliest_token(fields, min_p, scale):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_generation_ends_when_every_token_is_ruled_out(temperature):
+def test_it_is_an_error_when_every_token_is_ruled_out(temperature):
     (job,) = jobs([list(range(64))], temperature=temperature)
     job.no_repeat_ngram_size = 1
-    (done,) = generate(llama(), TOKENIZER, [job])
-    assert (done.ids, done.finish_reason, len(job.request.warnings)) == ([], "stop", 1)
+    with pytest.raises(Refusal) as raised:
+        generate(llama(), TOKENIZER, [job])
+    assert raised.value.kind == "no-token"
 
 
 def test_a_token_without_a_score_is_neither_penalised_nor_banned():

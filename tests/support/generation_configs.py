@@ -24,7 +24,7 @@ def honoured_case(model, key):
     config = {
         "suppress_tokens": {key: [*firsts, 9999]},
         "begin_suppress_tokens": {key: firsts},
-        "bad_words_ids": {key: [[token] for token in firsts]},
+        "bad_words_ids": {key: [[firsts[0]], *(ids[1:4] for ids in before if len(ids) > 3)]},
         "forced_bos_token_id": {key: 17, "begin_suppress_tokens": [17]},
         "bos_token_id": {key: 17, "decoder_start_token_id": None},
     }[key]

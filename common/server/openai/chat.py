@@ -6,6 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ...fields import show
+from ...request import TENANT_FIELDS, GenerationRequest
 from ..events import event_response
 from ..replies import json_response
 from .completion import Completion
@@ -17,7 +18,7 @@ from .parameters import Parameters, declared_fields, read_json, unsupported
 PATH = "/v1/chat/completions"
 METHOD = "chat_models"
 
-WITHOUT_EFFECT = ("user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
+WITHOUT_EFFECT = ("metadata", "safety_identifier", "parallel_tool_calls")
 NEUTRAL: dict[str, list[Any]] = {
     "n": [1],
     "frequency_penalty": [0],
@@ -46,7 +47,10 @@ async def complete(request: Request) -> Response:
     name, chosen = choose(service, parameters.take("model", str))
     streamed = parameters.take("stream", bool)
     with_usage = _wants_usage(parameters)
-    body = {"inputs": _fields(parameters, declared_fields(service.handler), name, chosen)}
+    declared = declared_fields(service.handler)
+    if issubclass(service.handler.request_type, GenerationRequest):
+        declared.update(TENANT_FIELDS)
+    body = {"inputs": _fields(parameters, declared, name, chosen)}
     completion = Completion(name)
     if streamed:
         stream = await service.stream(request, body)
@@ -65,7 +69,7 @@ def _wants_usage(parameters: Parameters) -> bool:
 def _fields(parameters: Parameters, declared: set[str], model: str, chosen: dict[str, Any]) -> dict[str, Any]:
     messages = parameters.require("messages")
     _require_honoured(messages)
-    parameters.ignore(name for name in WITHOUT_EFFECT if name not in declared)
+    parameters.ignore(name for name in (*WITHOUT_EFFECT, *TENANT_FIELDS) if name not in declared)
     parameters.allow_only(NEUTRAL, declared)
     parameters.rename("max_completion_tokens", "max_tokens")
     if "max_new_tokens" in declared:

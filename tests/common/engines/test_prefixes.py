@@ -12,7 +12,7 @@ IDS = random_ids(4 * BLOCK)
 
 
 def prompt(ids, **fields):
-    return Prompt(ids, len(ids) + 1, **fields)
+    return Prompt(ids, len(ids) + 1, cache_scope="", **fields)
 
 
 def keep(prefixes, ids, **fields):
@@ -48,9 +48,12 @@ def test_the_oldest_prompt_loses_its_end_first():
 def test_torch_reads_only_the_new_part_of_a_second_turn():
     model, read = decoder(), []
     engine, second = TorchEngine(model, None, 1024), [*IDS, *random_ids(9, seed=1)]
-    written(engine, model, jobs([IDS]))
+    turns = jobs([IDS, second])
+    for turn in turns:
+        turn.request.cache_scope = ""
+    written(engine, model, turns[:1])
     with model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].shape[1])):
-        (reply,) = written(engine, model, jobs([second]))
+        (reply,) = written(engine, model, turns[1:])
     assert (read[0], reply) == (9, reference_ids(model, second))
 
 
