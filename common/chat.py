@@ -112,7 +112,7 @@ class Chat:
 def _reply(turn: Turn, text: ReplyText, completion: Completion) -> dict[str, Any]:
     reply = text.reply(completion)
     if turn.constraint:
-        turn.job.request.warnings += turn.constraint.warnings(completion, stopped=text.stopped)
+        turn.job.request.warnings += turn.constraint.warnings(completion, reply["generated_text"], stopped=text.stopped)
     return reply
 
 

@@ -55,15 +55,17 @@ class TextChat:
         self._optional = [adapter.name for adapter in stack.plan.adapters if adapter.merge is False]
         self.adapters = [*self._optional, NO_ADAPTER]
         self.choices = self.adapters if self._optional else []
-        self._default_adapter = settings.default_adapter or self.adapters[0]
-        if self._default_adapter not in self.adapters:
+        self._default_adapter = settings.default_adapter
+        if not self._default_adapter and len(self._optional) < 2:  # Among several, any guess is some tenant's weights.
+            self._default_adapter = self.adapters[0]
+        if self._default_adapter and self._default_adapter not in self.adapters:
             problem = f"DEFAULT_ADAPTER is {show(self._default_adapter)}, but must be one of {self.adapters}."
             raise Fault(problem, "Change it, or set merge = false on that adapter.", kind="unknown-adapter")
         self._scheduler = start_decoder(stack, settings)
 
     def warm_up(self) -> None:
         """Run the model once, so that a broken one stops the start, and no request pays for loading kernels."""
-        adapters = self._switched_on(self._default_adapter)
+        adapters = self._switched_on(self._default_adapter or self.adapters[0])
         job = Job(GenerationRequest(max_new_tokens=2), self._plain_ids("Hello"), adapters=adapters)
         self._scheduler.generate([job])
 
@@ -102,6 +104,10 @@ class TextChat:
 
     def _adapter(self, request: ChatRequest) -> str:
         adapter = request.adapter or self._default_adapter
+        if adapter is None:
+            problem = f"The request names no adapter, and this endpoint has {self.adapters}."
+            fix = "Send one as `adapter`, or as `model` in the OpenAI API; or set DEFAULT_ADAPTER."
+            raise Refusal(problem, fix, kind="no-adapter")
         if adapter not in self.adapters:
             problem = f"adapter is {show(adapter)}, but must be one of {self.adapters}."
             fix = "Only an adapter with merge = false in endpoint.toml can be chosen."
@@ -138,6 +144,8 @@ class TextChat:
     def _reply(self, task: Task, completion: Completion) -> dict[str, Any]:
         request = task.request
         reply = task.text.reply(completion)
+        if task.constraint:
+            request.warnings += task.constraint.warnings(completion, reply["generated_text"], stopped=task.text.stopped)
         if request.return_full_text:
             reply["generated_text"] = task.question + reply["generated_text"]
         if self._optional:
@@ -145,6 +153,4 @@ class TextChat:
         if request.details:
             seed = request.seed if request.temperature else None
             reply["details"] = task.text.details(completion, seed)
-        if task.constraint:
-            request.warnings += task.constraint.warnings(completion, stopped=task.text.stopped)
         return reply

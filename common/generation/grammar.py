@@ -11,13 +11,17 @@ import torch
 from ..errors import Refusal
 from .job import Completion
 
-LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # A verbose error quotes the whole grammar.
 # Where any white space is allowed, a small model may write nothing else until its tokens run out.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance recurses through a schema, `$ref` included. Near 1,000 levels, or 40,000 required names, its stack
 # overflows and the process dies. No path is deeper than the count of the objects that lead on to another.
 MAX_BRANCHES = 500
 MAX_VALUES = 5000
+LIMITS = llguidance.LLParserLimits(
+    verbose_errors=False,  # A verbose error quotes the whole grammar.
+    max_items_in_row=10 * MAX_VALUES,  # Each optional property takes four, so the default ends near 500 of them.
+    step_max_items=200 * MAX_VALUES,
+)
 
 
 def token_table(tokenizer: Any, rows: int, ends: Collection[int]) -> llguidance.LLTokenizer:
@@ -38,7 +42,7 @@ class Constraint:
     """One generation's state, and its job's `constrain`. `rule` is a schema or a regex, sent in the field `label`."""
 
     def __init__(self, tokens: llguidance.LLTokenizer, rule: dict[str, Any] | str, label: str) -> None:
-        self._label = label
+        self._tokens, self._label = tokens, label
         self._read = 0
         _require_small(rule, label)
         try:
@@ -46,27 +50,36 @@ class Constraint:
         except (ValueError, RecursionError) as error:
             raise self._refusal(str(error)) from None
         self._matcher.compute_bitmask()  # Some rules compile, and then allow no first token.
-        if self._matcher.is_error():
-            raise self._refusal(self._matcher.get_error())
+        self._require_no_error()
 
     def __call__(self, ids: list[int], scores: torch.Tensor) -> None:
         self._catch_up(ids)
-        keep_only(scores, allowed_tokens(self._matcher))
+        allowed = allowed_tokens(self._matcher)
+        self._require_no_error()  # Else it would allow only the end of the text.
+        keep_only(scores, allowed)
 
-    def warnings(self, completion: Completion, *, stopped: bool) -> list[str]:
-        """Why the reply may not match after all. `stopped` says that a stop string ended it."""
-        self._catch_up(completion.ids)
-        if self._matcher.is_error():
-            return [f"The reply is incomplete: llguidance could not follow {self._label} to its end. Simplify it."]
+    def warnings(self, completion: Completion, text: str, *, stopped: bool) -> list[str]:
+        """For a reply that a limit cut. One that `finish_reason` would call whole must match, or is refused."""
         if stopped:
-            cause = "a stop string"
-        elif completion.finish_reason == "stop" or self._matcher.is_stopped():
+            self._require_match(text)
             return []
-        elif completion.finish_reason == "length":
-            cause = "max_new_tokens"
-        else:
-            cause = "the time limit"
+        self._catch_up(completion.ids)
+        self._require_no_error()
+        if completion.finish_reason == "stop" or self._matcher.is_stopped():
+            return []
+        cause = "max_new_tokens" if completion.finish_reason == "length" else "the time limit"
         return [f"The reply was cut short by {cause}, so it may not match {self._label}."]
+
+    def _require_match(self, text: str) -> None:
+        self._matcher.reset()
+        self._matcher.consume_tokens(self._tokens.tokenize_str(text))
+        if not self._matcher.is_accepting():
+            problem = f"A stop string ended the reply before it matched {self._label}."
+            raise Refusal(problem, "Leave stop out: the format ends the reply by itself.", kind="bad-format")
+
+    def _require_no_error(self) -> None:
+        if self._matcher.is_error():
+            raise self._refusal(self._matcher.get_error())
 
     def _catch_up(self, ids: list[int]) -> None:
         if len(ids) > self._read:

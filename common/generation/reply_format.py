@@ -72,7 +72,8 @@ def read_format(request: ReplyRequest) -> ReplyFormat | None:
     if isinstance(rule, dict):
         rule = _unwrapped(rule)
         if rule and not SHAPING_KEYWORDS & rule.keys():
-            request.warnings.append(f'The schema in {label} has no "type", so the reply may be any kind of JSON.')
+            problem = f'The schema in {label} has no "type", so it would allow any kind of JSON.'
+            raise Refusal(problem, 'Send one like {"type": "object", "properties": {...}}.', kind="bad-format")
     return ReplyFormat(label, rule)
 
 

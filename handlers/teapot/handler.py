@@ -27,7 +27,7 @@ class EndpointHandler(Endpoint[Settings, Request, "Task"]):
         "generated_text": "The answer. With `fields`, `values` as JSON text.",
         "refused": "True when the model said that it has no information; with `fields`, for every field.",
         "sources": "When the context was cut, the parts that were kept: `document` index, `start`, `end` and `text`.",
-        "values": "With `fields`: each field's value, or null for a refusal, another type or a lack of time.",
+        "values": "With `fields`: each field's value, or null for a refusal, another type or a cut answer.",
         **GENERATION_REPLY,
     }
 

@@ -173,8 +173,9 @@ def _total(completions: list[Completion]) -> Completion:
 
 
 def _value(field: Field, text: str, finish_reason: FinishReason, request: Request) -> Any:
-    if finish_reason == "time_limit":  # The start of 1889 would read as 18.
-        request.warnings.append(f"{show(field.name)} is null: the time ran out.")
+    if finish_reason != "stop":  # The start of 1889 would read as 18.
+        limit = "max_new_tokens" if finish_reason == "length" else "the time limit"
+        request.warnings.append(f"{show(field.name)} is null: its answer was cut at {limit}.")
         return None
     value = None
     if not is_refusal(text):

@@ -1,6 +1,7 @@
 import json
 
 import jsonschema
+import llguidance
 import pytest
 import torch
 
@@ -111,7 +112,7 @@ def test_a_model_with_no_template_continues_text(build):
 
 def test_each_item_of_a_batch_gets_its_own_adapter_alone(build, trained):
     chat, names = build(adapters="ab"), ["b", "none", "a", "b"]
-    prompt = prepare(chat, {})[0].job.prompt_ids
+    prompt = prepare(chat, {"adapter": "a"})[0].job.prompt_ids
     expected = {name: reference_ids(model, prompt) for name, model in trained[1].items()}
     assert len(set(map(tuple, expected.values()))) == 3
 
@@ -122,10 +123,18 @@ def test_each_item_of_a_batch_gets_its_own_adapter_alone(build, trained):
 
 @pytest.mark.parametrize(
     ("adapters", "default", "used"),
-    [("", None, None), ("b", None, "b"), ("ab", None, "a"), ("ab", "b", "b"), ("a", "none", "none")],
+    [("", None, None), ("b", None, "b"), ("ab", "b", "b"), ("a", "none", "none")],
 )
 def test_the_default_adapter(build, adapters, default, used):
     assert ask(build(adapters=adapters, default_adapter=default), {})[0].get("adapter") == used
+
+
+def test_among_several_adapters_and_no_default_a_request_must_name_one(build):
+    chat = build(adapters="ab")
+    chat.warm_up()
+    with pytest.raises(Refusal, match=r"\['a', 'b', 'none'\].*DEFAULT_ADAPTER") as raised:
+        prepare(chat, {})
+    assert raised.value.kind == "no-adapter"
 
 
 def test_a_wrong_default_adapter_or_a_broken_model_stops_the_start(build):
@@ -176,7 +185,6 @@ def test_random_weights_write_to_the_schema_in_every_form(chat, form):
     ("fields", "text", "causes"),
     [
         ({"max_new_tokens": 4}, '"abc', ["max_new_tokens"]),
-        ({"stop": "c"}, '"ab', ["stop"]),
         ({"max_new_tokens": 5}, '"abc"', []),
     ],
 )
@@ -186,19 +194,46 @@ def test_a_format_that_was_cut_says_so(chat, fields, text, causes):
     assert all(cause in warning for cause, warning in zip(causes, reply["warnings"], strict=True))
 
 
+def test_a_stop_string_may_end_a_format_only_where_the_text_matches(chat):
+    with pytest.raises(Refusal, match="stop string"):
+        ask(chat, {"json_schema": {"const": "abc"}, "stop": "c"})
+    (reply,) = ask(chat, {"grammar": {"type": "regex", "value": "ab(;cd)?"}, "stop": ";"})
+    assert (reply["generated_text"], reply["finish_reason"], reply["warnings"]) == ("ab", "stop", [])
+
+
+def optional_properties(count):
+    properties = {f"p{number}": {"const": 1} for number in range(count)}
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+@pytest.mark.parametrize("count", [600, 2400])
+def test_a_schema_with_many_optional_properties_gives_valid_json(chat, count):
+    (reply,) = ask(chat, {"json_schema": optional_properties(count), "max_new_tokens": 200})
+    jsonschema.validate(json.loads(reply["generated_text"]), optional_properties(count))
+
+
+def test_a_format_that_llguidance_cannot_follow_to_its_end_is_an_error(chat, monkeypatch):
+    monkeypatch.setattr("common.generation.grammar.LIMITS", llguidance.LLParserLimits(verbose_errors=False))
+    with pytest.raises(Refusal) as raised:
+        ask(chat, {"json_schema": optional_properties(600)})
+    assert raised.value.kind == "bad-format"
+
+
 @pytest.mark.parametrize(
     ("item", "kind"),
     [
         ({"prompt": None}, "missing"),
         ({"messages": [HI | {"content": [{"type": "image", "image": "AAAA"}]}]}, "text-only"),
         ({"adapter": "a"}, "unknown-adapter"),
+        ({"user": {"id": 1}}, "bad-value"),
         ({"stop": [""]}, "bad-value"),
         ({"stop": "x" * 1001}, "bad-value"),
         ({"stop": ["x"] * 65}, "too-large"),
         ({"json_schema": CHAIN}, "too-large"),
-        ({"json_schema": {"required": [str(n) for n in range(40_000)]}}, "too-large"),
+        ({"json_schema": {"type": "object", "required": [str(n) for n in range(40_000)]}}, "too-large"),
         ({"stream": True}, "no-stream"),
         ({"json_schema": {"type": "word"}}, "bad-format"),
+        ({"json_schema": {"name": "string", "age": "integer"}}, "bad-format"),
         ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "bad-format"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "bad-format"),
         ({"json_schema": {"$ref": "#/$defs/absent"}}, "bad-format"),

@@ -97,9 +97,10 @@ def test_the_deadline_holds_inside_an_item(handler, tokenised, fields):
         ("I don't have information on the height of the tower.", "stop", True),
         ("I'm sorry, but I don't have information on tower 2.", "stop", True),
         ("18", "time_limit", False),
+        ("18", "length", False),
     ],
 )
-def test_a_refusal_or_an_answer_that_ran_out_of_time_is_no_value(handler, says, text, finish_reason, refused):
+def test_a_refusal_or_an_answer_that_was_cut_short_is_no_value(handler, says, text, finish_reason, refused):
     says(text, finish_reason)
     reply = handler({"inputs": {"context": FACT, "fields": {"name": "string", "height": "integer"}}})
     assert reply["values"] == {"name": None, "height": None}

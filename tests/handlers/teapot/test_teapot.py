@@ -125,9 +125,10 @@ def test_refusals(teapot, inputs, message):
         teapot({"inputs": inputs})
 
 
-def test_the_time_limit_ends_a_generation(load_endpoint):
-    with load_endpoint("teapot", demo=True, variables={"REQUEST_TIME_LIMIT": "0.0001"}) as endpoint:
-        assert endpoint({"inputs": "Tell a long story."})["finish_reason"] == "time_limit"
+def test_a_time_limit_that_leaves_no_token_is_an_error(load_endpoint):
+    endpoint = load_endpoint("teapot", demo=True, variables={"REQUEST_TIME_LIMIT": "0.0001"})
+    with endpoint, pytest.raises(RequestFailed, match="REQUEST_TIME_LIMIT"):
+        endpoint({"inputs": "Tell a long story."})
 
 
 def test_tokenizer_files_that_disagree_stop_start_up(load_endpoint, weights, tmp_path):
