@@ -31,7 +31,10 @@ class EndpointHandler(Endpoint):
         pass
 
     def predict(self, request):
-        request.warnings.append(f"The model's reply to {show(request.kind)} is made up.")
+        if request.kind.startswith("warn"):
+            request.warnings.append(f"The model's reply to {show(request.kind)} is made up.")
+        if request.kind.startswith("crash"):
+            raise KeyError(request.kind)
         picture = Image.new("RGBA", (request.width, 2), (9, 8, 7, 6))
         return {"list": [{"a": 1}], "number": 0.5, "string": "text"}.get(request.kind, picture)
 """
@@ -78,10 +81,13 @@ def test_what_the_platform_cannot_encode_is_a_400(server, inputs, accept):
     assert response.status_code == 400 and accept in response.json()["error"]
 
 
-def test_warnings_are_logged_without_the_requests_text(server):
-    post(server, "hunter2's " * 20, hunter2=1, widht2=1, widths=1)
-    eventually(lambda: "The model's reply to ..." in server.log and "unknown field ... (see width)" in server.log)
-    assert "hunter2" not in server.log and "widht2" not in server.log
+def test_a_warning_refuses_the_request_and_no_log_has_its_text(server):
+    warned, misspelt = post(server, "warn hunter2"), post(server, "number", widths=1)
+    assert (warned.status_code, misspelt.status_code) == (400, 400)
+    assert "is made up" in warned.json()["error"] and "'width'" in misspelt.json()["error"]
+    assert "hunter2" in post(server, "crash hunter2").json()["error"]
+    eventually(lambda: "KeyError" in server.log)
+    assert "hunter2" not in server.log
 
 
 def test_a_streaming_client_is_told_why_not(server):
