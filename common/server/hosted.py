@@ -81,7 +81,7 @@ class Hosted:
             self._send(job, reply, finish)
         except BaseException as error:  # Even SystemExit ends only its request.
             if not self.is_endpoint and not isinstance(error, ValueError):
-                log.exception("The request failed")
+                logs.log_bug(error)
             self._fail(job, error, finish)
 
     def answer_together(self, jobs: list[Job], finish: Finish) -> None:

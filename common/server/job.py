@@ -21,9 +21,9 @@ Part = Piece | dict[str, Any]
 class Job:
     """The handler's thread only appends and signals, so it never waits for a client, however slowly that reads."""
 
-    def __init__(self, body: Any, *, streamed: bool) -> None:
+    def __init__(self, body: Any, *, streamed: bool, credential: str = "") -> None:
         self.body = body
-        self.call = Call(self._emit if streamed else None)
+        self.call = Call(self._emit if streamed else None, credential)
         self.arrived = time.monotonic()
         self.started: float | None = None
         self.first_piece: float | None = None

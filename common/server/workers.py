@@ -29,12 +29,12 @@ class Workers:
             problem = f"The server is busy, and its queue holds {most:,} requests (MAX_QUEUED_REQUESTS)."
             raise HttpError(429, problem, "Try again shortly.", kind="queue-full")
 
-    def submit(self, body: Any, *, streamed: bool) -> Job:
+    def submit(self, body: Any, *, streamed: bool, credential: str = "") -> Job:
         streamed = streamed and self._hosted.streams
         key = None if streamed else self._hosted.gathering_key(body)
         with self._arrival:
             self.require_room()
-            job = Job(body, streamed=streamed)
+            job = Job(body, streamed=streamed, credential=credential)
             self.waiting[job] = key
             self._arrival.notify()
         return job

@@ -145,3 +145,14 @@ def test_a_concurrent_handler_takes_many_at_once_and_one_client_leaves_alone():
         assert [each.result().json() for each in sent] == [{"text": t, "cut": False, "warnings": []} for t in "abc"]
         server.await_load(waiting=0, running=0)
     assert "never begun" not in handler.inside
+
+
+def test_a_hand_written_handlers_bug_logs_nothing_of_the_request(caplog):
+    class Lookup:
+        def __call__(self, data):
+            return {}[data["inputs"]]
+
+    text = "a private matter"
+    with own_server(Lookup()) as server:
+        assert server.post(text).status_code == 500
+    assert "KeyError" in caplog.text and text not in caplog.text
