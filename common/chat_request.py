@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from .env import DecoderSettings
 from .errors import Refusal
-from .fields import field, show
+from .fields import field, show, specs
 from .generation.messages import Message, Messages, read_messages, require_question
 from .request import GenerationRequest
 
@@ -26,7 +26,9 @@ class ChatSettings(DecoderSettings):
     """Settings of a handler that answers with `TextChat`."""
 
     default_adapter: str | None = field(
-        None, "The attached adapter for a request that names no `adapter`, or `none`. Unset: the manifest's first."
+        None,
+        "The attached adapter for a request that names no `adapter`, or `none`. "
+        "Unset: the only one; with several, a request must name one.",
     )
     keep_special_tokens: bool = field(False, "Leave the special tokens that the model writes in the reply's text.")
     max_message_parts: int = field(10_000, "Most messages and parts of messages, together, in one item.", ge=2)
@@ -76,6 +78,10 @@ class ChatRequest(ReplyRequest):
         None, "0 is greedy; higher is more random. Unset: 0, or 1 with `do_sample`.", ge=0, le=100, env="TEMPERATURE"
     )
     do_sample: bool | None = field(None, "True samples, and false is greedy. Unset: `temperature` decides.")
+    min_p: float = field(0.0, "Sample from tokens at least this likely, relative to the best.", ge=0, le=1, env="MIN_P")
+    no_repeat_ngram_size: int = field(
+        0, "No run of this many tokens is written twice. 0 is off.", ge=0, le=100, env="NO_REPEAT_NGRAM_SIZE"
+    )
     truncate: int | None = field(None, "Keep only this many tokens, from the end, of the last message.", ge=1)
     return_full_text: bool = field(False, "Put the last message in front of the reply.")
     details: bool = field(False, "Add each token and its log-probability to the reply.")
@@ -97,12 +103,22 @@ class ChatRequest(ReplyRequest):
         if self.temperature is None:
             self.temperature = 1.0 if self.do_sample else 0.0
         if self.do_sample is False and self.temperature:
-            self.warnings.append("Ignored temperature, since do_sample is false.")
+            if self._is_changed("temperature"):
+                self.warnings.append("Ignored temperature, since do_sample is false.")
             self.temperature = 0.0
         if self.temperature and self.seed is None:
             self.seed = secrets.randbits(32)
-        if not self.temperature and (self.do_sample or self.top_k > 1 or self.top_p < 1):
-            self.warnings.append("The reply is greedy: do_sample, top_k and top_p need a temperature above 0.")
+        if not self.temperature and self._asks_to_sample():
+            self.warnings.append("The reply is greedy: do_sample, top_k, top_p and min_p need a temperature above 0.")
+
+    def _asks_to_sample(self) -> bool:
+        in_use = {"do_sample": self.do_sample, "top_k": self.top_k > 1, "top_p": self.top_p < 1, "min_p": self.min_p}
+        return any(used and self._is_changed(name) for name, used in in_use.items())
+
+    def _is_changed(self, name: str) -> bool:
+        """The handler's own defaults draw no warning when a request turns sampling off."""
+        defaults = {spec.name: spec.default for spec in specs(type(self))}
+        return bool(getattr(self, name) != defaults[name])
 
     def _add_prompt(self, messages: list[Message]) -> None:
         if self.prompt and self.prompt.strip():

@@ -33,7 +33,9 @@ class Adapter:
     env: str | None = field(
         None, "A variable that replaces `source` and `subfolder`. Set to `none`, it drops the adapter."
     )
-    merge: bool = field(True, "Merge it into the weights, or leave it attached for requests to choose.")
+    merge: bool | None = field(
+        None, "True merges it into the weights; false leaves it attached, for requests to choose. Unset: always on."
+    )
     extra_weights: list[str] = field([], "Files beside the adapter whose tensors replace the base's.")
 
     def __post_init__(self) -> None:
@@ -54,11 +56,14 @@ class Model:
     tokenizer: str | None = field(
         None, "Where the tokenizer comes from, written like `source`. Unset: the last part of the stack that has one."
     )
-    dtype: Literal["auto", "float32", "float16", "bfloat16"] = field("auto", "`auto` picks what suits the device.")
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = field(
+        "auto", "`auto` is float32, but on a GPU halves a model that writes text or was saved in half precision."
+    )
     device_map: str | dict[str, Any] = field("auto", "`auto` spreads over the GPUs, if any; or a device, or a table.")
     quantization: Quantization = field("none", "bitsandbytes. `auto` is 4-bit on a GPU and none on a CPU.")
     merge_quantized: bool = field(False, "Allow merging into a quantised base, which changes the output.")
     adapters: list[Adapter] = field([], "PEFT adapters, in order.")
+    already_merged: bool = field(False, "The base's weights already hold the adapter that lies beside them.")
     renames: dict[str, str] = field(
         {},
         "For adapters saved under other key names: regular expressions and their replacements. The first match wins.",
@@ -82,6 +87,22 @@ class Model:
                 problem = f"model.renames has the rule {pattern!r}, which is invalid: {error}."
                 raise Fault(problem, "Correct the regular expression or its replacement.") from None
 
+    @property
+    def is_main(self) -> bool:
+        """Whether BASE_MODEL, its kin and the handler's own weights apply. One that names no weights has only those."""
+        return self.base is None and not self.adapters
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MainModel(Model):
+    """The manifest's `[model]`. A copy by `dataclasses.replace` is that model too, unless it names another base."""
+
+    declared_base: str | None
+
+    @property
+    def is_main(self) -> bool:
+        return self.base == self.declared_base
+
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime:
@@ -102,6 +123,9 @@ class Hardware:
     memory_gb: float | None = field(None, "Memory for the weights: the GPUs' together, or the CPU instance's.", gt=0)
     min_replicas: int = field(0, "0 lets the endpoint sleep, unbilled.", ge=0)
     max_replicas: int = field(1, "The most replicas to scale out to.", ge=1)
+    scale_out_at: float | None = field(
+        None, "Pending requests a replica above which another is added. Unset: what suits the server.", gt=0
+    )
     scale_to_zero_minutes: int = field(15, "Idle time before it sleeps, when `min_replicas` is 0.", ge=1)
 
     def __post_init__(self) -> None:
@@ -129,11 +153,12 @@ class Deploy:
     secrets: list[str] = field([], "Names of secret variables. `deploy` reads their values from its own environment.")
 
     def with_server(self, server: Server | None) -> "Deploy":
-        """An `image` that was chosen for one server is no use to another."""
+        """An `image` or `args` that were chosen for one server are no use to another."""
         if server is None or server == self.server:
             return self
         image = self.image if self.server == "platform" else None
-        return dataclasses.replace(self, server=server, image=image)
+        args = [] if self.server == "vllm" else self.args
+        return dataclasses.replace(self, server=server, image=image, args=args)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,6 +202,9 @@ class Manifest:
     stages: dict[str, Stage] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if self.model:
+            keys = vars(self.model) | {"declared_base": self.model.base}
+            object.__setattr__(self, "model", _MainModel(**keys))
         for name in self.stages:
             if not re.fullmatch(r"[a-z0-9][a-z0-9-]*", name):
                 raise Fault(f"{name!r} cannot name a stage.", "Use lower-case letters, digits and hyphens.")

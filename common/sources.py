@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from . import env, machine, manifest
+from .errors import Fault
 from .loading.baked import BAKE_FORMAT as BAKE_FORMAT
 from .loading.baked import BAKE_RECORD as BAKE_RECORD
 from .loading.baked import read_bake_record as read_bake_record
@@ -21,6 +22,10 @@ __all__ = ["Plan", "PlannedAdapter", "plan_stack", "select_base"]
 
 ADAPTER_CONFIG = "adapter_config.json"
 MAX_ADAPTER_CHAIN = 8
+MAIN_VARIABLES = ("BASE_MODEL", "ADAPTER_BASE_MODEL", "TOKENIZER")  # They speak of the manifest's [model] alone.
+UNDECLARED = "adapter"  # The name of an adapter that the manifest does not declare.
+MERGE_UNSTATED = "merge-unstated"
+ADAPTER_BESIDE = "adapter-beside-weights"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 # The classes that read or write text, whatever else they take.
 WITH_TEXT = re.compile(r"LM|Text|Seq2Seq|CTC|Generation|ZeroShot|(Sequence|Token)Classification|QuestionAnswering")
@@ -30,7 +35,7 @@ WITH_TEXT = re.compile(r"LM|Text|Seq2Seq|CTC|Generation|ZeroShot|(Sequence|Token
 class PlannedAdapter:
     name: str
     source: Source
-    merge: bool | None = None  # None for one that the manifest does not declare: merged unless the base is quantised.
+    merge: bool | None = None  # None is always on: merged, or attached where the base is quantised.
     extra_weights: tuple[str, ...] = ()
 
     @property
@@ -70,21 +75,25 @@ def plan_stack(
 ) -> Plan:
     """Reads file lists and configs, and downloads no weights. `repo` is the handler's own repo.
 
-    A variable that `settings` declares is taken from there, and any other from `environ`.
+    A variable that `settings` declares is taken from there, and any other from `environ`. BASE_MODEL and its kin, and
+    weights that merely lie in `repo`, count only for the manifest's model.
     """
     machine.require_usable_gpu(model.device_map)
     planner = _Planner(model, repo, {**environ, **declared_variables(model, settings)})
+    planner.require_stated_merges()
     base, undeclared = planner.base_and_undeclared_adapters()
     adapters = planner.in_order(undeclared, planner.declared_adapters(base))
     record = read_bake_record(base)
+    planner.require_known_adapter_beside(base, record)
     if record:
-        adapters = [adapter for adapter in adapters if not _is_baked_in(adapter, record, base)]
+        adapters = [each for each in adapters if not _is_baked_in(each, record, base, declared=each not in undeclared)]
     for adapter in adapters:
         require_finished(adapter.source)
         adapter.source.require(*adapter.files)
     named = planner.named_tokenizer(base, baked=bool(record))
     tokenizer = named or planner.tokenizer(base, adapters, baked=bool(record))
-    return Plan(base, adapters, tokenizer, record, getattr(settings, "quantization", None), named is not None)
+    quantization = getattr(settings, "quantization", None) if model.is_main else None
+    return Plan(base, adapters, tokenizer, record, quantization, named is not None)
 
 
 def select_base(model: manifest.Model, repo: Path, environ: Mapping[str, str] = os.environ) -> Source:
@@ -94,17 +103,18 @@ def select_base(model: manifest.Model, repo: Path, environ: Mapping[str, str] = 
     """
     own = _own_repo(repo, environ)
     named = env.read("BASE_MODEL", environ)
-    if not named and not own.weight_files:
+    if not model.is_main or not (named or own.weight_files):
         named = model.base
     if not named:
         return own
-    return Source.parse(named, repo, environ, role="The base model", fix="BASE_MODEL", repo_type=model.repo_type)
+    fix = _how_to_set("BASE_MODEL", model)
+    return Source.parse(named, repo, environ, role="The base model", fix=fix, repo_type=model.repo_type)
 
 
 def variable_names(model: manifest.Model) -> list[str]:
     """The variables that say where a part of this stack comes from."""
     of_adapters = [adapter.env for adapter in model.adapters if adapter.env]
-    return ["BASE_MODEL", "ADAPTER_BASE_MODEL", "TOKENIZER", *of_adapters]
+    return [*MAIN_VARIABLES, *of_adapters]
 
 
 def declared_variables(model: manifest.Model, settings: env.Settings | None) -> dict[str, str]:
@@ -120,6 +130,11 @@ def require_whole_model(base: Source) -> None:
         raise base.error(problem, f"Set {base.fix} to a whole model.", kind=MISSING_FILE)
 
 
+def has_adapter_beside(source: Source) -> bool:
+    """Whether it holds both a whole model and an adapter, which transformers would put on top of that model."""
+    return bool(source.weight_files and source.adapter_file) and ADAPTER_CONFIG in source.files
+
+
 def no_tokenizer(source: Source) -> SourceError:
     problem = "has no tokenizer.json or other vocabulary."
     return source.error(problem, "Set TOKENIZER to a repo that has one.", kind=MISSING_FILE)
@@ -127,11 +142,46 @@ def no_tokenizer(source: Source) -> SourceError:
 
 class _Planner:
     def __init__(self, model: manifest.Model, repo: Path, environ: Mapping[str, str]) -> None:
+        if not model.is_main:
+            environ = {name: value for name, value in environ.items() if name not in MAIN_VARIABLES}
         self.model, self.repo, self.environ = model, repo, environ
         self.own = _own_repo(repo, environ)
         self.base_is_chosen = bool(env.read("BASE_MODEL", environ))
         own_is_declared = any(each.source == "." and not each.subfolder for each in model.adapters)
-        self.own_is_undeclared_adapter = _only_adapter(self.own) and not own_is_declared
+        self.own_is_undeclared_adapter = model.is_main and _only_adapter(self.own) and not own_is_declared
+
+    def require_stated_merges(self) -> None:
+        """An adapter that is merged by default would answer under every attached one, and for `none`."""
+        attached = [each.name for each in self.model.adapters if each.merge is False]
+        unstated = [each.name for each in self.model.adapters if each.merge is None]
+        if not attached:
+            return
+        choice = "merge = false for requests to choose it too, or merge = true to put it under every reply"
+        if unstated:
+            problem = f"The adapter {unstated[0]!r} has no `merge`, while {attached[0]!r} has merge = false."
+            raise Fault(problem, f"In endpoint.toml, give it {choice}.", kind=MERGE_UNSTATED)
+        if self.own_is_undeclared_adapter:
+            problem = f"holds an adapter that endpoint.toml does not declare, while {attached[0]!r} has merge = false."
+            raise self.own.error(problem, f'Declare it, with source = "." and {choice}.', kind=MERGE_UNSTATED)
+
+    def require_known_adapter_beside(self, base: Source, record: dict[str, Any] | None) -> None:
+        """No file says whether the weights hold that adapter already, and either guess can be wrong."""
+        if not has_adapter_beside(base):
+            return
+        declared = [each.name for each in self.model.adapters if self._lies_in(each, base)]
+        if declared and self.model.already_merged:
+            problem = f"would get its adapter twice: it is declared as {declared[0]!r}, and already_merged is true."
+            raise base.error(problem, "Remove one of the two from endpoint.toml.", kind=ADAPTER_BESIDE)
+        if declared or self.model.already_merged:
+            return
+        if record and _is_baked_in(PlannedAdapter(UNDECLARED, base), record, base, declared=True):
+            return
+        raise base.error(
+            "holds both a whole model and an adapter, which may or may not be merged into it.",
+            'To apply the adapter, declare it in endpoint.toml under [[model.adapters]], with source = "@base". '
+            "If the weights hold it already, set already_merged = true under [model].",
+            kind=ADAPTER_BESIDE,
+        )
 
     def base_and_undeclared_adapters(self) -> tuple[Source, list[PlannedAdapter]]:
         """The base, and the adapters that stood where a whole model was expected, lowest first."""
@@ -145,7 +195,7 @@ class _Planner:
             base = self._base_named_by(base, variable)
         require_whole_model(base)
         base.read_json("config.json")  # A gated repo lists its files to anyone, so this is where it is refused.
-        names = ["adapter", *(f"adapter-{number}" for number in range(2, len(chain) + 1))]
+        names = [UNDECLARED, *(f"{UNDECLARED}-{number}" for number in range(2, len(chain) + 1))]
         return base, [PlannedAdapter(name, source) for name, source in zip(names, chain, strict=False)]
 
     def declared_adapters(self, base: Source) -> list[PlannedAdapter]:
@@ -174,7 +224,7 @@ class _Planner:
             named = self.model.tokenizer
         if not named:
             return None
-        source = self._source(named, "The tokenizer", "TOKENIZER")
+        source = self._source(named, "The tokenizer", _how_to_set("TOKENIZER", self.model))
         if source.has_tokenizer:
             return source
         if named == ".":
@@ -201,7 +251,7 @@ class _Planner:
         """What stands in the base's place. It may turn out to be an adapter."""
         if self.own_is_undeclared_adapter and not self.model.adapters and not self.base_is_chosen:
             return self.own
-        if self.base_is_chosen or self.own.weight_files or self.model.base:
+        if self.base_is_chosen or self.model.base or (self.model.is_main and self.own.weight_files):
             return select_base(self.model, self.repo, self.environ)
         declared = self.declared_adapters(self.own)
         if not declared:
@@ -217,14 +267,15 @@ class _Planner:
         chosen = env.read(variable, self.environ)
         if chosen:
             return self._source(chosen, "The base model", variable)
+        fix = _how_to_set(variable, self.model)
         named = config.get("base_model_name_or_path")
         if not named:
             problem = f"names no base in its {ADAPTER_CONFIG}."
-            raise adapter.error(problem, f"Set {variable} to the model it was trained on.", kind="unknown-base")
-        base = self._source(str(named), f"The base model that {adapter} names", variable)
+            raise adapter.error(problem, f"Set {fix} to the model it was trained on.", kind="unknown-base")
+        base = self._source(str(named), f"The base model that {adapter} names", fix)
         if base.local and not os.path.isdir(base.location):
             problem = f"names its base as {named!r}, a path on the machine that trained it."
-            raise adapter.error(problem, f"Set {variable} to that model's Hub id or folder.", kind="unknown-base")
+            raise adapter.error(problem, f"Set {fix} to that model's Hub id or folder.", kind="unknown-base")
         if base.local or base.revision:
             return base
         return dataclasses.replace(base, revision=config.get("revision"))
@@ -241,6 +292,11 @@ class _Planner:
             return dataclasses.replace(base, role=role, subfolder=entry.subfolder, fix=entry.env or base.fix)
         return self._source(entry.source, role, fix, subfolder=entry.subfolder)
 
+    def _lies_in(self, entry: manifest.Adapter, base: Source) -> bool:
+        """By the manifest, or by its variable. One that the variable drops is still declared."""
+        as_written = dataclasses.replace(entry, env=None)
+        return any(str(self._adapter_source(each, base)) == str(base) for each in (as_written, entry))
+
     def _source(self, text: str, role: str, fix: str, subfolder: str = "") -> Source:
         return Source.parse(text, self.repo, self.environ, role=role, fix=fix, subfolder=subfolder)
 
@@ -248,6 +304,14 @@ class _Planner:
 def adapter_role(name: str) -> str:
     """The `role` of a declared adapter's source, by which a handler knows the errors about it."""
     return f"The adapter {name!r}"
+
+
+def _how_to_set(variable: str, model: manifest.Model) -> str:
+    """What a message should tell the user to set, since no variable reaches a model that the code names."""
+    if model.is_main:
+        return variable
+    key = "tokenizer" if variable == "TOKENIZER" else "base"
+    return f"this Model's `{key}`, in the handler's code,"
 
 
 def _refuse_timm(base: Source) -> None:
@@ -266,12 +330,12 @@ def _only_adapter(source: Source) -> bool:
     return has_adapter and not source.weight_files
 
 
-def _is_baked_in(adapter: PlannedAdapter, record: dict[str, Any], base: Source) -> bool:
+def _is_baked_in(adapter: PlannedAdapter, record: dict[str, Any], base: Source, *, declared: bool) -> bool:
     """Found by name. An adapter that has visibly changed since the bake must not be passed over."""
     entries = [entry for entry in record["adapters"] if entry["name"] == adapter.name]
     if not entries:
         return False
-    if adapter.merge is None and _was_trained_on(adapter.source, base):
+    if not declared and _was_trained_on(adapter.source, base):
         return False  # Undeclared adapters all get the same names.
     require_unchanged(adapter.source, entries[0], base)
     return True

@@ -19,6 +19,7 @@ from .fields import show
 from .loading import quantization, turns
 from .loading.base_model import NOT_QUANTIZED as NOT_QUANTIZED
 from .loading.base_model import Base, load_base, pick_dtype
+from .loading.pickles import guard_torch_load
 from .loading.processor import load_processor
 from .loading.view import BYTE_ORDER_MARKS as BYTE_ORDER_MARKS
 from .loading.view import readable
@@ -38,7 +39,7 @@ PROBE = "It's 12345 km, HÉLÈNE: ශ්\u200dරී ලංකා 東京\n\nA) x
 
 @dataclass
 class Stack:
-    """`model` is the plain transformers class. Outside `using`, every attached adapter is on."""
+    """`model` is the plain transformers class. Outside `using`, an attached adapter is on; with several, it refuses."""
 
     model: Any
     tokenizer: Any  # None for a model of images or sound that has none.
@@ -68,15 +69,20 @@ class Stack:
 def load_stack(
     model: manifest.Model, repo: Path, environ: Mapping[str, str] = os.environ, *, settings: env.Settings | None = None
 ) -> Stack:
-    """`repo` is the handler's own repo. Override the manifest with `dataclasses.replace`."""
+    """`repo` is the handler's own repo. Override the manifest with `dataclasses.replace`.
+
+    A `Model` that the code builds, or a copy with another `base`, is a second model: BASE_MODEL does not replace it.
+    """
     return load_plan(model, plan_stack(model, repo, environ, settings=settings))
 
 
 def load_plan(model: manifest.Model, plan: Plan) -> Stack:
+    guard_torch_load()
     machine.require_usable_gpu(model.device_map)  # The plan may have been made before torch was imported.
     log.info("Stack: %s", plan)
     bits = quantization.requested_bits(model, plan, on_gpu=torch.cuda.is_available())
     merged = quantization.adapters_to_merge(model, plan, bits)
+    turns.require_one_template(plan)
     tokenizer = None
     if plan.tokenizer.has_tokenizer:
         tokenizer = load_tokenizer(plan.tokenizer)
@@ -127,7 +133,11 @@ def _load_weights(model: manifest.Model, plan: Plan, bits: str, merged: list[str
 
     adapters = [Adapter(planned, model.renames) for planned in plan.adapters]
     base = load_base(model, plan.base, bits, adapters)
-    return base, apply_adapters(base.model, adapters, merged, base.untrained)
+    switch = apply_adapters(base.model, adapters, merged, base.untrained)
+    optional = [planned.name for planned in plan.adapters if planned.merge is False]
+    if switch and len(optional) > 1:
+        switch.require_choice_among(optional)
+    return base, switch
 
 
 def _require_a_row_for_each_token(loaded: Any, tokenizer: Any, plan: Plan) -> None:

@@ -35,6 +35,7 @@ class Switch:
         self.weights, self.plain, self.versions = weights, plain, versions
         self.untrained = set(untrained)  # The tensors of a head that only attached adapters have weights for.
         self._overwritten: list[Rows] = []
+        self._chosen = False  # True inside `using`.
         self.layers = list(lora_layers(weights.model).values())
         if plain.tokens < weights.tokens() and weights.head is not None:
             weights.model.get_output_embeddings().register_forward_hook(self._hide_unknown_tokens)
@@ -43,12 +44,29 @@ class Switch:
     @contextmanager
     def using(self, names: Collection[str]) -> Iterator[None]:
         self._require_a_head(names)
-        before = self.on
+        before, was_chosen = self.on, self._chosen
         try:
             self._turn_on(names)
+            self._chosen = True
             yield
         finally:
+            self._chosen = was_chosen
             self._turn_on(before)
+
+    def require_choice_among(self, names: list[str]) -> None:
+        """From now on the model runs only inside `using`, since these were not trained to be on together."""
+
+        def require_choice(_layer: Any, _inputs: Any) -> None:
+            if not self._chosen:
+                raise Fault(
+                    f"The adapters {names} have merge = false, and the handler ran the model without choosing one.",
+                    "Choose with `stack.using(NAME)` or `Job.adapters`, or serve them apart. "
+                    "If they are meant to apply together, remove their merge = false from endpoint.toml.",
+                    kind="no-adapter-chosen",
+                )
+
+        for layer in self.layers:
+            layer.register_forward_pre_hook(require_choice)
 
     def _require_a_head(self, names: Collection[str]) -> None:
         with_head = [name for name, version in self.versions.items() if self.untrained <= version.tensors.keys()]

@@ -14,7 +14,7 @@ from .. import keys, machine, manifest
 from ..errors import Fault
 from ..source import BAD_FILE, Source, first_line
 from ..sources import ADAPTER_CONFIG
-from . import heads
+from . import heads, precision
 from .token_files import optional_json
 from .view import readable
 
@@ -53,12 +53,14 @@ def load_base(model: manifest.Model, source: Source, bits: str, adapters: Sequen
     for adapter in adapters:
         replaced.update(adapter.whole)
         head_options |= _head_options(model, source, adapter)
-    options = _loading_options(model, bits, full_precision=[key.rpartition(".")[0] for key in sorted(replaced)])
+    dtype = _dtype_for(model, source)
+    options = _loading_options(model, dtype, bits, full_precision=[key.rpartition(".")[0] for key in sorted(replaced)])
     loaded, report = _from_pretrained(auto_class, source, options | head_options)
     return _judge(model, source, loaded.requires_grad_(False), report, set(filter(heads.is_head, replaced)))
 
 
 def pick_dtype(name: str) -> Any:
+    """`auto` is what suits a model that writes text."""
     if name != "auto":
         return getattr(torch, name)
     generations = [torch.cuda.get_device_capability(gpu)[0] for gpu in machine.usable_gpus()]
@@ -69,10 +71,19 @@ def pick_dtype(name: str) -> Any:
     return torch.float16
 
 
+def _dtype_for(model: manifest.Model, source: Source) -> Any:
+    if model.dtype != "auto":
+        return pick_dtype(model.dtype)
+    if model.device_map == "cpu" or not machine.usable_gpus():
+        return torch.float32
+    wanted = precision.gpu_dtype(model.auto_class, source.read_json("config.json"))
+    if wanted == "bfloat16":
+        return pick_dtype("auto")  # Older GPUs lack it.
+    return pick_dtype(wanted)
+
+
 def _from_pretrained(auto_class: Any, source: Source, options: Mapping[str, Any]) -> Any:
-    if ADAPTER_CONFIG in source.files:
-        log.info("%s holds a whole model, so the adapter beside it is used only if endpoint.toml declares it.", source)
-    # transformers would apply that adapter unchecked, even to weights that hold it already.
+    # transformers would apply an adapter that lies beside the weights unchecked, even if they hold it already.
     with readable(source.folder(weights=True), hide=ADAPTER_CONFIG) as folder:
         try:
             return auto_class.from_pretrained(folder, **options)
@@ -85,8 +96,7 @@ def _from_pretrained(auto_class: Any, source: Source, options: Mapping[str, Any]
             raise source.error(problem, f"Get it again, or set {source.fix} to another.", kind=BAD_FILE) from error
 
 
-def _loading_options(model: manifest.Model, bits: str, full_precision: list[str]) -> dict[str, Any]:
-    dtype = pick_dtype(model.dtype)
+def _loading_options(model: manifest.Model, dtype: Any, bits: str, full_precision: list[str]) -> dict[str, Any]:
     options = {
         "dtype": dtype,
         "device_map": model.device_map,

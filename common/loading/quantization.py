@@ -25,7 +25,7 @@ def is_saved_quantized(plan: Plan) -> bool:
 
 
 def adapters_to_merge(model: manifest.Model, plan: Plan, bits: str) -> list[str]:
-    """Their names. An undeclared adapter stays attached to a quantised base."""
+    """Their names. An adapter with no `merge` stays attached to a quantised base, and is always on."""
     if bits == "none" and not is_saved_quantized(plan):
         return [adapter.name for adapter in plan.adapters if adapter.merge is not False]
     names = [adapter.name for adapter in plan.adapters if adapter.merge]
@@ -35,7 +35,7 @@ def adapters_to_merge(model: manifest.Model, plan: Plan, bits: str) -> list[str]
             otherwise = f"set {plan.base.fix} to {unquantised_name(plan.base) or 'the original'}"
         raise Fault(
             f"Merging the adapter {names[0]!r} into a quantised base changes the output.",
-            f"In endpoint.toml, set merge = false on it or model.merge_quantized = true; or {otherwise}.",
+            f"In endpoint.toml, remove its merge = true or set model.merge_quantized = true; or {otherwise}.",
             kind="quantised-merge",
         )
     return names

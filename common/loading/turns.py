@@ -1,8 +1,10 @@
 """Which chat template a stack uses, and which tokens end its turns. Shared by start-up, `check` and `bake`."""
 
+import dataclasses
 import logging
 from typing import Any
 
+from ..errors import Fault
 from ..files import read_text
 from ..source import BAD_FILE, Source
 from ..sources import Plan
@@ -20,12 +22,28 @@ EXCHANGE = [("user", "Hello"), ("assistant", REPLY), ("user", "Again")]
 
 def set_template(tokenizer: Any, plan: Plan) -> None:
     template = tokenizer_template(plan)
-    if template is None:
+    if template is not None:
+        tokenizer.chat_template = template
+
+
+def require_one_template(plan: Plan) -> None:
+    """A stack has one chat template, and an attached adapter that was trained with another would answer badly."""
+    if plan.tokenizer_is_named and own_template(plan.tokenizer):
         return
-    tokenizer.chat_template = template
+    template = tokenizer_template(plan)
+    always_on = [adapter for adapter in plan.adapters if adapter.merge is not False]
+    beneath = tokenizer_template(dataclasses.replace(plan, adapters=always_on, tokenizer=plan.base))
     for adapter in plan.adapters:
-        if adapter.merge is False and own_template(adapter.source) not in (None, template):
-            log.warning("The adapter %r was saved with another chat template than the stack uses.", adapter.name)
+        if adapter.merge is not False:
+            continue
+        trained_with = own_template(adapter.source) or beneath
+        if trained_with not in (None, template):
+            raise Fault(
+                f"The adapter {adapter.name!r} was trained with another chat template than a later adapter's, "
+                "and a stack has only one.",
+                "Serve them apart. To give them all one template, set TOKENIZER or model.tokenizer to where it lies.",
+                kind="templates-differ",
+            )
 
 
 def tokenizer_template(plan: Plan) -> Any:

@@ -80,7 +80,7 @@ def test_a_variable_that_names_another_source_wins(hub, tmp_path, named, pinned)
     hub.repos["acme/base"].commit({"notes": "2"})
     hub.seed("acme/other", BASE)
     write_files(tmp_path, {"models.lock": render_pins({"acme/base": old})})
-    base = plan_stack(Model(base="acme/base"), tmp_path, {"BASE_MODEL": named}).base
+    base = plan_stack(Model(), tmp_path, {"BASE_MODEL": named}).base
     assert base.commit == (old if pinned else hub.repos[base.location].head.sha)
 
 

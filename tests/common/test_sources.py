@@ -2,21 +2,28 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
 
 from common.env import ModelSettings, Settings, load_settings
 from common.fields import field
-from common.manifest import Adapter, Model, load_manifest
+from common.manifest import Adapter, Manifest, Model, load_manifest
 from common.source import SourceError, Unreachable
 from common.sources import plan_stack, select_base
 from support import write_files
 from support.hub import READ_TOKEN, Hub
 
 MODEL = {"config.json": "{}", "model.safetensors": "weights", "tokenizer.json": "{}"}
-TWO_ADAPTERS = Model(
+
+
+def in_manifest(**keys):
+    return Manifest(model=Model(**keys)).model
+
+
+TWO_ADAPTERS = in_manifest(
     tokenizer=".",
     adapters=[Adapter(name="first", source="acme/first", env="FIRST"), Adapter(name="second", env="SECOND")],
 )
@@ -51,7 +58,7 @@ def hub(monkeypatch):
 
 def test_the_variable_wins_then_the_repo_then_the_manifest(hub, tmp_path):
     hub.seed("acme/other", MODEL)
-    model, folder = Model(base="acme/base"), write_files(tmp_path / "my model@2", MODEL)
+    model, folder = in_manifest(base="acme/base"), write_files(tmp_path / "my model@2", MODEL)
     assert parts(plan_stack(model, tmp_path, {"BASE_MODEL": " "})) == ["acme/base"]
     write_files(tmp_path, MODEL)
     assert parts(plan_stack(model, tmp_path, {})) == [str(tmp_path)]
@@ -74,7 +81,7 @@ def test_adapters_come_from_a_subfolder_the_bases_repo_or_a_variable(hub, tmp_pa
     inner = {f"think/{name}": text for name, text in adapter("x").items()}
     hub.seed("acme/both", MODEL | inner)
     hub.seed("acme/plain", adapter("x") | {"tokenizer.json": "{}"})
-    model = Model(base="acme/both", adapters=[Adapter(name="a", source="@base", subfolder="think", env="A")])
+    model = in_manifest(base="acme/both", adapters=[Adapter(name="a", source="@base", subfolder="think", env="A")])
     plan = plan_stack(model, tmp_path, {})
     assert parts(plan) == ["acme/both", "acme/both/think"]
     assert plan.adapters[0].source.file("adapter_model.safetensors").read_text() == "foo"
@@ -85,7 +92,11 @@ def test_adapters_come_from_a_subfolder_the_bases_repo_or_a_variable(hub, tmp_pa
 def test_an_adapter_goes_on_the_base_that_it_names(hub, tmp_path):
     hub.seed("acme/lower", adapter("acme/base"))
     write_files(tmp_path, adapter("acme/lower"))
-    assert parts(plan_stack(Model(base="acme/default"), tmp_path, {})) == ["acme/base", "acme/lower", str(tmp_path)]
+    assert parts(plan_stack(in_manifest(base="acme/default"), tmp_path, {})) == [
+        "acme/base",
+        "acme/lower",
+        str(tmp_path),
+    ]
     assert parts(plan_stack(Model(), tmp_path, {"BASE_MODEL": "acme/base"})) == ["acme/base", str(tmp_path)]
 
 
@@ -93,7 +104,7 @@ def test_an_adapter_goes_on_the_base_that_it_names(hub, tmp_path):
 def test_a_base_on_the_trainers_machine_names_the_variable_to_set(hub, tmp_path, path):
     write_files(tmp_path / "repo", adapter(path))
     with pytest.raises(ValueError, match=r"[Ss]et BASE_MODEL"):
-        plan_stack(Model(base="acme/base"), tmp_path / "repo", {})
+        plan_stack(in_manifest(base="acme/base"), tmp_path / "repo", {})
     environ = {"BASE_MODEL": str(tmp_path / "repo")}
     with pytest.raises(ValueError, match=r"[Ss]et ADAPTER_BASE_MODEL"):
         plan_stack(Model(), tmp_path, environ)
@@ -149,11 +160,13 @@ def test_settings_come_before_the_variables_that_they_declare(tmp_path):
 
     environ = {"BASE_MODEL": "words"}
     for settings, base in [(ModelSettings(base_model=None), "base"), (Settings(), "words")]:
-        assert parts(plan_stack(Model(base="base"), tmp_path, environ, settings=settings)) == [str(tmp_path / base)]
+        assert parts(plan_stack(in_manifest(base="base"), tmp_path, environ, settings=settings)) == [
+            str(tmp_path / base)
+        ]
 
 
 def test_a_custom_loader_selects_its_base_as_a_stack_does(tmp_path):
-    model = Model(base="acme/base", repo_type="dataset")
+    model = in_manifest(base="acme/base", repo_type="dataset")
     default = select_base(model, tmp_path, {})
     assert (str(default), default.repo_type) == ("acme/base", "dataset")
     assert str(select_base(Model(), tmp_path, {})) == str(tmp_path)
@@ -163,12 +176,12 @@ def test_a_custom_loader_selects_its_base_as_a_stack_does(tmp_path):
 
 
 def test_what_was_downloaded_serves_while_the_hub_is_down(hub, tmp_path):
-    folder = plan_stack(Model(base="acme/base"), tmp_path, {}).base.folder(weights=True)
+    folder = plan_stack(in_manifest(base="acme/base"), tmp_path, {}).base.folder(weights=True)
     hub.fail("GET /api/", 500, times=50)
     for environ in ({}, {"HF_HUB_OFFLINE": "1"}):
-        assert plan_stack(Model(base="acme/base"), tmp_path, environ).base.folder(weights=True) == folder
+        assert plan_stack(in_manifest(base="acme/base"), tmp_path, environ).base.folder(weights=True) == folder
     with pytest.raises(Unreachable, match="set BASE_MODEL to a folder"):
-        plan_stack(Model(base="acme/new"), tmp_path, {})
+        plan_stack(in_manifest(base="acme/new"), tmp_path, {})
 
 
 def test_a_cache_that_cannot_be_written_is_passed_over(hub, tmp_path, monkeypatch):
@@ -176,7 +189,7 @@ def test_a_cache_that_cannot_be_written_is_passed_over(hub, tmp_path, monkeypatc
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "file/hub"))
     monkeypatch.setenv("HANDLER_CACHE", str(tmp_path / "spare"))
     monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
-    folder = plan_stack(Model(base="acme/base"), tmp_path, {}).base.folder(weights=True)
+    folder = plan_stack(in_manifest(base="acme/base"), tmp_path, {}).base.folder(weights=True)
     assert folder.is_relative_to(tmp_path / "spare")
     assert (folder / "model.safetensors").read_text() == "weights"
 
@@ -232,3 +245,110 @@ class TestBaked:
 def test_a_manifest_with_an_impossible_stack_is_refused(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         load_manifest(write_files(tmp_path, {"endpoint.toml": text}))
+
+
+class TestSecondModel:
+    @pytest.fixture
+    def declared(self, tmp_path):
+        for name in ("main", "retriever", "demo"):
+            write_files(tmp_path / name, MODEL)
+        write_files(tmp_path, {"endpoint.toml": '[model]\nbase = "main"'})
+        return load_manifest(tmp_path).model
+
+    def test_the_variables_reach_only_the_manifests_model(self, declared, tmp_path):
+        environ = {"BASE_MODEL": "demo", "ADAPTER_BASE_MODEL": "demo", "TOKENIZER": "demo"}
+        write_files(tmp_path / "lora", adapter("retriever"))
+        cases = [
+            (declared, "demo"),
+            (replace(declared, dtype="float32"), "demo"),
+            (Model(), "demo"),  # As a handler with no [model] passes.
+            (replace(declared, base="retriever"), "retriever"),
+            (Model(base="retriever"), "retriever"),
+            (Model(base="main"), "main"),
+            (Model(base="lora"), "retriever"),
+            (Model(adapters=[Adapter(name="a", source="lora")]), "retriever"),
+        ]
+        settings = load_settings(ModelSettings, environ)
+        for model, name in cases:
+            for plan in (plan_stack(model, tmp_path, environ), plan_stack(model, tmp_path, {}, settings=settings)):
+                assert (str(plan.base), str(plan.tokenizer)) == (str(tmp_path / name),) * 2, model
+        assert str(select_base(Model(base="retriever"), tmp_path, environ)) == str(tmp_path / "retriever")
+
+    @pytest.mark.parametrize("own", [MODEL, adapter("main")], ids=["weights", "adapter"])
+    def test_nor_does_what_lies_in_the_handlers_repo(self, declared, tmp_path, own):
+        write_files(tmp_path, own)
+        assert parts(plan_stack(declared, tmp_path, {}))[-1] == str(tmp_path)
+        assert parts(plan_stack(Model(base="retriever"), tmp_path, {})) == [str(tmp_path / "retriever")]
+
+    def test_nor_does_quantization(self, declared, tmp_path):
+        settings = SimpleNamespace(quantization="4bit")
+        assert plan_stack(declared, tmp_path, {}, settings=settings).quantization == "4bit"
+        assert plan_stack(Model(base="retriever"), tmp_path, {}, settings=settings).quantization is None
+
+    def test_its_errors_do_not_advise_the_variable(self, declared, tmp_path):
+        with pytest.raises(SourceError) as caught:
+            plan_stack(Model(base="/no/such/folder"), tmp_path, {})
+        assert "BASE_MODEL" not in caught.value.fix
+
+
+class TestMergeBesideAttached:
+    def plan(self, folder, first):
+        for name in ("one", "two"):
+            write_files(folder / name, adapter("base"))
+        write_files(folder / "base", MODEL)
+        second = '[[model.adapters]]\nname = "two"\nsubfolder = "two"\nmerge = false\n'
+        write_files(folder, {"endpoint.toml": f'[model]\nbase = "base"\n{first}\n{second}'})
+        model = load_manifest(folder).model  # Reading never refuses it, or `rollback` would.
+        return lambda: plan_stack(model, folder, {})
+
+    def test_it_must_be_stated(self, tmp_path):
+        first = '[[model.adapters]]\nname = "one"\nsubfolder = "one"\n'
+        plan = self.plan(tmp_path, first)
+        with pytest.raises(ValueError, match=r"'one'.*'two'.*merge = false.*merge = true"):
+            plan()
+        for merge in (True, False):
+            planned = self.plan(tmp_path, f"{first}merge = {json.dumps(merge)}")()
+            assert [each.merge for each in planned.adapters] == [merge, False]
+
+    def test_an_undeclared_adapter_in_the_handlers_repo_states_nothing(self, tmp_path):
+        plan = self.plan(write_files(tmp_path, adapter("base")), "")
+        with pytest.raises(ValueError, match=r"does not declare.*'two'") as caught:
+            plan()
+        assert caught.value.kind == "merge-unstated"
+
+
+class TestAdapterBesideWeights:
+    BOTH = MODEL | adapter("x")
+
+    def test_it_is_refused_wherever_the_base_is(self, hub, tmp_path):
+        hub.seed("acme/both", self.BOTH)
+        cases = [
+            (Model(), write_files(tmp_path / "own", self.BOTH), {}),
+            (Model(base="acme/both"), tmp_path, {}),
+            (Model(), tmp_path, {"BASE_MODEL": "acme/both"}),
+            (Model(), write_files(tmp_path / "on-top", adapter("acme/both")), {}),
+        ]
+        for case in cases:
+            with pytest.raises(SourceError, match=r'source = "@base".*already_merged = true'):
+                plan_stack(*case)
+
+    def test_the_manifest_settles_it(self, tmp_path):
+        own = str(write_files(tmp_path, self.BOTH))
+        assert parts(plan_stack(Model(already_merged=True), tmp_path, {})) == [own]
+        for source in (".", "@base"):
+            model = in_manifest(adapters=[Adapter(name="a", source=source, env="A")])
+            assert parts(plan_stack(model, tmp_path, {})) == [own, own]
+            assert parts(plan_stack(model, tmp_path, {"A": "none"})) == [own]
+            with pytest.raises(SourceError, match="twice"):
+                plan_stack(replace(model, already_merged=True), tmp_path, {})
+
+    def test_a_config_alone_is_no_adapter(self, tmp_path):
+        write_files(tmp_path, MODEL | {"adapter_config.json": "{}"})
+        assert parts(plan_stack(Model(), tmp_path, {})) == [str(tmp_path)]
+
+    def test_a_bake_record_says_that_it_is_merged(self, tmp_path):
+        write_files(tmp_path, self.BOTH | {"bake.json": FORMAT_1.replace('"name": "second"', '"name": "adapter"')})
+        assert parts(plan_stack(Model(), tmp_path, {})) == [str(tmp_path)]
+        write_files(tmp_path, {"adapter_model.safetensors": "retrained"})
+        with pytest.raises(SourceError, match="not the one that was baked"):
+            plan_stack(Model(), tmp_path, {})

@@ -17,7 +17,7 @@ from common.manifest import Adapter, Manifest, Model
 from common.stack import load_stack
 from support import import_file
 from support.hub import Hub
-from support.stacks import ROWS, byte_tokenizer, edit_json, edit_tensors, llama, logits, same, saved, t5, train
+from support.stacks import ROWS, byte_tokenizer, edit_json, edit_tensors, encoder, llama, logits, same, saved, t5, train
 
 WEIGHTS = "adapter_model.safetensors"
 ENDS = ["embed_tokens", "lm_head"]
@@ -69,7 +69,8 @@ def test_two_adapters_on_a_grown_vocabulary_equal_the_matrix_arithmetic(tmp_path
     for merges in [(True, True), (True, False), (False, True), (False, False)]:
         adapters = [Adapter(name=n, subfolder=n, merge=m) for n, m in zip(("first", "second"), merges, strict=True)]
         stack = load(tmp_path, adapters=adapters)
-        assert same(logits(stack.model, NEW_IDS), logits(reference, NEW_IDS)), merges
+        with stack.using(*stack.attached):
+            assert same(logits(stack.model, NEW_IDS), logits(reference, NEW_IDS)), merges
         assert stack.model.config.vocab_size == GROWN
     assert snapshot(tmp_path) == before
 
@@ -265,7 +266,6 @@ class TestAttached:
         one = train(base, tmp_path / "one", rows=GROWN, modules_to_save=ENDS)
         two = train(base, tmp_path / "two", seed=2, modules_to_save=["norm"])
         stack = load(tmp_path, "one", "two", merge=False)
-        both = logits(stack.model)
         for names, reference in [(["two"], two), (["one"], one), ([], base), (["two"], two)]:
             with pytest.raises(RuntimeError, match="failed"), stack.using(*names):
                 found, expected = logits(stack.model), logits(reference)
@@ -273,7 +273,8 @@ class TestAttached:
                 assert not found.softmax(-1)[..., expected.shape[-1] :].any()
                 assert logits(stack.model, NEW_IDS).argmax(-1).max() < expected.shape[-1]
                 raise RuntimeError("The request failed.")
-            assert torch.equal(logits(stack.model), both)
+            with refused("no-adapter-chosen", r"\['one', 'two'\].*stack.using"):
+                logits(stack.model)
         with refused("unknown-adapter", r"no attached adapter 'three'.*\['one', 'two'\]"):
             stack.using("three")
 
@@ -284,7 +285,7 @@ class TestQuantised:
         class Declaring(ModelSettings):
             quantization: str | None = "4bit"
 
-        model = Model(base="base", device_map="cpu")
+        model = Manifest(model=Model(base="base", device_map="cpu")).model
         for settings, layer in [(ModelSettings(), "Linear"), (Declaring(), "Linear4bit")]:
             stack = load_stack(model, tmp_path, {"QUANTIZATION": "4bit"}, settings=settings)
             assert type(stack.model.model.layers[0].mlp.up_proj).__name__ == layer
@@ -309,6 +310,14 @@ class TestQuantised:
         plain.resize_token_embeddings(GROWN, mean_resizing=False)
         assert same(logits(stack.model), logits(peft.PeftModel.from_pretrained(plain, tmp_path / "a")), 1e-4)
 
+    def test_adapters_that_state_no_merge_stay_attached_and_on(self, tmp_path, base):
+        for seed, name in enumerate("ab"):
+            train(base, tmp_path / name, seed=seed)
+        stack = load(tmp_path, "a", "b", merge=None, quantization="4bit")
+        chosen = load(tmp_path, "a", "b", merge=False, quantization="4bit")
+        with chosen.using("a", "b"):
+            assert torch.equal(logits(stack.model), logits(chosen.model))
+
     def test_a_quantised_checkpoint_loads_as_it_is_and_its_own_adapter_stays_attached(self, tmp_path, base):
         load(tmp_path, quantization="4bit").model.save_pretrained(tmp_path / "nf4")
         train(base, tmp_path / "repo")
@@ -321,13 +330,14 @@ class TestQuantised:
 class TestRepos:
     def test_an_adapter_without_a_config_json_goes_on_its_base(self, tmp_path, base):
         trained = train(base, tmp_path / "repo")
-        stack = load_stack(Model(base="acme/default", device_map="cpu"), tmp_path / "repo", {})
+        stack = load_stack(Manifest(model=Model(base="acme/default", device_map="cpu")).model, tmp_path / "repo", {})
         assert same(logits(stack.model), logits(trained))
 
     def test_an_adapter_left_beside_merged_weights_is_not_applied_again(self, tmp_path, base):
         merged = saved(train(base, tmp_path / "a").merge_and_unload(), tmp_path / "repo")
         train(base, tmp_path / "repo")
-        assert same(logits(load_stack(Model(device_map="cpu"), tmp_path / "repo", {}).model), logits(merged))
+        model = Model(device_map="cpu", already_merged=True)
+        assert same(logits(load_stack(model, tmp_path / "repo", {}).model), logits(merged))
 
     @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
     def test_configs_as_windows_editors_save_them(self, tmp_path, base, encoding):
@@ -348,6 +358,33 @@ class TestRepos:
         assert stack.model.config.rope_parameters["rope_theta"] == 500
         assert same(logits(stack.model), logits(trained))
         assert snapshot(tmp_path) == before
+
+
+class TestDtypeOnASimulatedGpu:
+    """The weights stay on the CPU. Only the question of which GPUs there are gets another answer."""
+
+    @pytest.mark.parametrize(
+        ("saved_as", "auto_class", "saved_in", "capability", "expected"),
+        [
+            ("BertForSequenceClassification", "AutoModelForSequenceClassification", "float32", 8, "float32"),
+            ("BertModel", "AutoModel", "float32", 7, "float32"),
+            ("ViTForImageClassification", "AutoModelForImageClassification", "float16", 8, "float16"),
+            ("BertModel", "AutoModel", "bfloat16", 8, "bfloat16"),
+            ("BertModel", "AutoModel", "bfloat16", 7, "float16"),
+            ("BertModel", "AutoModel", "bfloat16", None, "float32"),
+            ("LlamaForCausalLM", "AutoModel", "float32", 8, "float32"),
+            ("LlamaForCausalLM", "AutoModelForCausalLM", "float32", 8, "bfloat16"),
+            ("LlamaForCausalLM", "LlamaForCausalLM", "float32", 7, "float16"),
+        ],
+    )
+    def test_auto(self, tmp_path, monkeypatch, saved_as, auto_class, saved_in, capability, expected):
+        encoder(tmp_path / "base", saved_as)
+        edit_json(tmp_path / "base/config.json", dtype=saved_in)
+        monkeypatch.setattr(machine, "usable_gpus", lambda: [0] if capability else [])
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        assert load(tmp_path, auto_class=auto_class, device_map="auto").model.dtype == getattr(torch, expected)
+        assert load(tmp_path, auto_class=auto_class, device_map="cpu").model.dtype == torch.float32
 
 
 class TestUnusableGpu:

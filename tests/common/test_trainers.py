@@ -153,6 +153,16 @@ class TestTemplates:
         for stack in (repo.declare(a=merge).start(), repo.bake()):
             assert stack.tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False) == expected
 
+    @pytest.mark.parametrize("first", ["a's", None])
+    def test_attached_adapters_that_were_trained_with_different_ones(self, repo, first):
+        base = llama(repo.base)
+        save_tokenizer(repo.base, template="base's")
+        for name, template in {"a": first, "b": "b's"}.items():
+            train(base, repo.base / name)
+            save_tokenizer(repo.base / name, template=template)
+        repo.declare(a=False, b=False).refused("templates-differ", "'a'")
+        assert repo.declare('tokenizer = "base"', a=False, b=False).start().tokenizer.chat_template == "base's"
+
     def test_a_named_tokenizer_keeps_its_own(self, repo):
         train(llama(repo.base), repo.base / "a")
         save_tokenizer(repo.base / "a", template="adapter's")

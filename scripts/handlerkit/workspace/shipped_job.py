@@ -62,6 +62,7 @@ def plan_stack(job: Table) -> Table:
         "adapters": [_adapter_table(adapter) for adapter in plan.adapters],
         "tokenizer": _source_table(plan.tokenizer),
         "baked": plan.baked,
+        "tokenizer_is_named": getattr(plan, "tokenizer_is_named", False),
     }
 
 

@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+from ...common.loading import precision
 from ...common.source import Source, Unreachable, first_line
 from .headers import read_shapes
 from .needs import BITSANDBYTES, QUANTIZERS, Config, quantization_method
@@ -40,8 +41,7 @@ def _count_pickled(base: Source) -> int:
         size = sum(base.file(name).stat().st_size for name in base.weight_files)
     else:
         size = _size_on_hub(base)
-    config = base.read_json("config.json")
-    is_half = (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
+    is_half = precision.saved_dtype(base.read_json("config.json")) in precision.HALF
     return size // (2 if is_half else 4)
 
 

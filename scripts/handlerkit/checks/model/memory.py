@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from ...common.manifest import Manifest
+from ...common.loading import precision
+from ...common.manifest import Manifest, Model
 from ..finding import Finding
 from .fit import LAYER
 from .headers import Shapes
+from .needs import Config
 
 BYTES_PER_WEIGHT = {"4bit": 0.5625, "8bit": 1.0}  # NF4 keeps a float32 scale for every 64 weights.
 NOT_QUANTIZED = ("visual", "vision_", "audio_tower", "connector", "multi_modal_projector")
@@ -14,12 +16,13 @@ HEADROOM = 0.85  # The rest is for activations and the cache of keys and values.
 FIX = "Choose larger hardware and set hardware.memory_gb to match, or set model.quantization or a 16-bit model.dtype."
 
 
-def check_memory(manifest: Manifest, base: Shapes, attached: int, bits: str) -> Iterator[Finding]:
-    """`attached` counts the weights of adapters that stay unmerged, and `bits` is the quantisation in effect."""
+def check_memory(
+    manifest: Manifest, base: Shapes, attached: int, bits: str, config: Config | None = None
+) -> Iterator[Finding]:
+    """`attached` counts the weights of unmerged adapters, `bits` is the quantisation in effect, `config` the base's."""
     assert manifest.model
-    dtype, limit = manifest.model.dtype, manifest.hardware.memory_gb
-    in_float32 = dtype == "float32" or (dtype == "auto" and manifest.hardware.accelerator == "cpu")
-    float_bytes = 4 if in_float32 else 2
+    limit = manifest.hardware.memory_gb
+    float_bytes = float_bits(manifest.model, config or {}, on_gpu=manifest.hardware.accelerator == "gpu") // 8
     base_bytes = sum(math.prod(shape) * _bytes_per_weight(key, shape, bits, float_bytes) for key, shape in base.items())
     needed = (base_bytes + attached * 4) / 1e9
     form = f"{float_bytes * 8}-bit floats" if bits == "none" else bits
@@ -34,6 +37,14 @@ def check_memory(manifest: Manifest, base: Shapes, attached: int, bits: str) -> 
         yield Finding("warning", "memory", "endpoint.toml", problem, FIX)
     else:
         yield Finding("info", "memory", "endpoint.toml", f"{estimate}, of the hardware's {limit:g} GB.")
+
+
+def float_bits(model: Model, config: Config, *, on_gpu: bool) -> int:
+    """Those of each weight that is not quantised. `config` is the base's."""
+    dtype: str = model.dtype
+    if dtype == "auto" and on_gpu and model.device_map != "cpu":
+        dtype = precision.gpu_dtype(model.auto_class, config)
+    return 16 if dtype in precision.HALF else 32
 
 
 def _bytes_per_weight(key: str, shape: tuple[int, ...], bits: str, float_bytes: int) -> float:

@@ -27,7 +27,8 @@ class ShippedPlanner:
         names = [adapter.name for adapter in model.adapters]
         answer = self._ask("plan", model, adapters=names, tokenizer=model.tokenizer)
         adapters = [self._adapter(table) for table in answer["adapters"]]
-        return Plan(self._source(answer["base"]), adapters, self._source(answer["tokenizer"]), answer["baked"])
+        base, tokenizer = self._source(answer["base"]), self._source(answer["tokenizer"])
+        return Plan(base, adapters, tokenizer, answer["baked"], tokenizer_is_named=answer["tokenizer_is_named"])
 
     def base(self, model: Model) -> Source:
         """For a custom loader. Beside an older `common/`, the handler has its own copy of the tool's rule."""

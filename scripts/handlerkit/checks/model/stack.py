@@ -176,7 +176,7 @@ class _Stack:
         self.certain = was_certain and not unreadable
         if self.skeleton.replaces_embedding(shapes, self.model.renames):
             self.new_embedding = True
-        if adapter.merge is False:
+        if self._stays_attached(adapter):
             self.attached_weights += sum(math.prod(shape) for shape in shapes.values())
 
     def _require_startable(self, adapter: PlannedAdapter, config: dict[str, Any], shapes: Shapes) -> None:
@@ -185,9 +185,14 @@ class _Stack:
         turns.own_template(adapter.source)
         if any(map(keys.PER_EXPERT.fullmatch, shapes)):
             keys.require_plain_experts(adapter.source, config)
-        if adapter.merge is False:
+        if self._stays_attached(adapter):
             self.attached_parameters[adapter.name] = adapted_parameters(shapes, config)
             keys.require_same_parameters(self.attached_parameters)
+
+    def _stays_attached(self, adapter: PlannedAdapter) -> bool:
+        if adapter.merge is None:
+            return self.bits != "none" or quantization.is_saved_quantized(self.plan)
+        return not adapter.merge
 
     def check_head(self) -> Iterator[Finding]:
         if self.skeleton is None or not self.certain or not self.whole_plan or not self.skeleton.lacks_classifier():
@@ -206,6 +211,7 @@ class _Stack:
 
     def check_tokenizer(self) -> Iterator[Finding]:
         source, place = self.plan.tokenizer, str(self.plan.tokenizer)
+        turns.require_one_template(self.plan)
         if not source.has_tokenizer:
             if self.skeleton and self.skeleton.embedding:
                 raise no_tokenizer(source)
@@ -241,7 +247,8 @@ class _Stack:
         shapes = dict(self.skeleton.shapes)
         if self.skeleton.tied and self.skeleton.head:
             del shapes[self.skeleton.head]
-        yield from check_memory(self.subject.manifest, shapes, self.attached_weights, self.bits)
+        config = self.plan.base.read_json("config.json")
+        yield from check_memory(self.subject.manifest, shapes, self.attached_weights, self.bits, config)
 
 
 def _require_all_shards(base: Source) -> None:
