@@ -83,6 +83,7 @@ class TextChat:
         fit_context(request, len(ids), self._context, "prompt")
 
         job = Job(request, ids, constrain=constraint, stop=text.has_stopped, top_k=request.top_k)
+        job.min_p, job.no_repeat_ngram_size = request.min_p, request.no_repeat_ngram_size
         job.adapters = self._switched_on(adapter)
         if request.details:
             job.logprobs = request.top_n_tokens

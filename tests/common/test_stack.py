@@ -169,9 +169,10 @@ class TestRows:
     def test_they_never_shrink(self, tmp_path, base, options, merge):
         wide = train(base, tmp_path / "wide", rows=GROWN, modules_to_save=ENDS).merge_and_unload()
         train(base, tmp_path / "narrow", seed=2, **options)
-        model = load(tmp_path, "wide", "narrow", merge=merge).model
-        assert torch.equal(model.get_input_embeddings()(NEW_IDS[0, -1:]), wide.model.embed_tokens.weight[-1:])
-        assert logits(model, NEW_IDS).shape[-1] == GROWN
+        stack = load(tmp_path, "wide", "narrow", merge=merge)
+        with stack.using(*stack.attached):
+            assert torch.equal(stack.model.get_input_embeddings()(NEW_IDS[0, -1:]), wide.model.embed_tokens.weight[-1:])
+            assert logits(stack.model, NEW_IDS).shape[-1] == GROWN
 
     @pytest.mark.parametrize(
         ("options", "dropped", "kind", "message"),

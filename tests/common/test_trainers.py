@@ -262,7 +262,8 @@ class TestTrainableTokens:
         for names, reference in [(["two"], two), (["one"], one), ([], base)]:
             with stack.using(*names):
                 assert same(logits(stack.model), logits(reference))
-            assert same(logits(stack.model), both)
+            with stack.using("one", "two"):
+                assert same(logits(stack.model), both)
 
     @pytest.mark.parametrize(("indices", "naming"), [([1, 2, 3], "wrong shape"), (None, "does not use")])
     def test_a_config_of_other_rows(self, repo, indices, naming):
