@@ -1,20 +1,17 @@
 """Generation in which every item keeps its own parameters, seed and end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from .engines.eager.engine import TorchEngine
+from .engines.job import Completion, FinishReason, Job
 from .engines.scheduler import Scheduler
+from .engines.token_rules import TokenRules, end_ids
 from .errors import Refusal
-from .generation.job import Completion, Job
-from .generation.job import FinishReason as FinishReason
-from .generation.row import Row as Row
-from .generation.token_rules import TokenRules
-from .generation.token_rules import end_ids as end_ids
 from .request import GenerationRequest
 
-__all__ = ["Completion", "Job", "fit_context", "generate"]
+__all__ = ["Completion", "FinishReason", "Job", "fit_context", "generate"]
 
 MAX_BATCH_TOKENS = 8192
 
@@ -28,18 +25,6 @@ def fit_context(request: GenerationRequest, prompt_tokens: int, context: int, la
     if request.max_new_tokens > room:
         request.warnings.append(f"Cut max_new_tokens to {room:,}, which is what the model's context has left.")
         request.max_new_tokens = room
-
-
-def batches(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
-    """Indices grouped by similar length, so that little is padding and no group exceeds `max_tokens` when padded."""
-    group: list[int] = []
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if group and (len(group) + 1) * lengths[index] > max_tokens:
-            yield group
-            group = []
-        group.append(index)
-    if group:
-        yield group
 
 
 def generate(

@@ -6,14 +6,13 @@ from typing import Any
 
 from .chat_request import ChatRequest, ChatSettings
 from .engines.choice import start_decoder
+from .engines.responder import Responder
 from .errors import Fault, Refusal
 from .fields import show
 from .generate import Completion, Job, fit_context
 from .generation.chat_template import ChatTemplate
-from .generation.grammar import Constraint
+from .generation.detokenizer import INCOMPLETE
 from .generation.messages import Messages
-from .generation.reply_format import Formats
-from .generation.reply_text import INCOMPLETE, ReplyText, Speller
 from .literal import LiteralText
 from .piece import Piece
 from .request import GenerationRequest
@@ -32,8 +31,6 @@ class Task:
     question: str
     adapter: str
     job: Job
-    text: ReplyText
-    constraint: Constraint | None
 
 
 class TextChat:
@@ -41,14 +38,10 @@ class TextChat:
 
     def __init__(self, stack: Stack, settings: ChatSettings) -> None:
         self.tokenizer = tokenizer = stack.tokenizer
-        self._formats = Formats(stack.model, tokenizer)
         self._literal = LiteralText(tokenizer, template=tokenizer.chat_template)
-        self._speller = Speller(tokenizer, keep_special=settings.keep_special_tokens)
         self._template = None
         if tokenizer.chat_template:
             self._template = ChatTemplate(tokenizer, self._literal, parts=False)
-        config = stack.model.config.get_text_config()
-        self._context = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
 
         # An adapter that is attached only because the base is quantised stays on, as it would if merged.
         self._attached = stack.attached
@@ -61,46 +54,44 @@ class TextChat:
         if self._default_adapter and self._default_adapter not in self.adapters:
             problem = f"DEFAULT_ADAPTER is {show(self._default_adapter)}, but must be one of {self.adapters}."
             raise Fault(problem, "Change it, or set merge = false on that adapter.", kind="unknown-adapter")
-        self._scheduler = start_decoder(stack, settings)
+        self._core = Responder(stack, lambda: start_decoder(stack, settings), keep_special=settings.keep_special_tokens)
 
     def warm_up(self) -> None:
         """Run the model once, so that a broken one stops the start, and no request pays for loading kernels."""
         adapters = self._switched_on(self._default_adapter or self.adapters[0])
         job = Job(GenerationRequest(max_new_tokens=2), self._plain_ids("Hello"), adapters=adapters)
-        self._scheduler.generate([job])
+        self._core.scheduler.generate([job])
 
     def prepare(self, request: ChatRequest, messages: Messages) -> Task:
         """`messages` are as `request.conversation` gives them."""
         request.settle_sampling()
         adapter = self._adapter(request)
-        constraint = self._formats.constraint(request)
-        exact = self._template is None or constraint is not None
-        text = ReplyText(self._speller, request.stop_strings(), keep_space=exact)
+        job = self._core.job(request, keep_space=self._template is None)
 
         *earlier, last = messages
         question = last["content"]
-        ids = self._encode([*earlier, {**last, "content": self._truncated(question, request)}], request.warnings)
-        fit_context(request, len(ids), self._context, "prompt")
+        last = {**last, "content": self._truncated(question, request)}
+        job.prompt_ids = self._encode([*earlier, last], request.warnings)
+        fit_context(request, len(job.prompt_ids), self._core.context, "prompt")
 
-        job = Job(request, ids, constrain=constraint, stop=text.has_stopped, top_k=request.top_k)
         job.min_p, job.no_repeat_ngram_size = request.min_p, request.no_repeat_ngram_size
         job.adapters = self._switched_on(adapter)
         if request.details:
             job.logprobs = request.top_n_tokens
         elif request.top_n_tokens:
             request.warnings.append("Ignored top_n_tokens, which needs details.")
-        return Task(request, question, adapter, job, text, constraint)
+        return Task(request, question, adapter, job)
 
     def answer(self, tasks: list[Task]) -> list[dict[str, Any]]:
         """The replies, in order."""
-        completions = self._scheduler.generate([task.job for task in tasks])
+        completions = self._core.scheduler.generate([task.job for task in tasks])
         return [self._reply(task, completion) for task, completion in zip(tasks, completions, strict=True)]
 
     def stream(self, task: Task) -> Generator[Piece, None, dict[str, Any]]:
         """The pieces as they are written. It returns what `answer` would."""
         if task.request.return_full_text:
             yield Piece(task.question)
-        completion = yield from task.text.stream(self._scheduler, task.job)
+        completion = yield from self._core.stream(task.job)
         return self._reply(task, completion)
 
     def _adapter(self, request: ChatRequest) -> str:
@@ -128,7 +119,7 @@ class TextChat:
         if len(ids) <= request.truncate:
             return question
         request.warnings.append(f"Kept the last {request.truncate:,} of the message's {len(ids):,} tokens (truncate).")
-        return self._speller.spell(ids[-request.truncate :]).lstrip(INCOMPLETE) or INCOMPLETE
+        return self._core.speller.spell(ids[-request.truncate :]).lstrip(INCOMPLETE) or INCOMPLETE
 
     def _encode(self, messages: Messages, warnings: list[str]) -> list[int]:
         if self._template:
@@ -144,14 +135,11 @@ class TextChat:
 
     def _reply(self, task: Task, completion: Completion) -> dict[str, Any]:
         request = task.request
-        reply = task.text.reply(completion)
-        if task.constraint:
-            request.warnings += task.constraint.warnings(completion, reply["generated_text"], stopped=task.text.stopped)
+        reply = self._core.reply(task.job, completion)
         if request.return_full_text:
             reply["generated_text"] = task.question + reply["generated_text"]
         if self._optional:
             reply["adapter"] = task.adapter
         if request.details:
-            seed = request.seed if request.temperature else None
-            reply["details"] = task.text.details(completion, seed)
+            reply["details"] = self._core.details(task.job, completion)
         return reply

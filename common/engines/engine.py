@@ -17,8 +17,10 @@ class Prompt:
     most_tokens: int  # With all that may be written after it.
     media: Callable[[], Mapping[str, Any]] | None = None
     adapters: tuple[str, ...] | None = None
-    check: Callable[[], None] = lambda: None  # Raises once nobody waits. Call it between the parts of long work.
     cache_scope: str | None = None  # It may share its keys and values with prompts of the same scope. None: with none.
+
+    def check(self) -> None:
+        """Raises once nobody waits for it. Call it between the parts of long work."""
 
 
 class Engine(Protocol):

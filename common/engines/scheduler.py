@@ -4,19 +4,18 @@ import logging
 import queue
 import time
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
 
 from .. import machine
-from ..generation.job import Completion, Job
-from ..generation.row import Row
-from ..generation.token_rules import TokenRules
 from ..meter import Meter
-from .engine import Engine
-from .writing import Unwanted, Writing
+from .engine import Engine, Prompt
+from .job import Completion, Job
+from .sequence import Sequence, Unwanted
+from .token_rules import TokenRules
 
 log = logging.getLogger("handlerkit")
 
@@ -32,39 +31,36 @@ class Scheduler:
         self.engine, self.ends, self.rules = engine, ends, rules
         self.max_batch_tokens = max_batch_tokens
         self.meter = Meter()
-        self._arrivals: queue.SimpleQueue[list[Writing]] = queue.SimpleQueue()
-        self._waiting: deque[Writing] = deque()
-        self._running: list[Writing] = []
+        self._arrivals: queue.SimpleQueue[list[Sequence]] = queue.SimpleQueue()
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []
         self._thread = ThreadPoolExecutor(1, "scheduler")
 
-    def submit(self, job: Job) -> Writing:
-        (writing,) = self._enqueue([job])
+    def submit(self, job: Job) -> Sequence:
+        (sequence,) = self._enqueue([job])
         self._thread.submit(self._work)
-        return writing
+        return sequence
 
-    def generate(self, jobs: Sequence[Job]) -> list[Completion]:
+    def generate(self, jobs: Iterable[Job]) -> list[Completion]:
         """Write the jobs beside whatever else is being written, and return their completions in order."""
-        writings = self._enqueue(jobs)
+        sequences = self._enqueue(jobs)
         self._thread.submit(self._work)
         try:
-            return [writing.result() for writing in writings]
+            return [sequence.result() for sequence in sequences]
         finally:
-            for writing in writings:  # If one failed, nobody waits for the others.
-                writing.cancel()
+            for sequence in sequences:  # If one failed, nobody waits for the others.
+                sequence.cancel()
 
-    def drain(self, jobs: Sequence[Job]) -> list[Completion]:
+    def drain(self, jobs: Iterable[Job]) -> list[Completion]:
         """`generate` on the caller's thread, with its autocast and its Ctrl-C. Only for a scheduler not shared."""
-        writings = self._enqueue(jobs)
+        sequences = self._enqueue(jobs)
         self._work()
-        return [writing.result() for writing in writings]
+        return [sequence.result() for sequence in sequences]
 
-    def _enqueue(self, jobs: Sequence[Job]) -> list[Writing]:
-        writings = []
-        for job in jobs:
-            history = list(self.rules.start) or job.prompt_ids
-            writings.append(Writing(Row(job, self.ends, history, self.rules)))
-        self._arrivals.put(sorted(writings, key=lambda each: each.prompt.most_tokens))  # Like lengths pad less.
-        return writings
+    def _enqueue(self, jobs: Iterable[Job]) -> list[Sequence]:
+        sequences = [Sequence(job, self.ends, self.rules) for job in jobs]
+        self._arrivals.put(sorted(sequences, key=lambda each: each.most_tokens))  # Like lengths pad less.
+        return sequences
 
     @torch.inference_mode()
     def _work(self) -> None:
@@ -76,82 +72,82 @@ class Scheduler:
                     self._step()
         except Exception as error:  # The engine could not even release a job. No caller may be left waiting.
             self.meter.failure = f"The engine failed with {type(error).__name__}."
-            for writing in [*self._running, *self._waiting]:
-                writing.end(error)
+            for sequence in [*self._running, *self._waiting]:
+                sequence.end(error)
             self._running, self._waiting = [], deque()
 
     def _gather(self) -> bool:
         """Take in the new jobs, and end those that nobody waits for. False when there is nothing left to do."""
         while not self._arrivals.empty():
             self._waiting += self._arrivals.get()
-        for writing in list(self._running):
-            if writing.is_over():
-                self._release(writing)
+        for sequence in list(self._running):
+            if sequence.is_over():
+                self._release(sequence)
         queued, self._waiting = self._waiting, deque()
-        for writing in queued:
-            if writing.is_over():
-                writing.leave_queue()
-                writing.end()
+        for sequence in queued:
+            if sequence.is_over():
+                sequence.leave_queue()
+                sequence.end()
             else:
-                self._waiting.append(writing)
+                self._waiting.append(sequence)
         self._count()
         return bool(self._waiting or self._running)
 
-    def _fits(self, writing: Writing) -> bool:
+    def _fits(self, sequence: Sequence) -> bool:
         if not self._running:
             return True
-        together = [*self._running, writing]
+        together = [*self._running, sequence]
         if any(each.runs_alone for each in together) or not self.engine.has_room():
             return False
-        longest = max(each.prompt.most_tokens for each in together)
+        longest = max(each.most_tokens for each in together)
         return len(together) * longest <= self.max_batch_tokens
 
-    def _admit(self, writing: Writing) -> None:
-        writing.leave_queue()
+    def _admit(self, sequence: Sequence) -> None:
+        sequence.leave_queue()
         try:
-            writing.prompt.check()
+            sequence.check()
             with self._busy():
-                scores = self.engine.admit(writing.prompt)
+                scores = self.engine.admit(sequence)
         except Unwanted:
-            writing.end()
+            sequence.end()
             return
         except Exception as error:
-            writing.end(error)
+            sequence.end(error)
             return
-        self._running.append(writing)
-        if writing.runs_alone:
-            self._catch_up(writing, scores)
+        self._running.append(sequence)
+        if sequence.runs_alone:
+            self._catch_up(sequence, scores)
             return
-        self.meter.prompt_tokens += len(writing.prompt.ids)
+        self.meter.prompt_tokens += len(sequence.ids)
         if scores is not None:
-            self._advance(writing, scores)
+            self._advance(sequence, scores)
 
     def _step(self) -> None:
-        tokens = {writing.prompt: writing.row.history[-1] for writing in self._running}
+        tokens: dict[Prompt, int] = {sequence: sequence.history[-1] for sequence in self._running}
         try:
             with self._busy():
                 scores = self.engine.step(tokens)
         except Exception as error:
             self._isolate(error)
             return
-        for writing in list(self._running):
-            self._advance(writing, scores[writing.prompt])
+        for sequence in list(self._running):
+            self._advance(sequence, scores[sequence])
 
-    def _advance(self, writing: Writing, scores: torch.Tensor) -> None:
+    def _advance(self, sequence: Sequence, scores: torch.Tensor) -> None:
         try:
-            writing.advance(scores)
+            sequence.advance(scores)
         except Exception as error:
-            self._release(writing, error)
+            self._release(sequence, error)
             return
         self.meter.written_tokens += 1
-        if writing.is_over():
-            self._release(writing)
+        if sequence.is_over():
+            self._release(sequence)
 
-    def _release(self, writing: Writing, error: Exception | None = None) -> None:
-        self.engine.release(writing.prompt)
-        self._running.remove(writing)
+    def _release(self, sequence: Sequence, error: Exception | None = None) -> None:
+        self.engine.release(sequence)
+        self._running.remove(sequence)
         self._count()
-        writing.end(error)
+        sequence.end(error)
 
     def _isolate(self, error: Exception) -> None:
         """A step that fails does not say whose fault it was, so each of its jobs goes on alone."""
@@ -159,28 +155,27 @@ class Scheduler:
             self._release(self._running[0], error)
             return
         log.warning("A step of %d jobs failed with %s, so they go on one by one.", len(self._running), type(error))
-        for writing in self._running:
-            self.engine.release(writing.prompt)
-            writing.runs_alone = True
+        for sequence in self._running:
+            self.engine.release(sequence)
+            sequence.runs_alone = True
         self._waiting.extendleft(reversed(self._running))
         self._running = []
 
-    def _catch_up(self, writing: Writing, first_scores: torch.Tensor | None) -> None:
+    def _catch_up(self, sequence: Sequence, first_scores: torch.Tensor | None) -> None:
         """Rebuild the cache of a job that was admitted again, up to the token that its next step appends."""
-        row = writing.row
         if first_scores is None:
-            appended = row.history[:-1]
+            appended = sequence.history[:-1]
         else:
-            appended = row.ids[:-1]
+            appended = sequence.output[:-1]
         try:
             for token in appended:
-                writing.prompt.check()
+                sequence.check()
                 with self._busy():
-                    self.engine.step({writing.prompt: token})
+                    self.engine.step({sequence: token})
         except Unwanted:
-            self._release(writing)
+            self._release(sequence)
         except Exception as error:
-            self._release(writing, error)
+            self._release(sequence, error)
 
     @contextmanager
     def _busy(self) -> Iterator[None]:

@@ -4,12 +4,12 @@ import logging
 
 from .. import machine
 from ..env import EngineSettings
-from ..generation.token_rules import TokenRules, end_ids
 from ..meter import METERS
 from ..stack import Stack
 from .eager.engine import TorchEngine
 from .engine import Engine, Unsupported
 from .scheduler import Scheduler
+from .token_rules import TokenRules, end_ids
 
 log = logging.getLogger("handlerkit")
 

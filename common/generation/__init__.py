@@ -1,1 +1,1 @@
-"""The steps behind `generate`, `chat` and `text_chat`. All of it is private."""
+"""Messages to a prompt's ids, scores to a token, and tokens to text. It knows no scheduler."""

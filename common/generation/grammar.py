@@ -9,7 +9,6 @@ import llguidance.hf
 import torch
 
 from ..errors import Refusal
-from .job import Completion
 
 # Where any white space is allowed, a small model may write nothing else until its tokens run out.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -39,7 +38,7 @@ def keep_only(scores: torch.Tensor, allowed: torch.Tensor) -> None:
 
 
 class Constraint:
-    """One generation's state, and its job's `constrain`. `rule` is a schema or a regex, sent in the field `label`."""
+    """One generation's state, and its job's `format`. `rule` is a schema or a regex, sent in the field `label`."""
 
     def __init__(self, tokens: llguidance.LLTokenizer, rule: dict[str, Any] | str, label: str) -> None:
         self._tokens, self._label = tokens, label
@@ -58,19 +57,17 @@ class Constraint:
         self._require_no_error()  # Else it would allow only the end of the text.
         keep_only(scores, allowed)
 
-    def warnings(self, completion: Completion, text: str, *, stopped: bool) -> list[str]:
-        """For a reply that a limit cut. One that `finish_reason` would call whole must match, or is refused."""
-        if stopped:
-            self._require_match(text)
-            return []
-        self._catch_up(completion.ids)
+    def warnings(self, ids: list[int], finish_reason: str) -> list[str]:
+        """For a reply that a limit cut."""
+        self._catch_up(ids)
         self._require_no_error()
-        if completion.finish_reason == "stop" or self._matcher.is_stopped():
+        if finish_reason == "stop" or self._matcher.is_stopped():
             return []
-        cause = "max_new_tokens" if completion.finish_reason == "length" else "the time limit"
+        cause = "max_new_tokens" if finish_reason == "length" else "the time limit"
         return [f"The reply was cut short by {cause}, so it may not match {self._label}."]
 
-    def _require_match(self, text: str) -> None:
+    def require_match(self, text: str) -> None:
+        """For a reply that a stop string ended, which its `finish_reason` would call whole."""
         self._matcher.reset()
         self._matcher.consume_tokens(self._tokens.tokenize_str(text))
         if not self._matcher.is_accepting():

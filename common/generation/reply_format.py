@@ -1,14 +1,12 @@
 """The format that a request asks its reply to have, from any of the forms that clients send."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from ..chat_request import ReplyRequest
 from ..errors import Refusal
 from ..fields import Spec, show
-from .token_rules import end_ids
 
 if TYPE_CHECKING:
     from .grammar import Constraint
@@ -18,25 +16,24 @@ TYPES = ("json", "json_schema", "json_object", "regex", "text")
 SHAPING_KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 
 
-@dataclass(frozen=True)
-class ReplyFormat:
-    label: str  # The field that asked for it.
-    rule: dict[str, Any] | str  # A JSON Schema, or a regular expression.
-
-
 class Formats:
     """A model's constraints. Nothing is built until one is asked for, so free replies never depend on llguidance."""
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._rows = len(model.get_input_embeddings().weight)
-        self._ends = end_ids(model, tokenizer)
+    def __init__(self, tokenizer: Any, rows: int, ends: Collection[int]) -> None:
+        self._tokenizer, self._rows, self._ends = tokenizer, rows, ends
 
-    def constraint(self, request: ReplyRequest) -> "Constraint | None":
-        wanted = read_format(request)
-        if wanted is None:
+    def constraint(self, fields: Mapping[str, Any]) -> "Constraint | None":
+        """`fields` has a request's value for each of `FIELDS`."""
+        sent = [name for name, value in fields.items() if value is not None]
+        if not sent:
             return None
-        return _grammar().Constraint(self._token_table, wanted.rule, wanted.label)
+        if len(sent) > 1:
+            raise Refusal(f"{' and '.join(sent)} each set the reply's format.", "Send one of them.", kind="bad-format")
+        label = sent[0]
+        rule = _read_rule(fields[label], label)
+        if rule is None:
+            return None
+        return _grammar().Constraint(self._token_table, rule, label)
 
     @cached_property
     def _token_table(self) -> Any:
@@ -57,24 +54,16 @@ def _grammar() -> Any:
     raise Refusal("This handler cannot hold a reply to a format.", fix, kind="bad-format")
 
 
-def read_format(request: ReplyRequest) -> ReplyFormat | None:
-    sent = [name for name in FIELDS if getattr(request, name, None) is not None]
-    if not sent:
-        return None
-    if len(sent) > 1:
-        raise Refusal(f"{' and '.join(sent)} each set the reply's format.", "Send one of them.", kind="bad-format")
-    label = sent[0]
-    rule = getattr(request, label)
-    if label != "json_schema":
-        rule = _typed_rule(rule, label)
-    if rule is None:
-        return None
-    if isinstance(rule, dict):
-        rule = _unwrapped(rule)
-        if rule and not SHAPING_KEYWORDS & rule.keys():
-            problem = f'The schema in {label} has no "type", so it would allow any kind of JSON.'
-            raise Refusal(problem, 'Send one like {"type": "object", "properties": {...}}.', kind="bad-format")
-    return ReplyFormat(label, rule)
+def _read_rule(sent: dict[str, Any], label: str) -> dict[str, Any] | str | None:
+    """A JSON Schema, a regular expression, or None for free text."""
+    rule = sent if label == "json_schema" else _typed_rule(sent, label)
+    if not isinstance(rule, dict):
+        return rule
+    schema = _unwrapped(rule)
+    if schema and not SHAPING_KEYWORDS & schema.keys():
+        problem = f'The schema in {label} has no "type", so it would allow any kind of JSON.'
+        raise Refusal(problem, 'Send one like {"type": "object", "properties": {...}}.', kind="bad-format")
+    return schema
 
 
 def _typed_rule(form: dict[str, Any], label: str) -> dict[str, Any] | str | None:

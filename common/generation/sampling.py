@@ -92,3 +92,12 @@ def _indices(scores: torch.Tensor, tokens: Iterable[int]) -> torch.Tensor:
     count = len(scores)
     scored = [token for token in tokens if 0 <= token < count]
     return torch.tensor(scored, dtype=torch.long, device=scores.device)
+
+
+def generator(device: torch.device, seed: int | None) -> torch.Generator:
+    source = torch.Generator(device)
+    if seed is None:
+        source.seed()
+    else:
+        source.manual_seed(seed)
+    return source

@@ -11,8 +11,8 @@ import transformers
 from handlerkit import output
 from handlerkit.common.engines.eager.engine import TorchEngine
 from handlerkit.common.engines.scheduler import Scheduler
+from handlerkit.common.engines.token_rules import TokenRules
 from handlerkit.common.generate import Job
-from handlerkit.common.generation.token_rules import TokenRules
 from handlerkit.common.request import GenerationRequest
 
 from .measure import interleave, table

@@ -7,8 +7,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.engines.sequence import Sequence
+from common.engines.token_rules import TokenRules
 from common.errors import Fault, Refusal
-from common.generate import Job, Row, batches, fit_context, generate
+from common.generate import Job, fit_context, generate
 from common.generation.sampling import pick
 from common.request import GenerationRequest
 from support.generation_configs import HONOURED, IGNORED, honoured_case
@@ -106,8 +108,8 @@ def test_the_deadline_holds_while_a_prompt_is_read():
     ],
 )
 def test_extreme_sampling_values_give_the_likeliest_token(fields, min_p, scale):
-    row = Row(Job(GenerationRequest(**fields), [1], min_p), [], [1])
-    assert row.advance(torch.tensor([-1.0, 2.0, -3.0]) * scale) == 1
+    sequence = Sequence(Job(GenerationRequest(**fields), [1], min_p), [], TokenRules())
+    assert sequence.advance(torch.tensor([-1.0, 2.0, -3.0]) * scale) == 1
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -121,13 +123,15 @@ def test_it_is_an_error_when_every_token_is_ruled_out(temperature):
 
 def test_a_token_without_a_score_is_neither_penalised_nor_banned():
     job = Job(GenerationRequest(repetition_penalty=2), [7], no_repeat_ngram_size=1)
-    assert Row(job, [], [7]).advance(torch.tensor([0.0, 1.0])) == 1
+    assert Sequence(job, [], TokenRules()).advance(torch.tensor([0.0, 1.0])) == 1
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_scores_that_are_not_numbers_are_a_fault(temperature):
     with pytest.raises(Fault) as raised:
-        Row(Job(GenerationRequest(temperature=temperature), [0]), [], [0]).advance(torch.tensor([1.0, torch.nan]))
+        Sequence(Job(GenerationRequest(temperature=temperature), [0]), [], TokenRules()).advance(
+            torch.tensor([1.0, torch.nan])
+        )
     assert raised.value.kind == "nan-scores"
 
 
@@ -146,8 +150,10 @@ def test_finish_reasons():
     [(1, 0, [0.5, 0.3, 0.15, 0.05]), (0.7, 0, [0.625, 0.375, 0, 0]), (1, 0.2, [0.526, 0.316, 0.158, 0])],
 )
 def test_sampling_follows_the_filtered_distribution(top_p, min_p, shares):
-    row = Row(Job(GenerationRequest(temperature=1, top_p=top_p, seed=0, max_new_tokens=9999), [0], min_p), [], [0])
-    counts = Counter(row.advance(torch.tensor([0.5, 0.3, 0.15, 0.05]).log()) for _ in range(3000))
+    sequence = Sequence(
+        Job(GenerationRequest(temperature=1, top_p=top_p, seed=0, max_new_tokens=9999), [0], min_p), [], TokenRules()
+    )
+    counts = Counter(sequence.advance(torch.tensor([0.5, 0.3, 0.15, 0.05]).log()) for _ in range(3000))
     assert [counts[token] / 3000 for token in range(4)] == pytest.approx(shares, abs=0.03)
 
 
@@ -160,13 +166,6 @@ def test_top_p_draws_the_token_that_it_would_after_transformers_filter(seed, top
     assert drawn == [int(torch.multinomial(filtered.softmax(-1), 1, generator=theirs)) for _ in range(20)]
 
 
-@given(st.lists(st.integers(1, 300)))
-def test_batches_hold_every_item_once_within_the_bound(lengths):
-    groups = list(batches(lengths, 200))
-    assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
-    assert all(len(group) == 1 or len(group) * max(lengths[index] for index in group) <= 200 for group in groups)
-
-
 def test_a_reply_is_shortened_to_the_context_and_a_full_prompt_refused():
     request = GenerationRequest(max_new_tokens=50)
     fit_context(request, 90, 100)
@@ -177,5 +176,5 @@ def test_a_reply_is_shortened_to_the_context_and_a_full_prompt_refused():
 
 @pytest.mark.parametrize(("top_k", "top_p", "kept"), [(2, 1, {0, 1}), (9, 1, {0, 1, 2, 3}), (2, 0.6, {0})])
 def test_top_k_comes_before_top_p_as_in_transformers(top_k, top_p, kept):
-    row = Row(Job(GenerationRequest(temperature=1, top_p=top_p, seed=0), [0], top_k=top_k), [], [0])
-    assert {row.advance(torch.tensor([0.5, 0.3, 0.15, 0.05]).log()) for _ in range(300)} == kept
+    sequence = Sequence(Job(GenerationRequest(temperature=1, top_p=top_p, seed=0), [0], top_k=top_k), [], TokenRules())
+    assert {sequence.advance(torch.tensor([0.5, 0.3, 0.15, 0.05]).log()) for _ in range(300)} == kept

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from common.engines.scheduler import Scheduler
-from common.generation.token_rules import TokenRules
+from common.engines.token_rules import TokenRules
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}

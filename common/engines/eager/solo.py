@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...generation.token_rules import tokens_only
 from ..engine import Prompt
+from ..token_rules import tokens_only
 
 
 class _SetUp(Exception):

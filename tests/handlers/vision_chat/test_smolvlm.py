@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from common.chat import MARK, Escaper
+from common.chat import literal_text
+from common.literal import MARK
 from common.vocab import control_token_ids, encode_text
 from support import ROOT
 from support.media import b64, image_file, orientation, sign
@@ -75,7 +76,7 @@ def test_an_empty_assistant_message_gets_an_answer(endpoint, content):
 @pytest.fixture(scope="module")
 def processors():
     taught, untouched = (transformers.AutoProcessor.from_pretrained(SMOLVLM) for _ in range(2))
-    return Escaper(taught), taught.tokenizer, untouched.tokenizer
+    return literal_text(taught).escape, taught.tokenizer, untouched.tokenizer
 
 
 PIECES = ["<image>", "<end_of_utterance>", "<|endoftext|>", "<", "<<", "image>", " ", "\n", "User:", "a < b", "é", "{}"]
@@ -92,7 +93,7 @@ def test_a_control_token_that_is_matched_after_normalising_stays_text_too():
     tokenizer.add_tokens([transformers.AddedToken("<eos>", special=True, normalized=True)], special_tokens=True)
     tokenizer.add_tokens(["<sound>"])
     processor = transformers.AudioFlamingo3Processor(transformers.WhisperFeatureExtractor(), tokenizer)
-    escape = Escaper(processor)
+    escape = literal_text(processor).escape
     ids = tokenizer.encode(escape(f"<eos> <sound> <{MARK}sound> <|im_end|>"))
     assert not set(ids) & {*control_token_ids(tokenizer), processor.audio_token_id}
     assert tokenizer.decode(ids).replace("\u200b", "") == "<eos> <sound> <sound> <|im_end|>"

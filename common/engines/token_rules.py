@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from ..errors import Fault
+from ..generation.sampling import ban
 from ..vocab import id_list
-from .sampling import ban
 
 log = logging.getLogger("handlerkit")
 
-# `Row` applies these, so that they hold on every engine.
+# `Sequence` applies these, so that they hold on every engine.
 RULE_KEYS = ("forced_bos_token_id", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
 # transformers reads these itself, to start and pad a sequence and to build Whisper's prompt.
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")

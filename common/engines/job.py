@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
+from ..generation import sampling
 from ..request import GenerationRequest
-from . import sampling
+
+if TYPE_CHECKING:
+    from ..generation.detokenizer import Detokenizer
+    from ..generation.grammar import Constraint
 
 FinishReason = Literal["stop", "length", "time_limit"]
 
@@ -26,6 +30,9 @@ class Job:
     logprobs: int | None = None  # Record each choice, with this many of the likeliest tokens.
     media: Callable[[], Mapping[str, Any]] | None = None  # The model's other inputs. Called when the job's turn comes.
     adapters: tuple[str, ...] | None = None  # The attached adapters to write with. None: those that are on.
+    # A `Responder` sets these two.
+    format: "Constraint | None" = None
+    detokenizer: "Callable[[], Detokenizer] | None" = None
 
     @property
     def most_tokens(self) -> int:
@@ -38,6 +45,8 @@ class Completion:
     finish_reason: FinishReason
     prompt_tokens: int
     choices: list[sampling.Choice] = field(default_factory=list)  # With `Job.logprobs`. The end-of-text token too.
+    text: str = ""  # With `Job.detokenizer`.
+    at_stop_string: bool = False
 
     def report(self) -> dict[str, Any]:
         """The keys of `GENERATION_REPLY`."""
