@@ -1,6 +1,7 @@
 """What every route stands on: whether the handler can answer, and a body's way to it and back."""
 
 import asyncio
+import hashlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -87,7 +88,7 @@ class Service:
 
     def _submit(self, request: Request, body: Any, *, streamed: bool) -> Job:
         workers = self._require_working()
-        job = workers.submit(body, streamed=streamed)
+        job = workers.submit(body, streamed=streamed, credential=_credential(request))
         watcher = asyncio.create_task(_watch_client(request, job, workers))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
@@ -114,6 +115,14 @@ class Service:
     def _stuck(self) -> HttpError:
         problem = f"A request has run for more than {self.hosted.patience:g} s, so the handler seems stuck."
         return HttpError(503, problem, "Restart the server, or raise REQUEST_TIME_LIMIT.", kind="stuck")
+
+
+def _credential(request: Request) -> str:
+    """A digest of the caller's token and key. Empty if it sent neither."""
+    sent = [request.headers.getlist(name) for name in ("authorization", "x-api-key")]
+    if not any(sent):
+        return ""
+    return hashlib.sha256(ascii(sent).encode()).hexdigest()
 
 
 async def _watch_client(request: Request, job: Job, workers: Workers) -> None:
