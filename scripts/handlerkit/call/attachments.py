@@ -1,12 +1,13 @@
-"""`--image` and `--audio`, and the file of a line that is one, so that nobody types base64."""
+"""Images and sounds: `--image`, `--audio`, and files or folders that are the input, so that nobody types base64."""
 
 import argparse
 import base64
 import copy
 import hashlib
 import json
+import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,12 @@ from ..container import request_rules
 from ..errors import Failure, RequestFailed, UsageError
 from ..workspace import Handler
 from ..workspace.request_file import Line, read_requests
-from .fields import Fields
-from .media_files import kind_of
+from .fields import Fields, types_of
 
+KINDS = {
+    "image": (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif"),
+    "audio": (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".webm", ".m4a"),
+}
 # Where files go when the handler's own fields cannot be known: the field for one file, and that for several.
 USUAL_FIELDS: dict[str, dict[str, Any]] = {
     "image": {"image": {}, "images": {"type": "array"}},
@@ -44,6 +48,58 @@ def add_attachment_options(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{kind}", metavar="FILE", type=Path, action="append", default=[], help=summary)
 
 
+def kind_of(path: Path) -> str | None:
+    """By its name, so that a damaged file gets an error line and is not passed over."""
+    for kind, suffixes in KINDS.items():
+        if path.suffix.lower() in suffixes:
+            return kind
+    return None
+
+
+def is_media(path: Path) -> bool:
+    return path.is_dir() or kind_of(path) is not None
+
+
+def media_files(paths: Sequence[Path]) -> Iterator[Path]:
+    for path in paths:
+        if not path.exists():
+            raise UsageError(f"There is no {path}.", "Give the path of a file or a folder.")
+        if not is_media(path):
+            problem = f"{path} is not an image or a sound, and only those can be given several at a time."
+            raise UsageError(problem, "Give one file of requests. To add a field to each, use --set NAME=VALUE.")
+        if path.is_dir():
+            yield from _in_folder(path)
+        else:
+            yield path
+
+
+def _in_folder(folder: Path) -> Iterator[Path]:
+    found = others = 0
+    for path in _visible_files(folder):
+        if kind_of(path):
+            found += 1
+            yield path
+        else:
+            others += 1
+    if not found:
+        suffixes = " ".join(KINDS["image"] + KINDS["audio"])
+        raise UsageError(f"{folder} holds no image or sound.", f"Their names must end in one of {suffixes}.")
+    if others:
+        output.note(f"Files in {folder} that are neither images nor sounds, and were left out: {others:,}.")
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    """In the order of their names. The hidden ones include the `._photo.jpg` that macOS puts beside each."""
+    for name in sorted(os.listdir(folder)):
+        path = folder / name
+        if name.startswith("."):
+            continue
+        if path.is_dir() and not path.is_symlink():
+            yield from _visible_files(path)
+        else:
+            yield path
+
+
 def content_type(data: bytes) -> str | None:
     for signature, name in SIGNATURES.items():
         if re.match(signature, data, re.DOTALL):
@@ -65,10 +121,8 @@ class Attachments:
                 files[kind] = [_read(path) for path in paths]
         self._hold(files)
 
-    def requests(self, source: str | None) -> list[Line]:
-        """Those in the file `source`; else the handler's first example; else the attached files alone."""
-        if source is not None:
-            return read_requests(source)
+    def default_requests(self) -> list[Line]:
+        """With no input: the handler's first example, or else the attached files alone."""
         if self._handler and self._handler.examples:
             if self._files:
                 output.note(f"The rest of the request is {self._handler.examples[0].name}. Give a FILE to change it.")
@@ -108,13 +162,13 @@ class Attachments:
             batch |= body
         return json.dumps(batch | {"inputs": items}).encode(), request_rules.JSON
 
-    def fingerprint(self, body: Any, file: Path | None = None) -> str:
+    def fingerprint(self, line: Line) -> str:
         """Equal for requests that say the same, however their file was laid out."""
         try:
-            digest = self._with(file)._digest
+            digest = self._with(line.file)._digest
         except RequestFailed:
             return "unreadable"  # Its line will fail, and never be journalled.
-        text = "" if body is NO_BODY else json.dumps(body)
+        text = "" if line.body is NO_BODY else json.dumps(line.body)
         return hashlib.sha256(digest + text.encode()).hexdigest()[:32]
 
     def _hold(self, files: dict[str, list[bytes]]) -> None:
@@ -150,8 +204,8 @@ class Attachments:
 
     def _place(self, kind: str, values: list[str]) -> None:
         fields = self._fields_for(kind, f"Leave out --{kind}.")
-        single = [name for name, field in fields.items() if _types(field) != ["array"]]
-        several = [name for name, field in fields.items() if "array" in _types(field)]
+        single = [name for name, field in fields.items() if types_of(field) != {"array"}]
+        several = [name for name, field in fields.items() if "array" in types_of(field)]
         if len(values) == 1 and single:
             self._fields[single[0]] = values[0]
         elif several:
@@ -206,10 +260,6 @@ def decode_base64(text: str) -> bytes:
         return base64.b64decode(re.sub(r"^data:[^,]*,|\s", "", text), validate=True)
     except ValueError:
         return b""
-
-
-def _types(field: dict[str, Any]) -> list[str | None]:
-    return [option.get("type") for option in field.get("anyOf", [field])]
 
 
 def _read(path: Path, failure: type[Failure] = UsageError) -> bytes:

@@ -1,100 +1,279 @@
-"""A file of requests, sent concurrently, with a progress bar and without repeating what a journal holds."""
+"""A file of requests, sent concurrently and in batches, without repeating what a journal holds."""
 
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from multiprocessing.pool import AsyncResult, ThreadPool
+from typing import Any, Protocol
 
 from tqdm import tqdm
 
 from .. import output
+from ..common.errors import Busy
+from ..container.request_rules import is_returned_error
+from ..errors import RequestFailed
+from ..redact import redact
+from ..workspace.expected import why_unfinished
 from ..workspace.request_file import Line
-from .attachments import Attachments
-from .courier import Courier, Outcome, Poster
-from .grouping import Grouper, may_share_request
 from .journal import Journal
-from .on_disk import DiskIndex, DiskList
-from .ordered_map import map_in_order
+from .sender import Unavailable, asks_for_stream
+from .workload import Workload
 
-__all__ = ["Outcome", "send_all"]
+LEAD = 16  # Times the concurrency: the most results that pile up behind a slow request, or a slow reader.
+BUSY_TRIES = 3  # For a handler on this machine. A `Sender` has its own patience.
 
 
-class _Task(NamedTuple):
+class Poster(Protocol):
+    """A `Sender`, or a `LocalEndpoint`."""
+
+    def post(self, content: bytes, content_type: str, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Outcome:
     line: Line
-    key: str = ""  # In the journal.
-    done: bool = False  # By an earlier run.
+    reply: Any
+    resumed: bool = False  # The reply is an earlier run's.
+
+    @cached_property
+    def problem(self) -> str:
+        """Empty for a finished reply."""
+        return why_unfinished(self.reply)
 
 
 def send_all(
-    sender: Poster,
-    lines: Iterable[Line],
-    attachments: Attachments,
-    journal: Journal | None,
-    concurrency: int,
-    *,
-    batch_size: int = 1,
-    show_progress: bool = True,
+    poster: Poster, workload: Workload, concurrency: int, journal: Journal | None = None, *, show_progress: bool = True
 ) -> Iterator[Outcome]:
-    """An outcome for each line, in order. A failure is not journalled, so the next run tries that line again."""
-    tasks = DiskList(_tasks(lines, attachments, journal))
-    done, answered, ends = _survey(tasks)
-    if done:
-        output.note(f"Kept {done:,} of {len(tasks):,} replies from the last run. --restart sends them all again.")
-    grouper = Grouper(Courier(sender, attachments, ends, answered))
+    """An outcome for each line, in order. Only finished replies are journalled, so the next run sends the rest."""
 
-    def send(group: list[_Task]) -> list[Outcome]:
-        outcomes = grouper.deliver([task.line for task in group])
-        for task, outcome in zip(group, outcomes, strict=True):
-            if journal is not None and not outcome.failed:
-                journal[task.key] = outcome.reply
+    def is_done(line: Line) -> bool:
+        return journal is not None and line.key in journal
+
+    def send(group: list[Line]) -> list[Outcome]:
+        outcomes = grouper.deliver(group)
+        for outcome in outcomes:
+            if journal is not None and not outcome.problem:
+                journal.add(outcome.line.key, outcome.reply)
         with bar.get_lock():
             bar.update(len(group))
         return outcomes
 
-    def outcome_of(task: _Task) -> Outcome:
-        if journal is not None and task.done:
-            return Outcome(task.line, journal[task.key], resumed=True)
-        return next(sent)
+    lines = workload.lines
+    done = sum(map(is_done, lines))
+    if done:
+        output.note(f"Kept {done:,} of {len(lines):,} replies from the last run. --restart sends them all again.")
+    grouper = _Grouper(_Courier(poster, workload, answered=next(filter(is_done, lines), None)))
+    shown = show_progress and len(lines) > 1 and sys.stderr.isatty()
+    with tqdm(total=len(lines), initial=done, unit="line", disable=not shown) as bar:
+        groups = _groups(itertools.filterfalse(is_done, lines), workload.batch_size)
+        sent = itertools.chain.from_iterable(_map_in_order(send, groups, concurrency))
+        for line in lines:
+            if journal is not None and is_done(line):
+                yield Outcome(line, journal[line.key], resumed=True)
+            else:
+                yield next(sent)
 
-    shown = show_progress and len(tasks) > 1 and sys.stderr.isatty()
-    with tqdm(total=len(tasks), initial=done, unit="line", disable=not shown) as bar:
-        groups = _groups((task for task in tasks if not task.done), batch_size)
-        sent = itertools.chain.from_iterable(map_in_order(send, groups, concurrency))
-        yield from map(outcome_of, tasks)
 
-
-def _tasks(lines: Iterable[Line], attachments: Attachments, journal: Journal | None) -> Iterator[_Task]:
-    """Equal lines are counted, since each is owed its own sample."""
-    if journal is None:
-        yield from map(_Task, lines)
+def _map_in_order(
+    send: Callable[[list[Line]], list[Outcome]], groups: Iterable[list[Line]], concurrency: int
+) -> Iterator[list[Outcome]]:
+    """After an exception no more is begun, and what is under way is finished. Ctrl-C waits for nothing."""
+    if concurrency == 1:
+        yield from map(send, groups)
         return
-    seen = DiskIndex()
+    errors: list[Exception] = []
+
+    def send_unless_stopped(group: list[Line]) -> list[Outcome]:
+        if errors:
+            raise errors[0]
+        try:
+            return send(group)
+        except Exception as error:
+            errors.append(error)
+            raise
+
+    pending: deque[AsyncResult[list[Outcome]]] = deque()
+    with ThreadPool(concurrency) as pool:  # Its threads are daemons, unlike those of `concurrent.futures`.
+        try:
+            for group in groups:
+                pending.append(pool.apply_async(send_unless_stopped, [group]))
+                if len(pending) >= LEAD * concurrency:
+                    yield pending.popleft().get()
+            while pending:
+                yield pending.popleft().get()
+        except Exception:
+            for result in pending:
+                result.wait()
+            raise
+
+
+def _groups(lines: Iterable[Line], size: int) -> Iterator[list[Line]]:
+    group: list[Line] = []
     for line in lines:
-        fingerprint = attachments.fingerprint(line.body, line.file)
-        occurrence = (seen.get(fingerprint) or 0) + 1
-        seen[fingerprint] = occurrence
-        key = f"{fingerprint}-{occurrence}"
-        yield _Task(line, key, key in journal)
-
-
-def _survey(tasks: Iterable[_Task]) -> tuple[int, Line | None, list[Line]]:
-    """How many lines are done, the first of those, and the first and last of all."""
-    done, answered = 0, None
-    ends: list[Line] = []
-    for task in tasks:
-        ends = [*ends[:1], task.line]
-        if task.done:
-            done += 1
-            answered = answered or task.line
-    return done, answered, ends
-
-
-def _groups(tasks: Iterable[_Task], size: int) -> Iterator[list[_Task]]:
-    group: list[_Task] = []
-    for task in tasks:
-        if group and (len(group) == size or not may_share_request(group[0].line, task.line)):
+        if group and (len(group) == size or not _may_share_request(group[0], line)):
             yield group
             group = []
-        group.append(task)
+        group.append(line)
     if group:
         yield group
+
+
+def _may_share_request(one: Line, other: Line) -> bool:
+    """What stands outside `inputs` applies to a whole batch, so it must be the same."""
+    if not (_is_one_item(one.body) and _is_one_item(other.body)):
+        return False
+    return one.body | {"inputs": None} == other.body | {"inputs": None}
+
+
+class _Grouper:
+    """Halves a batch that fails until the bad lines stand alone, so that each gets its own error."""
+
+    def __init__(self, courier: "_Courier") -> None:
+        self._courier = courier
+        self._learning = threading.Lock()
+        self._always_list: bool | None = None  # Unknown until a batch has been answered.
+        self._takes_batches = True
+
+    def deliver(self, lines: Sequence[Line]) -> list[Outcome]:
+        if len(lines) == 1 or not self._takes_batches:
+            return [self._courier.deliver(line) for line in lines]
+        replies = self._replies_together(lines)
+        if replies is not None:
+            return [Outcome(line, reply) for line, reply in zip(lines, replies, strict=True)]
+        middle = len(lines) // 2
+        outcomes = self.deliver(lines[:middle]) + self.deliver(lines[middle:])
+        if all(map(_is_good, outcomes)):
+            self._doubt_batches()
+        return outcomes
+
+    def _replies_together(self, lines: Sequence[Line]) -> list[Any] | None:
+        replies = self._courier.deliver(*lines).reply
+        if not isinstance(replies, list) or len(replies) != len(lines):
+            return None
+        with self._learning:
+            if self._always_list is None:
+                self._always_list = self._learn_form(lines[0], replies[0])
+        if self._always_list is None:
+            return None
+        if self._always_list:
+            return [[reply] for reply in replies]
+        return replies
+
+    def _learn_form(self, line: Line, in_batch: Any) -> bool | None:
+        """Whether a lone line's reply comes in a list of its own. None if the batch's item is no such reply at all."""
+        alone = self._courier.deliver(line)
+        if not _is_good(alone):
+            return None
+        if _form(alone.reply) == _form(in_batch):
+            return False
+        if _form(alone.reply) == _form([in_batch]) and len(alone.reply) == 1:
+            return True
+        return None
+
+    def _doubt_batches(self) -> None:
+        """Good lines failed together. Unless some batch has worked, the handler takes none."""
+        with self._learning:
+            if self._always_list is None and self._takes_batches:
+                self._takes_batches = False
+                output.note("warning: the handler does not answer a list in inputs item by item, so lines go singly.")
+
+
+def _is_one_item(body: Any) -> bool:
+    if not isinstance(body, dict) or "inputs" not in body:
+        return False
+    return not isinstance(body["inputs"], list) and not asks_for_stream(body)
+
+
+def _is_good(outcome: Outcome) -> bool:
+    return not is_returned_error(outcome.reply)
+
+
+def _form(reply: Any) -> tuple[int, bool]:
+    """How many lists deep its first value lies, and whether that is an object. Sampling changes neither."""
+    depth = 0
+    while isinstance(reply, list):
+        depth += 1
+        reply = reply[0] if reply else None
+    return depth, isinstance(reply, dict)
+
+
+class _Courier:
+    """Tells a request that gets no answer from a server that gives none, by sending another line.
+
+    `answered` is a line that got a reply in an earlier run.
+    """
+
+    def __init__(self, poster: Poster, workload: Workload, answered: Line | None) -> None:
+        self._poster, self._attachments = poster, workload.attachments
+        [last] = deque((line for line in workload.lines if not line.is_empty), maxlen=1)
+        self._ends = [last, workload.first]
+        self._answered = answered
+        self._one_at_a_time = threading.Lock()
+        self._outage: Unavailable | None = None
+
+    def deliver(self, *lines: Line) -> Outcome:
+        """Send them as one request. Raises Unavailable if the fault is the server's."""
+        if lines[0].is_empty:
+            return _failure(lines[0], f"{_subject(lines[0])} is empty, and was not sent.")
+        try:
+            return self._send(*lines)
+        except Unavailable as error:
+            if error.kind == Busy.kind and len(lines) > 1:  # Its items may wait for each other, so it is halved.
+                return _failure(lines[0], str(error))
+            with self._one_at_a_time:
+                self._require_server(lines[0], error)
+                return self._send_again(*lines)
+
+    def _send(self, *lines: Line, tries: int = BUSY_TRIES) -> Outcome:
+        try:
+            outcome = Outcome(lines[0], self._poster.post(*self._attachments.encode_lines(lines)))
+        except RequestFailed as error:
+            if str(error).startswith(Busy.OPENING) and len(lines) == 1 and tries > 1:
+                return self._send(*lines, tries=tries - 1)
+            return _failure(lines[0], str(error))
+        self._answered = lines[0]
+        return outcome
+
+    def _send_again(self, *lines: Line) -> Outcome:
+        """It may only have been queued behind a slow line, or have gone down with one that crashed the server."""
+        try:
+            return self._send(*lines)
+        except Unavailable as error:
+            return _failure(lines[0], f"{_subject(lines[0])} got no reply, though another line did. {error}")
+
+    def _require_server(self, line: Line, error: Unavailable) -> None:
+        if self._outage:
+            raise self._outage
+        control = self._control(line, error)
+        if control is None:
+            raise error
+        try:
+            self._send(control)
+        except Unavailable as again:
+            problem = f"{_subject(line)} got no reply, and then nor did {control.place}. {again.problem}"
+            self._outage = Unavailable(problem, again.fix, kind=again.kind)
+            raise self._outage from None
+
+    def _control(self, line: Line, error: Unavailable) -> Line | None:
+        """A line that a working server should answer."""
+        if self._answered:
+            return self._answered
+        # With no reply so far, only what a line could well have caused is worth a second look.
+        if error.kind not in ("no-answer", "paused"):
+            return None
+        for end in self._ends:
+            if end.number != line.number:
+                return end
+        return None
+
+
+def _subject(line: Line) -> str:
+    return line.label or f"Line {line.number}"
+
+
+def _failure(line: Line, message: str) -> Outcome:
+    return Outcome(line, {"error": redact(message)})

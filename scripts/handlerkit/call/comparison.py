@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import output
-from ..container.request_rules import is_returned_error
 from ..workspace.difference import Difference, differences, show
 from ..workspace.request_file import Line
-from .courier import Outcome
+from .batch import Outcome
 
 LINES_SHOWN = 5
 DIFFERENCES_SHOWN = 3  # Of each line.
@@ -38,12 +37,11 @@ class Comparison:
         return self.agreed + self.differed
 
     def add(self, a: Outcome, b: Outcome) -> list[Difference]:
-        both_failed = _failed(a) and _failed(b)
-        if both_failed and a.reply == b.reply:
+        if a.problem and a.reply == b.reply:
             self.failed_alike += 1
             self.first_error = self.first_error or f"{a.line.place}: {show(a.reply)}"
             return []
-        if _failed(a) or _failed(b):
+        if a.problem or b.problem:
             found = [Difference(_who_failed(a, b), a.reply, b.reply)]
         else:
             found = self.between(a.reply, b.reply)
@@ -93,14 +91,10 @@ def general_paths(found: list[Difference]) -> list[str]:
     return list(dict.fromkeys(re.sub(r"\[\d+\]", "[]", difference.path) for difference in found))
 
 
-def _failed(outcome: Outcome) -> bool:
-    return outcome.failed or is_returned_error(outcome.reply)
-
-
 def _who_failed(a: Outcome, b: Outcome) -> str:
-    if not _failed(b):
+    if not b.problem:
         return "only A failed"
-    if not _failed(a):
+    if not a.problem:
         return "only B failed"
     return "both failed, differently"
 

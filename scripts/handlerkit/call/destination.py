@@ -24,7 +24,7 @@ API_KEY = "API_KEY"
 @dataclass(frozen=True)
 class Destination:
     url: str
-    label: str  # Changes when the replies may, and holds no password or key.
+    label: str  # It holds no password or key.
     token: str | None = field(repr=False)
     max_replicas: int = 1
     api_key: str | None = field(default=None, repr=False)
@@ -101,7 +101,8 @@ def _named_token(variable: str | None) -> str | None:
 def _require_handler(endpoint: InferenceEndpoint) -> None:
     if "vLLM" in (endpoint.raw.get("model", {}).get("image") or {}):
         problem = f"{endpoint.namespace}/{endpoint.name} runs vLLM, which takes only OpenAI's requests."
-        fix = f"Use the openai client, or send such bodies to the URL {endpoint.url}/v1/chat/completions."
+        route = f"{endpoint.url}/v1/chat/completions"
+        fix = f"Use the openai client, or send such bodies to the URL {route}. GET /v1/models names its `model`."
         raise Failure(problem, fix, kind="vllm")
 
 

@@ -5,6 +5,7 @@ import math
 import re
 import threading
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,11 +13,14 @@ from typing import Any, Self
 import httpx2
 
 from .. import output
+from ..common.errors import Busy
+from ..common.fields import BOOLEANS
 from ..container import request_rules
 from ..errors import Failure, RequestFailed
 from ..hub.urls import origin, parse_url
 from ..redact import redact
-from .events import OnText, is_stream, read_stream
+
+OnText = Callable[[str], None]
 
 DEFAULT_WAIT = 600.0
 DEFAULT_TIMEOUT = 600.0
@@ -38,6 +42,10 @@ class Unavailable(Failure):
     """There was no reply, and no refusal of this request in particular, so the next one may well fail too."""
 
     kind = "unavailable"
+
+
+class _NotReady(Exception):
+    """The request was not worked on, and may be sent again."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,7 @@ class Sender:
         self._url, self._token, self._wait, self._timeout = parse_url(url), token, wait, timeout
         self._api_key = api_key
         self._name = origin(self._url)  # For messages: the rest of a URL may hold a password or a key.
+        self.root = self._url.path.rstrip("/").removesuffix("/predict")  # Empty for the route that takes `inputs`.
         self._client = httpx2.Client(limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None))
         self._announced, self._closed = threading.Lock(), threading.Event()
         self.on_text: OnText | None = None
@@ -75,19 +84,11 @@ class Sender:
 
     def post(self, content: bytes, content_type: str) -> Any:
         """The reply. Raises RequestFailed if this request was refused, and Unavailable otherwise."""
-        with closing(self._once_awake(self._url, _Body(content, content_type))) as response:
-            if is_stream(response):
-                return read_stream(response, self.on_text)
-            return self._reply(response)
+        return self._once_ready(self._url, _Body(content, content_type), self._reply)
 
     def get(self, path: str) -> Any:
         """The JSON document at `path` beside the route that takes requests, or None if there is none."""
-        root = self._url.path.rstrip("/").removesuffix("/predict")
-        with closing(self._once_awake(self._url.copy_with(path=root + path), None)) as response:
-            try:
-                return response.raise_for_status().json()
-            except (httpx2.HTTPStatusError, httpx2.StreamError, ValueError):
-                return None
+        return self._once_ready(self._url.copy_with(path=self.root + path), None, _document)
 
     def close(self) -> None:
         self._closed.set()
@@ -99,29 +100,34 @@ class Sender:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _once_awake(self, url: httpx2.URL, body: _Body | None) -> httpx2.Response:
+    def _once_ready(self, url: httpx2.URL, body: _Body | None, read: Callable[[httpx2.Response], Any]) -> Any:
         deadline, pause = time.monotonic() + self._wait, 0.25
         while True:
-            response = self._follow(url, body, max(0.0, deadline - time.monotonic()))
-            if response.is_error and PAUSED.fullmatch(_message(response)):
-                raise Unavailable(
-                    f"{self._name} is paused, and requests do not wake it.",
-                    "Resume it, or deploy again.",
-                    kind="paused",
-                )
-            if response.status_code not in NOT_READY:
-                return response
+            try:
+                with closing(self._follow(url, body, max(0.0, deadline - time.monotonic()))) as response:
+                    self._require_ready(response)
+                    return read(response)
+            except _NotReady as error:
+                cause = str(error)
             left = deadline - time.monotonic()
             if left <= 0:
-                raise Unavailable(
-                    f"{self._name} was not ready after {self._wait:g} s ({_describe(response)}).",
-                    "Read the endpoint's logs, or give it longer.",
-                )
+                problem = f"{self._name} was not ready after {self._wait:g} s ({cause})."
+                kind = Busy.kind if Busy.OPENING in cause else None
+                raise Unavailable(problem, "Read the endpoint's logs, or give it longer.", kind=kind)
             if self._announced.acquire(blocking=False):
-                output.note(f"Waiting up to {self._wait:g} s for {self._name} to wake ({_describe(response)})")
+                output.note(f"Waiting up to {self._wait:g} s for {self._name} to be ready ({cause})")
             if self._closed.wait(min(pause, left)):
                 raise Unavailable("The request was cancelled.")
             pause = min(pause * 2, LONGEST_PAUSE)
+
+    def _require_ready(self, response: httpx2.Response) -> None:
+        if not response.is_error:
+            return
+        if PAUSED.fullmatch(_message(response)):
+            problem = f"{self._name} is paused, and requests do not wake it."
+            raise Unavailable(problem, "Resume it, or deploy again.", kind="paused")
+        if response.status_code in NOT_READY or _message(response).startswith(Busy.OPENING):
+            raise _NotReady(_describe(response))
 
     def _follow(self, url: httpx2.URL, body: _Body | None, wait: float) -> httpx2.Response:
         for _ in range(MAX_REDIRECTS + 1):
@@ -148,7 +154,7 @@ class Sender:
             time.sleep(attempt / 2)
             try:
                 response = self._client.send(request, stream=True)
-                if not is_stream(response):  # A stream is never sent again, since part of it may have been shown.
+                if not _is_stream(response):  # A stream is never sent again, since part of it may have been shown.
                     with closing(response):
                         response.read()
                 return response
@@ -162,6 +168,8 @@ class Sender:
         raise _connection_failure(origin(url), last_error)
 
     def _reply(self, response: httpx2.Response) -> Any:
+        if _is_stream(response):
+            return _read_stream(response, self.on_text)
         if response.is_success:
             try:
                 return response.json()
@@ -184,6 +192,55 @@ class Sender:
         if status == 400:
             raise RequestFailed(_message(response))
         raise RequestFailed(_describe(response))
+
+
+def asks_for_stream(body: Any) -> bool:
+    if not isinstance(body, dict):
+        return False
+    for layer in (body.get("parameters"), body.get("inputs"), body):
+        if isinstance(layer, dict) and layer.get("stream") is not None:
+            return BOOLEANS.get(str(layer["stream"]).lower(), False)
+    return False
+
+
+def _is_stream(response: httpx2.Response) -> bool:
+    return response.is_success and response.headers.get("content-type", "").startswith("text/event-stream")
+
+
+def _read_stream(response: httpx2.Response, on_text: OnText | None) -> Any:
+    """The whole reply, which the last event carries. `on_text` gets each piece of text, and then a line break."""
+    characters = 0
+    try:
+        for event in httpx2.EventSource(response, max_event_size=None):  # The reply may hold minutes of sound.
+            data: Any = event.json()
+            if event.event == "reply":
+                return data["reply"]
+            if event.event == "error" and not characters and str(data["error"]).startswith(Busy.OPENING):
+                raise _NotReady(data["error"])
+            if event.event == "error":
+                raise RequestFailed(f"The stream failed after {characters:,} characters: {data['error']}")
+            if event.event == "message":
+                characters += len(data["token"]["text"])
+                if on_text:
+                    on_text(data["token"]["text"])
+        cause = "it ended with no reply"
+    except httpx2.RequestError as error:
+        cause = str(error).rstrip(".") or type(error).__name__
+    except (ValueError, LookupError, TypeError):
+        problem = "The stream's events are not those of handlerkit's server."
+        raise RequestFailed(problem, "Leave stream out.", kind="foreign-stream") from None
+    finally:
+        if on_text and characters:
+            on_text("\n")
+    problem = f"The stream was cut after {characters:,} characters: {cause}."
+    raise RequestFailed(problem, "Send it again, or read the server's log.", kind="cut-stream")
+
+
+def _document(response: httpx2.Response) -> Any:
+    try:
+        return response.raise_for_status().json()
+    except (httpx2.HTTPStatusError, httpx2.StreamError, ValueError):
+        return None
 
 
 def _connection_failure(name: str, error: httpx2.RequestError) -> Unavailable:

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from .courier import Poster
+from .batch import Poster
 
 PERCENTILES = {"median": 50, "p95": 95, "p99": 99}
 

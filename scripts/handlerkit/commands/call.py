@@ -4,12 +4,12 @@ import argparse
 import sys
 
 from .. import output
-from ..call.batch import send_all
 from ..call.destination import Destination, add_destination_options, find_destination, is_url
-from ..call.events import asks_for_stream
 from ..call.fields import Fields
+from ..call.numbers import add_patience_options
 from ..call.replies import Replies, add_reply_options
-from ..call.seconds import add_patience_options
+from ..call.sender import asks_for_stream
+from ..call.target import endpoint_target
 from ..call.timing import Timed, describe_cost
 from ..call.workload import add_workload_options, read_workload
 from ..errors import UsageError
@@ -33,26 +33,17 @@ def run(args: argparse.Namespace) -> int:
     handler = _handler(args)
     destination = find_destination(handler or args.target, args.namespace, args.endpoint, args.token_env)
     with destination.connect(args.wait, args.timeout) as sender:
-        workload = read_workload(args, Fields(handler or sender), handler)
+        workload = read_workload(args, Fields(handler or sender, keep=args.keep), handler)
         streams = asks_for_stream(workload.first.body) and not args.repeat
         concurrency = _concurrency(args, destination, streams=streams)
         shows_text = streams and 1 in (concurrency, len(workload.lines))  # Several at once would be interleaved.
         if shows_text:
             sender.on_text = output.piece
         timed = Timed(sender)
-        with Replies(args, workload, destination.label) as replies:
+        with Replies(args, workload, lambda: endpoint_target(destination.label, destination.endpoint)) as replies:
             if args.repeat:
                 destination.wake(sender, workload)
-            outcomes = send_all(
-                timed,
-                workload.repeated(args.repeat),
-                workload.attachments,
-                replies.journal,
-                concurrency,
-                batch_size=args.batch_size,
-                show_progress=not shows_text,
-            )
-            replies.write(outcomes)
+            replies.collect(timed, concurrency, show_progress=not shows_text)
     if replies.fresh:
         _report(args, destination, timed, replies.fresh)
     return int(replies.failures > 0)

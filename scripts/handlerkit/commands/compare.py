@@ -7,7 +7,6 @@ or a URL.
 import argparse
 import json
 import math
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
@@ -15,23 +14,20 @@ from pathlib import Path
 from typing import Any
 
 from .. import output
-from ..call.batch import send_all
+from ..call.batch import Outcome, Poster, send_all
 from ..call.comparison import Comparison, general_paths
-from ..call.courier import Outcome, Poster
 from ..call.destination import Destination, add_token_option, find_destination, is_url
 from ..call.fields import Fields
-from ..call.numbers import amount, count, fraction
-from ..call.on_disk import DiskList
-from ..call.out_file import open_out, require_safe_out
-from ..call.seconds import add_patience_options
+from ..call.numbers import add_patience_options, amount, count, fraction
+from ..call.replies import require_safe_out
 from ..call.sender import Sender
 from ..call.timing import Timed
-from ..call.workload import Workload, add_workload_options, read_workload
+from ..call.workload import DiskList, Workload, add_workload_options, read_workload
 from ..errors import Failure, UsageError
 from ..local import LocalEndpoint
 from ..local.signals import interrupt_on_signals
 from ..redact import escape_json
-from ..workspace import Handler, find_handler
+from ..workspace import Handler, find_handler, outputs
 from ..workspace.difference import TOLERANCE
 
 
@@ -59,13 +55,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    require_safe_out(args.out, [*map(Path, args.files), *args.image, *args.audio])
+    require_safe_out(args)
+    if args.out:
+        _require_replaceable(args.out)
     if args.token_env and not (is_url(args.a) or is_url(args.b)):
         raise UsageError("--token-env is for a side that is a URL.", "Leave it out. An endpoint gets your Hub token.")
     comparison = Comparison(args.tolerance, args.ignore)
     with interrupt_on_signals(), ExitStack() as cleanup:
         a, b = _find_side(args.a, args, cleanup), _find_side(args.b, args, cleanup)
-        workload = read_workload(args, Fields(a.declarer, b.declarer))
+        workload = read_workload(args, Fields(a.declarer, b.declarer, keep=args.keep))
         # One after the other, so that they share neither this machine's memory nor its cores.
         with _start(a, workload, args) as poster:
             timed_a = Timed(poster)
@@ -79,6 +77,12 @@ def run(args: argparse.Namespace) -> int:
     output.result(f"B is {b.label}\n   {timed_b.describe()}")
     _judge(comparison, args.min_agreement)
     return 0
+
+
+def _require_replaceable(out: Path) -> None:
+    if outputs.has_content(outputs.journal_of(out)):
+        raise Failure(f"{out} is where `call` or `run` keeps its replies.", "Choose another --out.", kind="not-ours")
+    outputs.require_replaceable(out, "--out")
 
 
 def _find_side(text: str, args: argparse.Namespace, cleanup: ExitStack) -> _Side:
@@ -108,16 +112,14 @@ def _start(side: _Side, workload: Workload, args: argparse.Namespace) -> Abstrac
 
 def _send(poster: Poster, side: _Side, workload: Workload, args: argparse.Namespace) -> Iterator[Outcome]:
     concurrency = args.concurrency if side.remote else 1
-    return send_all(poster, workload.lines, workload.attachments, None, concurrency, batch_size=args.batch_size)
+    return send_all(poster, workload, concurrency)
 
 
 def _compare(comparison: Comparison, pairs: Iterator[tuple[Outcome, Outcome]], out: Path | None) -> None:
-    if out:
-        out.parent.mkdir(parents=True, exist_ok=True)
-    with open_out(out or Path(os.devnull)) as file:
+    with outputs.open_out(out) if out else nullcontext() as file:
         for a, b in pairs:
             found = comparison.add(a, b)
-            if found:
+            if found and file:
                 record: dict[str, Any] = {"line": a.line.number, "kept": a.line.kept, "paths": general_paths(found)}
                 record |= {"a": a.reply, "b": b.reply}
                 print(escape_json(json.dumps(record, ensure_ascii=False)), file=file)

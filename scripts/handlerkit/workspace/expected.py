@@ -18,6 +18,7 @@ EXPECTED = ".expected"  # Not `.json`, so that no glob and no earlier handlerkit
 KEYS = ("format", "reply", "tolerance")
 MISSES_SHOWN = 5
 _HOW = 'Write one value for each request, such as {"reply": {"text": {"$contains": "Paris"}}}.'
+CUT = "The reply was cut at REQUEST_TIME_LIMIT."  # Also its warning on OpenAI's routes, which have no such reason.
 
 Read = Callable[[str], bytes]
 
@@ -38,7 +39,9 @@ class Example:
         return f"{self.path}:{self.line}"
 
     def require(self, reply: Any) -> None:
-        """Raises unless the reply contains what is expected of it."""
+        """Raises unless the reply is whole, and contains what is expected of it."""
+        if _was_cut(reply):
+            raise Failure(CUT, "Ask for less in the example, or raise that limit.", kind="time-limit")
         if "reply" not in self.expectation:
             return
         tolerance = self.expectation.get("tolerance", TOLERANCE)
@@ -50,6 +53,28 @@ class Example:
             shown.append(f"and {len(misses) - MISSES_SHOWN} more")
         fix = f"Correct the handler, or {_beside(self.path)} if the new reply is right."
         raise Failure(f"{'; '.join(shown)}.", fix, kind="unexpected-reply")
+
+
+def why_unfinished(reply: Any) -> str:
+    """Empty unless the reply, or any item of it, is an error or was cut by the time limit."""
+    for item in reply if isinstance(reply, list) else [reply]:
+        if isinstance(item, dict) and item.get("error"):  # Hand-written handlers return theirs with status 200.
+            return str(item["error"])
+    return CUT if _was_cut(reply) else ""
+
+
+def _was_cut(reply: Any) -> bool:
+    parts = [reply]
+    while parts:
+        part = parts.pop()
+        if isinstance(part, dict):
+            warnings = part.get("warnings")
+            if part.get("finish_reason") == "time_limit" or (isinstance(warnings, list) and CUT in warnings):
+                return True
+            parts += part.values()
+        elif isinstance(part, list) and part and not is_number(part[0]):  # An embedding is not searched.
+            parts += part
+    return False
 
 
 def examples_of(handler: Handler) -> list[Example]:

@@ -20,6 +20,12 @@ class Line:
     kept: dict[str, Any] = field(default_factory=dict)  # Not sent, but written beside the reply.
     label: str = ""  # Its name in messages, where that is not its line.
     file: Path | None = None  # An image or a sound that goes into the body.
+    key: str = ""  # In the journal.
+    is_empty: bool = False  # It is not sent, but has an output line, so that replies and rows stay in step.
+
+    @classmethod
+    def empty(cls, number: int) -> "Line":
+        return cls(number, None, is_empty=True)
 
     @property
     def place(self) -> str:

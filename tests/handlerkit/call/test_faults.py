@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from handlerkit.call import sender
+from handlerkit.workspace.outputs import RECORDS
 from support.hub import WRITE_TOKEN
 from support.loopback import Refusal, Response
 
@@ -94,7 +95,8 @@ def test_a_failed_rerun_leaves_the_finished_output(tool, echo, requests, tmp_pat
     assert tool("call", echo.url, "in.jsonl", "--out", "out/replies.jsonl", *flags).code == 1
 
     assert (tmp_path / "out/replies.jsonl").read_bytes() == finished
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"replies.jsonl", "replies.jsonl.journal"}
+    names = {path.name for path in (tmp_path / "out").iterdir()}
+    assert names == {"replies.jsonl", "replies.jsonl.journal", RECORDS}
 
 
 def test_the_output_is_whole_all_through_a_rerun_and_keeps_its_link_and_mode(tool, echo, requests, tmp_path):

@@ -46,7 +46,11 @@ def test_a_file_replaces_the_requests_own_wherever_that_stands(tool):
 def test_each_returned_sound_gets_a_file_of_its_own(tool, requests):
     tool("run", "parrot", requests("a", ["b", "c"]), "--audio", "say.wav", "--save-audio", "sounds/")
 
-    assert sorted(path.name for path in Path("sounds").iterdir()) == ["reply-1.wav", "reply-2-0.wav", "reply-2-1.wav"]
+    assert sorted(path.name for path in Path("sounds").glob("[!.]*")) == [
+        "reply-1.wav",
+        "reply-2-0.wav",
+        "reply-2-1.wav",
+    ]
 
 
 def test_a_plain_handler_gets_a_lone_file_as_the_platform_gives_it(tool):

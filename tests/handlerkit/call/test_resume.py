@@ -1,10 +1,12 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 
+from handlerkit.workspace.outputs import RECORDS
 from support.serving import eventually, hear_signals
 
 FROZEN_FORMAT_1 = """\
@@ -52,7 +54,8 @@ def test_a_run_may_be_cut_anywhere_in_the_journal(tool, echo, requests, out, jou
 
     for length in range(1, len(whole), 23):
         journal.write_bytes(whole[:length])
-        out.write_text('{"echo": "a"}\n{"ec')
+        shutil.rmtree(out.parent / RECORDS)  # As after a kill, which leaves no line that the journal lacks.
+        out.write_text('{"echo": "a"}\n' * (b'"a"}}\n' in whole[:length]) + '{"ec')
 
         assert tool(*arguments).code == 0
         assert echoes(out) == ["a", "ආ", "a"]
@@ -119,6 +122,15 @@ def test_format_1_is_read_and_a_newer_one_refused(tool, echo, requests, out, jou
     journal.write_text(FROZEN_FORMAT_1)
     assert (tool(*arguments).code, echoes(out), echo.requests) == (0, ["kept"], [])
 
-    journal.write_text(FROZEN_FORMAT_1.replace('"format": 1', '"format": 2'))
+    journal.write_text(FROZEN_FORMAT_1.replace('"format": 1', '"format": 3'))
     assert "Upgrade handlerkit" in tool(*arguments).log
     assert echoes(out) == ["kept"]
+
+
+def test_format_1_goes_on_unasked_at_the_same_url_but_for_a_reply_that_was_cut(tool, echo, requests, out, journal):
+    arguments = ["call", echo.url, requests("a", "a"), "--out", out]
+    cut = {"key": "26ddd240a25e29549ea022c9a35c9ac9-2", "reply": {"finish_reason": "time_limit"}}
+    journal.write_text(FROZEN_FORMAT_1.replace("http://example.test", echo.url) + json.dumps(cut) + "\n")
+    out.write_text('{"echo": "kept"}\n{"finish_reason": "time_limit"}\n')
+
+    assert (tool(*arguments).code, echoes(out), echo.asked) == (0, ["kept", "a"], ["a"])

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handlerkit.call.fields import Fields
-from handlerkit.call.text_file import read_text_file
+from handlerkit.call.workload import read_file
 from support import cli, write_files
 from support.serving import PARROT, PLAIN
 
@@ -79,7 +79,7 @@ def test_whatever_a_csv_writer_saves_is_read_back_exactly(tmp_path, rows, separa
     csv.writer(text, delimiter=separator, quoting=quoting).writerows([("id", "a", "b"), *numbered])
     (tmp_path / "in.csv").write_bytes(text.getvalue().encode(encoding))
 
-    lines = list(read_text_file(str(tmp_path / "in.csv"), Fields(), ["id"]))
+    lines = list(read_file(str(tmp_path / "in.csv"), Fields(keep=["id"]), quoting="csv"))
 
     read = [(line.kept["id"], line.body["inputs"].get("a", ""), line.body["inputs"].get("b", "")) for line in lines]
     assert read == numbered
@@ -88,10 +88,8 @@ def test_whatever_a_csv_writer_saves_is_read_back_exactly(tmp_path, rows, separa
 @pytest.mark.usefixtures("any_fields")
 def test_a_table_in_doubt_names_the_cause_and_sends_nothing(send, echo):
     causes = {
-        f"Tickets of May\n\n{CLEAN}": "line 1 ('Tickets of May') looks like a title, above a header on line 3",
-        f"Tickets, May;;\n{SEMICOLONS}": "looks like a title, above a header on line 2",
         CLEAN.encode("cp1252"): "may be in a legacy encoding",
-        b"PK\x03\x04 and so on": "is a workbook",
+        b"PK\x03\x04 and so on": "is not a workbook that can be read",
         "id,text\n1,a\n2,Hello, you\n": "line 3 has ' you' in column 3",
         "id,text\n1,Two\nlines\n": "line 3 has 1 of the header's 2 cells",
         'id,text\n1,"Open\n2,b\n': "line 2: a cell opens with a quotation mark",
