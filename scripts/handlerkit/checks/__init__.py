@@ -16,6 +16,7 @@ from .code.paths import check_paths
 from .contents import check_examples, check_file_names
 from .finding import LABELS, Finding
 from .model.architecture import check_own_model
+from .model.needs import check_card
 from .model.stack import check_stack
 from .packages.requirements import check_lock, check_requirements
 from .packages.server_lock import check_server_lock
@@ -36,6 +37,7 @@ CHECKS = [
     check_requirements,
     check_lock,
     check_server_lock,
+    check_card,
     check_own_model,
     check_stack,
 ]

@@ -13,6 +13,7 @@ from ..container.facts import SKIPPED_BESIDE_SAFETENSORS
 from ..errors import Failure
 from ..workspace.expected import expected_faults
 from ..workspace.request_file import parse_requests
+from .code.reading import own_modules
 from .finding import Finding, Severity
 from .subject import Subject
 
@@ -29,6 +30,7 @@ def check_file_names(subject: Subject) -> Iterator[Finding]:
         needed = name in subject.graph.reached or _is_named(subject, name.rpartition("/")[2])
         if not needed and _first_match(name, SPARE_WEIGHTS):
             continue
+        needed = needed or _may_be_listed(subject, name)
         certain, repo = True, "the repo"
         if pattern == SKIPPED_BESIDE_SAFETENSORS:
             certain, repo = has_safetensors, "a repo that has safetensors"
@@ -60,6 +62,17 @@ def _is_named(subject: Subject, name: str) -> bool:
         for tree in subject.reached.values()
         for node in ast.walk(tree)
     )
+
+
+def _may_be_listed(subject: Subject, name: str) -> bool:
+    """Whether the code names a data file's folder, or a pattern for it. It would start, and answer without the file."""
+    *folders, file = name.split("/")
+    if file.endswith(".py"):
+        return False
+    nodes = [node for module in own_modules(subject) for node in ast.walk(module.tree)]
+    texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    last_parts = {text.rstrip("/*").rpartition("/")[2] for text in texts}
+    return any(part in folders or (part.startswith("*.") and fnmatchcase(file, part)) for part in last_parts)
 
 
 def _first_match(name: str, patterns: tuple[str, ...]) -> str | None:

@@ -76,6 +76,12 @@ class Subject:
         return bool(self.manifest.runtime.packages) and self.bundle.handler_uses("common/runtime.py")
 
     @cached_property
+    def hosts(self) -> list[Manifest]:
+        """The endpoint and its stages, less those on vLLM, which runs none of the bundle's code or packages."""
+        endpoints = [self.manifest, *map(self.manifest.staged, self.manifest.stages)]
+        return [each for each in endpoints if each.deploy.server != "vllm"]
+
+    @cached_property
     def packages(self) -> dict[str, SpecifierSet]:
         """What the manifest asks of the private runtime."""
         try:

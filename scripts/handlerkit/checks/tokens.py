@@ -1,4 +1,4 @@
-"""What a push must not publish: access tokens, private keys, passwords, and the files that git ignores."""
+"""What a push must not publish: API keys, private keys, passwords, and the files that git ignores."""
 
 import codecs
 import re
@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from ..redact import LOGIN, PRIVATE_KEY, holds_password
-from ..redact import TOKEN as TOKEN
 from ..redact import redact as redact
+from ..redact.key_formats import TOKEN as TOKEN
+from ..redact.key_formats import issuer
 from ..workspace.bundle import Bundle
 from ..workspace.protected import LFS_ABOVE_BYTES, protection
 from ..workspace.selection import how_to_name
@@ -29,7 +30,7 @@ def find_tokens(bundle: Bundle) -> Iterator[Finding]:
         is_code = _is_code(name, path)
         for first_line, text in _chunks(path):
             yield from _tokens(name, text, first_line)
-            if is_code and name not in bundle.included:
+            if is_code and name not in bundle.spelt_out:
                 yield from _keys_and_passwords(bundle, name, text, first_line)
 
 
@@ -43,8 +44,8 @@ def find_in_uploads(bundle: Bundle, names: Collection[str]) -> Iterator[Finding]
         chunks: Iterable[tuple[int, str]] = _chunks(path)
         if header:  # All that follows it is numbers.
             chunks = [(1, header)]
-        # Among binary numbers, something like a login turns up by chance. A wildcard's `include` vouches for nothing.
-        for_keys = name not in bundle.named and bool(header or _is_text(path))
+        # Among binary numbers, something like a login turns up by chance.
+        for_keys = name not in bundle.spelt_out and bool(header or _is_text(path))
         if not (for_tokens or for_keys):
             continue
         for first_line, text in chunks:
@@ -91,9 +92,10 @@ def _chunks(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _tokens(name: str, text: str, first_line: int) -> Iterator[Finding]:
-    for line in _lines_of(filter(_is_real, TOKEN.finditer(text)), first_line):
-        problem = "It holds an access token, which a push would put in the repo's history."
-        fix = "Revoke the token, and read a new one from a secret variable such as HF_READ_TOKEN."
+    matches = list(filter(issuer, TOKEN.finditer(text)))
+    for match, line in zip(matches, _lines_of(matches, first_line), strict=True):
+        problem = f"It holds a key or token for {issuer(match)}, which a push would put in the repo's history."
+        fix = "Revoke it, and read a new one from a variable that deploy.secrets names."
         yield Finding("error", "token", f"{name}:{line}", problem, fix)
 
 
@@ -120,11 +122,3 @@ def _lines_of(matches: Iterable[re.Match[str]], line: int) -> Iterator[int]:
         line += match.string.count("\n", position, match.start())
         position = match.start()
         yield line
-
-
-def _is_real(match: re.Match[str]) -> bool:
-    """Not a placeholder of x's, and not a stretch of URL-safe base64."""
-    before = match.string[max(0, match.start() - 40) : match.start()]
-    in_base64 = re.fullmatch(r"[A-Za-z0-9_-]{40}", before)
-    random_part = "".join(match.groups(default=""))
-    return not in_base64 and set(random_part.lower()) != {"x"}

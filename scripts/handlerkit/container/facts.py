@@ -1,5 +1,6 @@
 """The default container's Python and packages, read from `container.toml`."""
 
+import re
 import tomllib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,7 @@ class Tolerated:
 class Container:
     python: str
     platform: str
+    torch_build: str
     server_imports: list[str]
     server_packages: list[str]
     built_against: dict[str, list[str]]
@@ -64,6 +66,13 @@ class Container:
                 'Compare a variable, without quotes, with a value, as in `sys_platform == "linux"`.',
                 kind="marker",
             ) from None
+
+    def without_build(self, text: str) -> str:
+        """Requirements with `torch==2.5.1` for `torch==2.5.1+cu124`, which is the same build. Likewise its kin."""
+        for name in ("torch", *self.built_against["torch"]):
+            pin = rf"(?<![\w.-])({name}[ \t]*===?[ \t]*{re.escape(self.packages[name])})\+{self.torch_build}(?![\w.-])"
+            text = re.sub(pin, r"\1", text, flags=re.IGNORECASE)
+        return text
 
     def satisfies(self, requirement: Requirement) -> bool:
         version = self.packages.get(canonicalize_name(requirement.name))

@@ -1,13 +1,17 @@
 """A handler's `requirements.txt`, installed in front of the replica, which stays as it was built."""
 
 import os
+import re
 import subprocess
 from importlib import metadata
 from pathlib import Path
 
+from ..common.files import read_text
 from ..errors import Failure
+from .facts import CONTAINER
 from .replica import TORCH, Environment
 
+INCLUDE = re.compile(r"^(?:-r|--requirement|-c|--constraint)[= ]*", re.MULTILINE)
 PIP = """#!/bin/sh
 exec "$(dirname "$0")/python" -m pip "$@"
 """
@@ -41,6 +45,7 @@ def layer_environ(layer: Environment, environ: dict[str, str]) -> dict[str, str]
 
 def install_requirements(layer: Environment, requirements: Path) -> None:
     """With pip, as the platform does: uv would also move packages that pip leaves alone."""
+    requirements = _for_cpu_torch(requirements, layer.prefix)
     command = [str(layer.python), "-m", "pip", "install", "--disable-pip-version-check", "-r", str(requirements)]
     done = subprocess.run(
         command,
@@ -59,3 +64,15 @@ def install_requirements(layer: Environment, requirements: Path) -> None:
             "runtime.packages in endpoint.toml.",
             kind="requirements",
         )
+
+
+def _for_cpu_torch(requirements: Path, scratch: Path) -> Path:
+    """A copy in which the replica's torch stands in for the container's build, if the file names that build."""
+    text = read_text(requirements)
+    plain = CONTAINER.without_build(text)
+    if plain == text:
+        return requirements
+    folder = requirements.parent.resolve().as_uri()
+    copy = scratch / requirements.name
+    copy.write_text(INCLUDE.sub(lambda option: f"{option[0]}{folder}/", plain), encoding="utf-8")
+    return copy

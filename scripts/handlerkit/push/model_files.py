@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from ..hub.content import Content, is_same
 from ..workspace.bundle import listed
-from ..workspace.model_layout import holds_tensors, is_data, is_library_config, is_part, trainer_output
+from ..workspace.model_layout import holds_tensors, home, is_data, is_library_config, is_part, trainer_output
 from ..workspace.protected import ADAPTER, CARD, CONFIGURATION, HIDDEN, protection
 from .changes import Choices, Conflict, Plan
 
@@ -31,7 +31,7 @@ def place_protected(plan: Plan, path: str, content: Content, choices: Choices, f
     elif may_be_private:
         plan.notes.append(f"{path} is ignored by git, and may not be a model's. {state}. To push it, {INCLUDE}.")
         plan.left_behind.append(path)
-    elif not choices.weights:
+    elif not choices.weights and not (remote and _is_loaded(plan, path, choices)):
         _leave_behind(plan, path, choices)
     elif remote:
         plan.conflicts.append(Conflict(path, f"is {kind}, and the Hub's copy differs.", replaceable=True))
@@ -47,13 +47,14 @@ def difference(plan: Plan, path: str) -> str:
 
 def mixtures(plan: Plan, bundle: Mapping[str, Content], choices: Choices, writes: list[str]) -> Iterator[Conflict]:
     """A folder's model changes only if all of it will then be the one in the bundle."""
+    paths = {*bundle, *plan.snapshot.files}
     changing = defaultdict(list)
     for path in writes:
         if is_part(path) or (holds_tensors(path) and path in choices.replace):
-            changing[posixpath.dirname(path)].append(path)
+            changing[home(path, paths)].append(path)
 
     for path in filter(_makes_the_model, plan.left_behind):
-        new = changing.get(posixpath.dirname(path))
+        new = changing.get(home(path, paths))
         if new and _go_together(new, path):
             problem = f"would be left behind, while {listed(new)} would be pushed: parts of two models."
             if path in plan.snapshot.files:
@@ -63,7 +64,7 @@ def mixtures(plan: Plan, bundle: Mapping[str, Content], choices: Choices, writes
 
     only_on_hub = plan.snapshot.files.keys() - bundle.keys() - set(plan.deletes)
     for path in sorted(filter(_makes_the_model, only_on_hub)):
-        new = list(filter(is_part, changing.get(posixpath.dirname(path), ())))
+        new = list(filter(is_part, changing.get(home(path, paths), ())))
         if new and _go_together(new, path) and not trainer_output(path, choices.in_use):
             yield Conflict(
                 path,
@@ -82,6 +83,11 @@ def _leave_behind(plan: Plan, path: str, choices: Choices) -> None:
     else:
         plan.notes.append(f"{path} {problem} If the endpoint needs yours, push with `{flag}`.")
         plan.left_behind.append(path)
+
+
+def _is_loaded(plan: Plan, path: str, choices: Choices) -> bool:
+    """Whether the manifest loads it, so that with the Hub's copy the endpoint would not answer as `run` does."""
+    return _makes_the_model(path) and posixpath.normpath(home(path, plan.snapshot.files)) in choices.in_use
 
 
 def _may_be_private(path: str, choices: Choices, folders: Collection[str]) -> bool:

@@ -93,7 +93,7 @@ def _diff(job: Job, path: str) -> str:
     old_name = f"hub/{path}" if remote else "/dev/null"
     new_name = f"local/{path}" if path in job.contents else "/dev/null"
     heading = f"--- {old_name}\n+++ {new_name}"
-    if path in job.bundle.excluded:
+    if path in job.bundle.excluded or path in job.bundle.outputs:
         return f"{heading}\n(excluded, so not shown)"
 
     new = job.contents.get(path, b"")

@@ -15,6 +15,7 @@ from ..errors import Failure
 from . import own_server
 from .git import ignored_files
 from .handlers import Handler, find_root, real_path
+from .outputs import is_output
 from .protected import LFS_ABOVE_BYTES, protection
 from .selection import DEMO, Patterns, how_to_name, walk
 from .selection import NEVER_SHIPPED as NEVER_SHIPPED
@@ -33,6 +34,8 @@ class Bundle:
     ignored: set[str] = field(default_factory=set)  # By git, and named by neither `include` nor `exclude`.
     included: set[str] = field(default_factory=set)
     named: set[str] = field(default_factory=set)  # Those of `included` that take more than a wildcard to match.
+    spelt_out: set[str] = field(default_factory=set)  # Those of `included` whose own name it gives.
+    outputs: set[str] = field(default_factory=set)  # Replies and journals, which hold the users' data.
     excluded: set[str] = field(default_factory=set)
     special: set[str] = field(default_factory=set)  # Pipes, sockets and devices, which have no bytes to ship.
     for_server: set[str] = field(default_factory=set)  # Those of `files` that only our server needs.
@@ -51,6 +54,10 @@ class Bundle:
         if ignored:
             edit = how_to_name(self.handler, ignored[0], "include")
             yield f"Left out what git ignores: {listed(ignored)}.", f"To ship {ignored[0]}, {edit}."
+        if self.outputs:
+            outputs = sorted(self.outputs)
+            edit = how_to_name(self.handler, outputs[0], "include")
+            yield f"Left out the tool's own outputs: {listed(outputs)}.", f"To ship {outputs[0]}, {edit}."
         if self.special:
             yield f"Left out what is not a regular file: {listed(sorted(self.special))}.", ""
 
@@ -145,6 +152,11 @@ def _add(bundle: Bundle, patterns: Patterns, root: Path, names: Iterable[str], i
         path = root / name
         if patterns.excludes(name):
             bundle.excluded.add(name)
+            continue
+        if patterns.includes(name) and patterns.spells_out(name):
+            bundle.spelt_out.add(name)
+        elif is_output(path):
+            bundle.outputs.add(name)
             continue
         if patterns.includes(name):
             bundle.included.add(name)

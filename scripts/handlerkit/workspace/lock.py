@@ -73,7 +73,7 @@ def requirements(handler: Handler) -> list[Requirement]:
     for text in handler.manifest.runtime.packages:
         where = f"{handler.name}'s runtime.packages has {text!r}"
         try:
-            requirement = Requirement(text)
+            requirement = Requirement(CONTAINER.without_build(text))
         except InvalidRequirement:
             raise Failure(f"{where}, which is not a requirement.", "Write it like 'transformers==5.18.0'.") from None
         if requirement.url:

@@ -11,10 +11,15 @@ MAIN_WEIGHTS = (  # The names under which the libraries look for a model.
     "model*.safetensors", "pytorch_model*", "diffusion_pytorch_model*", "tf_model*", "flax_model*", "consolidated.*",
     "adapter_model*", "model.bin", "model.onnx", "*-of-?????.*", "*.index.json",
 )
-MAIN_CONFIGS = ("config.json", "adapter_config.json")
+MODULES = "modules.json"
+MODULE_CONFIGS = (  # Those of sentence-transformers.
+    MODULES, "config_sentence_transformers.json", "sentence_*_config.json", "router_config.json", "cnn_config.json",
+    "lstm_config.json", "wordembedding_config.json", "whitespacetokenizer_config.json", "phrasetokenizer_config.json",
+)
+MAIN_CONFIGS = ("config.json", "adapter_config.json", *MODULE_CONFIGS)
 LIBRARY_CONFIGS = (
-    "config.json", "generation_config.json", "params.json", "modules.json", "sentence_bert_config.json",
-    "config_sentence_transformers.json", "scheduler_config.json", "quantize_config.json", "quantization_config.json",
+    *MAIN_CONFIGS, "generation_config.json", "params.json", "scheduler_config.json", "quantize_config.json",
+    "quantization_config.json",
 )
 TRAINER_STATE = (
     "optimizer*", "scheduler.pt", "scheduler.bin", "scaler.pt", "rng_state*", "random_states_*", "*optim_states.pt",
@@ -23,14 +28,24 @@ TRAINER_STATE = (
 # fmt: on
 TRAINER_FOLDERS = ("checkpoint-[0-9]*", "tmp-checkpoint-[0-9]*", "global_step[0-9]*", "runs", "wandb", "mlruns")
 TRAINER_LOGS = ("events.out.tfevents.*",)
-MODULE_FOLDERS = ("[0-9]_*",)  # Those of sentence-transformers, such as 1_Pooling.
+MODULE_FOLDERS = ("[0-9]_*", "[0-9][0-9]_*", "*_[0-9]_*")  # Such as 1_Pooling, and a Router's query_0_Transformer.
 TENSOR_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth")
 DATA_SUFFIXES = (".pkl", ".pickle", ".joblib", ".npy", ".npz")
 
 
 def model_folders(paths: Iterable[str]) -> set[str]:
     """The folders in which these paths hold a model or an adapter."""
-    return {posixpath.dirname(fold(path)) for path in paths if is_main_weights(path)}
+    return {posixpath.dirname(fold(path)) for path in paths if is_main_weights(path) or _is_named(path, (MODULES,))}
+
+
+def home(path: str, paths: Collection[str]) -> str:
+    """The folder of the model that a file is part of. A sentence-transformers model spans its modules' folders."""
+    folder = top = posixpath.dirname(path)
+    while matches(posixpath.basename(top), MODULE_FOLDERS):
+        top = posixpath.dirname(top)
+        if posixpath.join(top, MODULES) in paths:
+            return top
+    return folder
 
 
 def lies_with_a_model(path: str, folders: Collection[str]) -> bool:

@@ -29,6 +29,7 @@ class Patterns:
         self._include = _compile("include", table.include)
         self._naming = _compile("include", list(filter(_names_something, table.include)))
         self._exclude = _compile("exclude", table.exclude)
+        self._literals = {re.sub(r"\\(.)", r"\1", pattern) for pattern in table.include}
 
     def includes(self, name: str) -> bool:
         return self._include.match_file(name)
@@ -36,6 +37,10 @@ class Patterns:
     def names(self, name: str) -> bool:
         """Whether `include` matches it by its name, its folder or a data format, and not by `*` or `*.json` alone."""
         return self._naming.match_file(name)
+
+    def spells_out(self, name: str) -> bool:
+        """Whether `include` has this very file's path or name. A folder or a wildcard vouches for no file in it."""
+        return not self._literals.isdisjoint([f"/{name}", name, name.rpartition("/")[2]])
 
     def excludes(self, name: str) -> bool:
         return self._exclude.match_file(name)

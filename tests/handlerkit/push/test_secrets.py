@@ -129,3 +129,36 @@ def test_a_diff_shows_no_secret(push, repo, folder):
     shown = push("one").out
 
     assert "-visible" in shown and "hub/test.pem" in shown and not re.search("aB3d|hunter2|Q3", shown)
+
+
+@pytest.mark.parametrize("pattern", ["*", "*.json", "data/", "/data/*"])
+def test_only_a_files_own_name_lets_a_private_key_through(push, repo, folder, pattern):
+    name_in(folder, "include", pattern)
+    write_files(folder, {"data/account.json": KEY})
+    assert "[private-key]" in push("one").err and RECEIPT not in repo.files
+
+
+def test_a_providers_key_stops_a_push_and_a_build_whatever_is_included(push, tool, repo, folder, tmp_path):
+    key = "sk-proj-" + "aB3dE5gH7j" * 8
+    name_in(folder, "include", "/settings.json")
+    write_files(folder, {"settings.json": f'{{"openai": "{key}"}}', ".gitignore": "settings.json"})
+
+    for result in (push("one", "--dry-run"), push("one"), tool("build", "one", "--out", tmp_path / "out")):
+        assert result.code == 1 and "settings.json:1" in result.err and "aB3d" not in result.out + result.err
+    assert RECEIPT not in repo.files and not (tmp_path / "out").exists()
+
+
+def test_replies_and_their_journal_stay_on_the_machine(push, tool, repo, folder, tmp_path):
+    name_in(folder, "include", "data/")
+    write_files(tmp_path, {"requests.jsonl": '{"inputs": "private"}\n'})
+    write_files(folder, {"data/labels.txt": "a"})
+    ran = tool("run", "one", tmp_path / "requests.jsonl", "--out", folder / "data/replies.jsonl")
+    assert ran.code == 0, ran.err
+
+    result = push("one")
+
+    assert [name for name in repo.files if name.startswith("data/")] == ["data/labels.txt"]
+    assert "data/replies.jsonl" in result.err
+    name_in(folder, "include", "/data/replies.jsonl")
+    assert push("one").code == 0
+    assert sorted(name for name in repo.files if name.startswith("data/")) == ["data/labels.txt", "data/replies.jsonl"]

@@ -43,6 +43,12 @@ def test_leaves_torch_cuda_and_numpy_to_the_host(lock):
     assert "://" not in lock.path.read_text()
 
 
+def test_the_containers_build_of_torch_is_left_to_the_host(lock):
+    header, pins = lock("torch==2.5.1+cu124", "lib")
+    assert (header["host"], pins) == ("numpy torch", {"lib": "1.0", "shared": "1"})
+    assert main(["check", str(lock.folder), "--offline"]) == 0
+
+
 @pytest.mark.parametrize("packages", [("torch>=2.6", "lib"), ("lib>=2",)])
 def test_names_its_own_torch_when_the_containers_will_not_do(lock, packages):
     header, pins = lock(*packages)

@@ -1,4 +1,4 @@
-"""What a model needs of the runtime besides transformers: a package for its quantisation, or a newer torch."""
+"""What a model or a card needs besides transformers: a package for its quantisation, or a newer torch."""
 
 import ast
 import re
@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from packaging.version import Version
 
-from ...common.manifest import FILENAME, Model, Quantization
+from ...common.manifest import FILENAME, Manifest, Model, Quantization
 from ..finding import Finding
 from ..packages.advice import ADOPT, IN_THE_LOCK, how_to_add
 from ..subject import Subject
@@ -38,6 +38,10 @@ FIRST_WITH_MASK_FUNCTIONS = Version("4.53")
 ALWAYS_PASS_ONE = {"esmfold2", "moonshine_streaming", "nemotron3_5_asr", "nemotron_asr_streaming", "t5gemma2"}
 FIRST_WITH_BIDIRECTIONAL = Version("4.57")
 PASS_ONE_IF_BIDIRECTIONAL = {"gemma3", "gemma3_text", "step3p5", "step3p7"}
+MXFP4_TORCH = Version("2.6")  # transformers' quantiser begins by asking `torch.accelerator`.
+BLACKWELL = re.compile(r"\bg?b[123]00\b|rtx-?(pro|50[6-9]0)|blackwell", re.IGNORECASE)
+BLACKWELL_TORCH = Version("2.8")  # The first that PyPI has with CUDA 12.8.
+RUN_ON_TORCH = {"torch", "transformers", "diffusers", "sentence_transformers", "peft", "timm"}
 # With its own torch, the lock hides the container's torchvision, which processors use.
 NEWER_TORCH = '"torch==2.13.0", "torchvision"'
 TAKES_MEDIA = re.compile(r"ImageTextToText|Multimodal|ConditionalGeneration|ImageClassification")
@@ -57,6 +61,8 @@ def check_requested_bits(subject: Subject, model: Model, setting: str | None) ->
 
 
 def check_saved_quantization(subject: Subject, config: Config, place: str) -> Iterator[Finding]:
+    if not subject.hosts:
+        return
     method = quantization_method(config)
     table = QUANTIZERS if subject.version("transformers").major >= 5 else QUANTIZERS_BEFORE_5
     missing = []
@@ -71,7 +77,11 @@ def check_saved_quantization(subject: Subject, config: Config, place: str) -> It
 
 def check_torch(subject: Subject, config: Config, place: str) -> Iterator[Finding]:
     torch, transformers = subject.version("torch"), subject.version("transformers")
-    if torch >= MASK_TORCH or transformers < FIRST_WITH_MASK_FUNCTIONS:
+    hosts = _on_known_torch(subject)
+    if hosts and quantization_method(config) == "mxfp4" and torch < MXFP4_TORCH:
+        problem = f"The weights are in MXFP4, for which the endpoint's torch {torch} has no kernels."
+        yield Finding("error", "torch", place, problem, _how_to_get_torch(subject, f'{NEWER_TORCH}, "kernels"'))
+    if not hosts or torch >= MASK_TORCH or transformers < FIRST_WITH_MASK_FUNCTIONS:
         return
     requests = _failing_requests(subject, config, transformers)
     if not requests:
@@ -80,10 +90,33 @@ def check_torch(subject: Subject, config: Config, place: str) -> Iterator[Findin
         f"On transformers {transformers}, the attention masks of {config['model_type']!r} need torch {MASK_TORCH}. "
         f"The endpoint would have {torch}, so the model would load, and fail on {requests}."
     )
-    fix = f"Write {NEWER_TORCH} in place of any torch under {IN_THE_LOCK}."
-    if not subject.private:
-        fix = f"requirements.txt cannot replace the server's torch. For {NEWER_TORCH} and transformers, {ADOPT}."
-    yield Finding("error", "torch", place, problem, fix)
+    yield Finding("error", "torch", place, problem, _how_to_get_torch(subject, NEWER_TORCH))
+
+
+def check_card(subject: Subject) -> Iterator[Finding]:
+    torch = subject.version("torch")
+    uses_torch = subject.manifest.model or any(each.top in RUN_ON_TORCH for each in subject.graph.imports)
+    if not uses_torch or torch >= BLACKWELL_TORCH or torch.local == "cu128":
+        return
+    for host in _on_known_torch(subject):
+        card = host.hardware.instance_type
+        if BLACKWELL.search(card):
+            problem = f"{card} is a Blackwell card, for which the endpoint's torch {torch} has no kernels."
+            fix = f"{_how_to_get_torch(subject, NEWER_TORCH)} Or choose an earlier card, such as nvidia-h200."
+            yield Finding("error", "torch", FILENAME, problem, fix)
+
+
+def _on_known_torch(subject: Subject) -> list[Manifest]:
+    """An image of the user's choice brings a torch of its own, unless the lock has one."""
+    if "torch" in subject.locked:
+        return subject.hosts
+    return [each for each in subject.hosts if each.deploy.server == "platform" or not each.deploy.image]
+
+
+def _how_to_get_torch(subject: Subject, lines: str) -> str:
+    if subject.private:
+        return f"Write {lines} in place of any torch under {IN_THE_LOCK}."
+    return f"requirements.txt cannot replace the server's torch. For {lines} and transformers, {ADOPT}."
 
 
 def _how_to_add(subject: Subject, package: str) -> str:

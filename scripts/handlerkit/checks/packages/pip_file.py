@@ -29,6 +29,7 @@ class PipFile:
     constraints: list[Requirement] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     other_index: bool = False
+    builds: list[str] = field(default_factory=list)  # The places that name the container's torch with its build.
 
     def place(self, package: str) -> str:
         for place, requirement in self.wanted:
@@ -71,7 +72,10 @@ class _Reader:
         elif line.startswith(OTHER_INDEX):
             self.result.other_index = True
         elif not line.startswith(OTHER_OPTIONS):
-            self._add(f"{name}:{number}", _requirement(line), constraining)
+            plain = CONTAINER.without_build(line)
+            if plain != line:
+                self.result.builds.append(f"{name}:{number}")
+            self._add(f"{name}:{number}", _requirement(plain), constraining)
 
     def _include(self, name: str, target: str, *, constraining: bool) -> None:
         other = posixpath.normpath(posixpath.join(posixpath.dirname(name), target))

@@ -34,6 +34,9 @@ def check_requirements(subject: Subject) -> Iterator[Finding]:
     lines = effective_lines(file)
     if not lines:
         return
+    if file.builds and not file.other_index:
+        problem = f"PyPI has no `+{CONTAINER.torch_build}`, so pip may stop here, and install none of the other lines."
+        yield Finding("warning", "requirements", file.builds[0], problem, "Remove that suffix: it is the same build.")
     yield from _unknowns(subject, lines)
     if install.error:
         yield _unresolved(install.error, file.other_index)
@@ -50,13 +53,12 @@ def check_lock(subject: Subject) -> Iterator[Finding]:
     handler = subject.bundle.handler
     if not subject.manifest.runtime.packages:
         return
-    if not subject.private:
-        problem = "runtime.packages is never installed, because handler.py does not use common.endpoint."
-        yield Finding("warning", "lock", "endpoint.toml", problem, "Derive EndpointHandler from its Endpoint.")
-        return
     fix = f"Run `handlerkit lock {handler.name}` and commit the result."
     try:
-        lock.requirements(handler)
+        wanted = lock.requirements(handler)
+        if not subject.private:
+            yield _never_installed(subject, wanted)
+            return
         if runtime.LOCK not in subject.bundle.files:
             yield Finding("error", "lock", runtime.LOCK, "The lock is missing.", fix)
             return
@@ -67,6 +69,17 @@ def check_lock(subject: Subject) -> Iterator[Finding]:
         yield Finding.of("error", "manifest", "endpoint.toml", error)
     except ValueError as error:
         yield Finding.of("error", "lock", runtime.LOCK, error)
+
+
+def _never_installed(subject: Subject, wanted: list[Requirement]) -> Finding:
+    problem = "runtime.packages is never installed, because handler.py does not use common.endpoint."
+    fix = "Derive EndpointHandler from its Endpoint, or move the packages to requirements.txt."
+    for each in wanted:
+        known = each.name in CONTAINER.packages and not subject.has_unknown_version(each.name)
+        if known and subject.version(each.name) not in each.specifier:
+            problem += f" It would run on {each.name} {subject.version(each.name)}, in place of `{each}`."
+            return Finding("error", "lock", "endpoint.toml", problem, fix)
+    return Finding("warning", "lock", "endpoint.toml", problem, fix)
 
 
 def _at_sight(place: str, requirement: Requirement) -> Iterator[Finding]:

@@ -60,6 +60,8 @@ def handler(*lines):
         ("import tokenizers", {"tokenizers.py": ""}, "shadowed-module", "handler.py:1", "Rename"),
         ("import tfidf", {"tfidf.py": ""}, "skipped-file", "tfidf.py", "`tf*`"),
         ("open(path + '/m/a.onnx')", {"m/a.onnx": b"x"}, "skipped-file", "m/a.onnx", "`*onnx*`"),
+        ("print(f'{path}/rust_docs')", {"rust_docs/a.md": ""}, "skipped-file", "rust_docs/a.md", "`rust*`"),
+        ("print('*.md')", {"tf_guide.md": ""}, "skipped-file", "tf_guide.md", "`tf*`"),
         ("import pytorch_x", {"pytorch_x.py": "", "a.safetensors": b""}, "skipped-file", "pytorch_x.py", "safetensors"),
         (f"\n\nx = 1\ny = '{TOKEN}'", {}, "token", "handler.py:2", "Revoke"),
         ("", {"notes.txt": f"a\r\nb={TOKEN}".encode("utf-16")}, "token", "notes.txt:2", "Revoke"),

@@ -18,6 +18,12 @@ pytestmark = pytest.mark.slow
 PACKAGES = ["transformers==5.18.0"]
 VISION = 'auto_class = "AutoModelForImageTextToText"'
 BNB = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
+MXFP4 = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
+VLLM = '[deploy]\nserver = "vllm"'
+
+
+def card(name, table="hardware"):
+    return f'[{table}]\naccelerator = "gpu"\ninstance_type = "{name}"'
 
 
 @pytest.fixture
@@ -50,6 +56,7 @@ def advised(findings):
         ('quantization = "4bit"', {"config": BNB}, ["bitsandbytes>=0.50.2"]),
         ("", {"config": {"quantization_config": {"quant_method": "gptq"}}}, ["gptqmodel", "optimum"]),
         ('quantization = "4bit"', {"config": {"quantization_config": {"quant_method": "fp8"}}}, []),
+        (VLLM, {"config": {"quantization_config": {"quant_method": "awq"}}}, []),
     ],
 )
 def test_quantisation(errors, model, options, lines):
@@ -80,6 +87,16 @@ def test_a_quantised_checkpoint_that_a_hand_written_handler_names(check, cloud):
         (VISION, {"model_type": "gemma4", "text_config": {}}, False),
         ("", {"model_type": "t5gemma2"}, True),
         ("", {"model_type": "t5gemma"}, False),
+        ("", MXFP4, True),
+        (VLLM, MXFP4, False),
+        (f'{VLLM}\n[stages.test.deploy]\nserver = "platform"', MXFP4, True),
+        (card("nvidia-b200"), {}, True),
+        (card("nvidia-rtx-pro-6000"), {}, True),
+        (card("nvidia-b200", "stages.big.hardware"), {}, True),
+        (card("nvidia-h200"), {}, False),
+        (f"{card('nvidia-b200')}\n{VLLM}", {}, False),
+        (f'{card("nvidia-b200")}\n[deploy]\nserver = "handlerkit"', {}, True),
+        (f'{card("nvidia-b200")}\n[deploy]\nserver = "handlerkit"\nimage = "acme/newer:1"', {}, False),
     ],
 )
 def test_torch(errors, model, config, fails):
@@ -93,6 +110,12 @@ def test_torch(errors, model, config, fails):
 def test_gemma3_in_a_hand_written_handler(check, requirements, fails):
     files = {"config.json": '{"model_type": "gemma3"}', "requirements.txt": requirements}
     findings = check("from transformers import AutoProcessor", files)
+    assert ("torch" in [each.code for each in findings]) == fails
+
+
+@pytest.mark.parametrize(("code", "fails"), [("import torch", True), ("import transformers", True), ("", False)])
+def test_a_blackwell_card_under_a_hand_written_handler(check, code, fails):
+    findings = check(code, {"endpoint.toml": card("nvidia-b200")})
     assert ("torch" in [each.code for each in findings]) == fails
 
 

@@ -44,6 +44,27 @@ def test_what_the_container_has_needs_no_index(check, publish):
     assert check(files={"requirements.txt": text}, offline=False) == []
 
 
+def test_the_containers_torch_may_be_named_with_its_build(check, publish):
+    publish("extra", "1.0")
+    builds = "torch==2.5.1+cu124\ntorchvision==0.20.1+cu124\ntorchaudio===2.5.1+cu124\n"
+    index = "--extra-index-url https://download.pytorch.org/whl/cu124\n"
+    assert check(files={"requirements.txt": builds}) == []
+    assert check(files={"requirements.txt": f"{index}{builds}extra"}, offline=False) == []
+    assert summary(check(files={"requirements.txt": "torch==2.5.1+cpu"}))[0][:2] == ("error", "server-package")
+
+
+def test_a_build_without_its_index_may_stop_the_other_lines(check, publish):
+    publish("extra", "1.0")
+    findings = check(files={"requirements.txt": "extra\ntorch==2.5.1+cu124"}, offline=False)
+    assert summary(findings) == [("warning", "requirements", "requirements.txt:2")]
+
+
+@pytest.mark.parametrize(("package", "severity"), [("transformers==5.18.0", "error"), ("numpy", "warning")])
+def test_runtime_packages_that_nothing_installs(check, package, severity):
+    findings = check(files={"endpoint.toml": f'[runtime]\npackages = ["{package}"]'})
+    assert summary(findings) == [(severity, "lock", "endpoint.toml")]
+
+
 def test_transformers_5_by_way_of_another_package(check, publish):
     publish("transformers", "4.51.3")
     publish("transformers", "5.2.0")

@@ -8,10 +8,9 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-HUB_TOKEN = re.compile(r"(?:hf_(?:oauth_)?|api_org_)([A-Za-z0-9]{30,})")
-GITHUB_TOKEN = re.compile(r"gh[pousr]_([A-Za-z0-9]{30,})|github_pat_([A-Za-z0-9_]{60,})")
-TOKEN = re.compile(f"{HUB_TOKEN.pattern}|{GITHUB_TOKEN.pattern}")
+from .key_formats import HUB, TOKEN
 
+HUB_TOKEN = re.compile(HUB)
 PRIVATE_KEY = re.compile(
     r"""
     (?P<heading> -----BEGIN[ A-Z0-9]{1,20}PRIVATE\ KEY(?:\ BLOCK)?----- | Private-Lines:\ \d{1,4} )
@@ -68,7 +67,7 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
             text = _however_quoted(secret.strip()).sub("***", text)
     text = hide_keys(text)
     text = HUB_TOKEN.sub("hf_***", text)
-    text = GITHUB_TOKEN.sub("***", text)
+    text = TOKEN.sub("***", text)
     text = LOGIN.sub(_hide_login, text)
     text = QUOTED_SETTING.sub(_hide_value, text)
     return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
