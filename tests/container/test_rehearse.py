@@ -135,3 +135,10 @@ def test_a_handler_that_dies_and_cannot_start_again_is_reported(tmp_path):
         with pytest.raises(Broke) as restart:
             rehearsal.report()
     assert "exit code 3" in death.value.problem and restart.value.place == "handler.py:4"
+
+
+def test_the_containers_torch_may_be_named_with_its_build(tmp_path):
+    lines = "torch==2.5.1+cu124\n-r more.txt"
+    folder = handler(tmp_path, start="import tabulate", requirements_txt=lines, more_txt="tabulate")
+    result = cli("rehearse", folder)
+    assert result.returncode == 0, result.stdout + result.stderr

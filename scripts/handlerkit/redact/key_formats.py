@@ -49,13 +49,13 @@ FORMATS = [
 ]
 TOKEN = re.compile("|".join(pattern for _, pattern in FORMATS), re.ASCII)
 _PLACEHOLDER = re.compile(r"^[xX0_-]+$|EXAMPLE|(?i:your[_-])")
-_BASE64 = re.compile(r"[A-Za-z0-9_-]{40}")
+_IN_BASE64 = re.compile(r"(?:[\w-]{40}|sha256=[\w-]*)\Z", re.ASCII)  # The second is a line of a wheel's RECORD.
 
 
 def issuer(match: re.Match[str]) -> str | None:
     """Whose key a match of `TOKEN` is. None for a placeholder, or a stretch of URL-safe base64."""
     assert match.lastindex
     before = match.string[max(0, match.start() - 40) : match.start()]
-    if _BASE64.fullmatch(before) or _PLACEHOLDER.search(match[match.lastindex]):
+    if _IN_BASE64.search(before) or _PLACEHOLDER.search(match[match.lastindex]):
         return None
     return FORMATS[match.lastindex - 1][0]

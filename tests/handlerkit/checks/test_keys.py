@@ -69,6 +69,7 @@ def test_what_only_resembles_a_key_passes(check):
         "sk-proj-" + "x" * 40,
         "sk-ant-api03-your-key-goes-here-" + "x" * 30,
         "xoxb-your-token",
+        f"pandas/io.py,sha256=a1B2hf_{noise(36)},512",
         "AKIA" + "IOSFODNN7EXAMPLE",
         f"task-{noise(32, HEX)} mask-{noise(48)} risk_live_{noise(24)}",
         "sk-learn-is-a-name-that-many-people-use-for-scikit-learn",
