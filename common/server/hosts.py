@@ -1,9 +1,10 @@
-"""Keeping web pages away from a server that asks for no token.
+"""Who may call a server: those who have its key, and no web page of another site.
 
 A page can post to loopback, which shows in `Origin`, or point its own name at loopback, which shows in `Host`.
 """
 
 import argparse
+import hmac
 import ipaddress
 import socket
 from collections.abc import Collection
@@ -12,8 +13,25 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..fields import show
-from .options import host_name, is_loopback
-from .replies import json_response
+from .options import HEALTH_ROUTE, host_name, is_loopback
+from .replies import HttpError, json_response
+
+
+def key_refusal(scope: Scope, key: str | None) -> HttpError | None:
+    """None for a request that has the key, or needs none."""
+    if not key or scope["type"] != "http":
+        return None
+    if scope["method"] in ("GET", "HEAD") and scope["path"] in ("/", HEALTH_ROUTE):
+        return None
+    headers = dict(scope["headers"])
+    offered = [headers.get(b"x-api-key", b"")]
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() == b"bearer":
+        offered.append(token.strip())
+    if any(hmac.compare_digest(each, key.encode()) for each in offered):
+        return None
+    fix = "Send API_KEY as `Authorization: Bearer KEY`, or as `X-API-Key: KEY`."
+    return HttpError(401, "The key is missing or wrong.", fix, kind="unauthorized")
 
 
 def guard_hosts(app: ASGIApp, listener: socket.socket, flags: argparse.Namespace) -> ASGIApp:

@@ -28,12 +28,15 @@ def visiting(browser):
     errors, foreign = [], []
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
 
-        def visit(server, size=LAPTOP):
+        def visit(server, size=LAPTOP, key=None):
             page = context.new_page()
             page.set_viewport_size(size)
             page.on("pageerror", lambda error: errors.append(error))
             page.on("request", lambda request: server.url in request.url or foreign.append(request.url))
             page.goto(f"{server.url}/playground")
+            if key:
+                expect(page.get_by_label("API_KEY")).to_be_focused()
+                page.keyboard.type(key)
             expect(page.locator("#health")).to_have_text("Ready")
             return page
 

@@ -2,20 +2,18 @@
 
 import argparse
 import contextlib
-import os
 import socket
 from typing import get_args
 
 from .. import output
 from ..checks.packages.drift import announce_drift
-from ..common import env
 from ..common.errors import Fault
 from ..common.manifest import Server
 from ..common.server import options
 from ..errors import Failure, UsageError
 from ..local.imitation import serve_imitation
 from ..local.own_server.supervisor import Supervisor
-from ..local.reloader import Host
+from ..local.reloader import Host, Served
 from ..local.signals import interrupt_on_signals
 from ..workspace import Handler, find_handler
 
@@ -40,15 +38,12 @@ def run(args: argparse.Namespace) -> int:
     announce_drift(handler)
     # The port comes first: a clash should not cost a model load.
     with interrupt_on_signals(), _listen(args.host, args.port) as listener:
-        has_key = server == "handlerkit" and env.read("API_KEY", os.environ)
-        if not (options.is_loopback(listener) or has_key):
-            output.note("warning: the server asks for no token, so anyone who can reach this address can call it.")
         if server == "handlerkit":
             with contextlib.suppress(KeyboardInterrupt):
-                Supervisor(handler, listener, args).run(lambda: _announce(handler, listener))
+                Supervisor(handler, listener, args).run(lambda served: _announce(served, listener))
         else:
             with Host(handler, demo=args.demo, reload=args.reload) as host, contextlib.suppress(KeyboardInterrupt):
-                _announce(handler, listener)
+                _announce(host, listener)
                 serve_imitation(host, listener, args)
     return 0
 
@@ -68,7 +63,9 @@ def _listen(host: str, port: int) -> socket.socket:
         raise failure(error.problem, error.fix) from None
 
 
-def _announce(handler: Handler, listener: socket.socket) -> None:
+def _announce(served: Served, listener: socket.socket) -> None:
+    if not (options.is_loopback(listener) or served.key):
+        output.note("warning: API_KEY is not set, so anyone who can reach this address can call it.")
     url = options.url(listener)
-    output.note(f"Serving {handler.name}. Try it at {url}/playground, and stop it with Ctrl-C.")
+    output.note(f"Serving {served.handler.name}. Try it at {url}/playground, and stop it with Ctrl-C.")
     output.result(url)

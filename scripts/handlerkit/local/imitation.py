@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import uvicorn
 
 from ..common.server.hosts import guard_hosts
-from .playground import playground_routes
+from .playground import guard_key, playground_routes
 from .reloader import Host, Served
 from .routes import Backend, create_app
 
@@ -46,7 +46,6 @@ class _Server(uvicorn.Server):
 
 def _config(backend: Backend, served: Served, listener: socket.socket, flags: argparse.Namespace) -> uvicorn.Config:
     app = create_app(backend, playground_routes(served), max_body_bytes=round(flags.max_body_mb * 1e6))
+    guarded = guard_hosts(guard_key(app, served), listener, flags)
     # No access log: it would show query strings, which are request content.
-    return uvicorn.Config(
-        guard_hosts(app, listener, flags), log_level="warning", access_log=False, timeout_graceful_shutdown=3
-    )
+    return uvicorn.Config(guarded, log_level="warning", access_log=False, timeout_graceful_shutdown=3)

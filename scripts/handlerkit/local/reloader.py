@@ -1,11 +1,14 @@
 """The handler behind `handlerkit serve`: loaded once, or again after every edit."""
 
+import contextlib
+import os
 import threading
 import time
 from collections.abc import Mapping
 from typing import Any, Self
 
 from .. import output
+from ..common import env
 from ..common.manifest import Server
 from ..errors import Failure, RequestFailed
 from ..workspace import Handler
@@ -26,6 +29,14 @@ class Served:
         self.examples: dict[str, Any] = {}
         self.error: str | None = None
         self.version = 0  # Counts loads, so that the playground can follow them.
+        self.key = env.read("API_KEY")
+
+    def read_again(self) -> Handler:
+        """A new `Handler`, since each keeps the manifest that it first read. A broken one leaves the key as it was."""
+        handler = Handler(self.handler.folder)
+        with contextlib.suppress(ValueError):
+            self.key = env.read("API_KEY", {**handler.manifest.deploy.variables, **os.environ})
+        return handler
 
     def describe(self, handler: Handler) -> None:
         self.handler, self.examples = handler, _examples(handler)
@@ -121,7 +132,7 @@ class Host(Served):
                 self.loading = False
 
     def _load(self) -> None:
-        handler = Handler(self.handler.folder)  # A new one, since it keeps the manifest that it first read.
+        handler = self.read_again()
         self._endpoint = LocalEndpoint(handler, demo=self.demo)
         self.describe(handler)
 

@@ -218,3 +218,30 @@ def test_a_signal_during_the_load_leaves_nothing_behind(tmp_path, command, stop)
         process.send_signal(stop)
         process.wait(30)
     assert list(temporary.iterdir()) == []
+
+
+@pytest.mark.parametrize("server_name", ["platform", "handlerkit"])
+def test_the_key_guards_all_but_health_and_the_bare_page(tmp_path, server_name):
+    files = PLAIN | {"endpoint.toml": 'deploy.variables.API_KEY = "sesame"', "examples/1.json": '{"inputs": "a"}'}
+    guarded = ["/metrics", "/openapi.json", "/playground/handler.json", "/playground/status.json"]
+    with serving(tmp_path, "--server", server_name, "--reload", files=files) as server:
+
+        def statuses(headers):
+            posts = [
+                httpx2.post(server.url + path, json={"inputs": "a"}, headers=headers) for path in ("/", "/predict")
+            ]
+            gets = [httpx2.get(server.url + path, headers=headers) for path in guarded]
+            return {each.status_code for each in posts + gets}
+
+        assert statuses({}) == statuses({"Authorization": "Bearer other"}) == {401}
+        assert statuses({"Authorization": "Bearer sesame"}) == statuses({"X-API-Key": "sesame"}) == {200}
+        for path in ("/", "/health", "/playground", "/playground/static/main.js"):
+            assert httpx2.get(server.url + path).status_code == 200
+
+        write_files(tmp_path, {"endpoint.toml": "broken = "})
+        eventually(lambda: "Waiting for the next edit" in server.log)
+        assert statuses({}) == {401}
+
+        write_files(tmp_path, {"endpoint.toml": 'deploy.variables.API_KEY = "rotated"'})
+        eventually(lambda: statuses({"X-API-Key": "rotated"}) == {200})
+        assert statuses({"X-API-Key": "sesame"}) == {401}

@@ -280,14 +280,12 @@ def test_the_page_follows_a_long_stream_until_the_reader_scrolls_away(visit, own
     expect(page.locator(".mine h3")).to_be_in_viewport()
 
 
-def test_the_page_asks_for_the_servers_key_and_keeps_it_out_of_the_command(visit, tmp_path):
-    with serving(tmp_path, "--server", "handlerkit", files=FILES, env=os.environ | {"API_KEY": "sesame"}) as server:
-        page = visit(server)
-        send(page)
-        expect(page.get_by_label("API_KEY")).to_be_focused()
-        page.keyboard.type("sesame")
+@pytest.mark.parametrize("name", ["platform", "handlerkit"])
+def test_the_page_asks_for_the_servers_key_and_keeps_it_out_of_the_command(visit, tmp_path, name):
+    with serving(tmp_path, "--server", name, files=FILES, env=os.environ | {"API_KEY": "sesame"}) as server:
+        page = visit(server, key="sesame")
 
-        assert send(page) == {"stream": True, "inputs": {"messages": [user("Hello")]}}
+        assert send(page)["inputs"] == {"messages": [user("Hello")]}
 
         expect(page.locator(".answer")).to_have_text("Hello")
         expect(page.locator("#curl")).to_contain_text("Bearer $API_KEY")

@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from starlette.routing import Router
+from starlette.types import Receive, Scope, Send
 
 from ...common import worker
-from ..playground import playground_routes
+from ..playground import guard_key, playground_routes
 from ..reloader import Served
 from ..staging import locate
 
@@ -52,8 +53,12 @@ def _start(orders: Orders, listener: socket.socket) -> Any:
     run = _import_from(orders.folder, "common.server.run")
     service = run.make_service(served.handler.name, served.handler.manifest.summary, orders.flags)
     service.locate = functools.partial(locate, orders.folder, orders.sources)
-    routes = [route for route in playground_routes(served) if getattr(route, "path", "").startswith("/playground")]
-    app = Router(routes, default=run.create_app(service))
+    playground, server = guard_key(Router(playground_routes(served)), served), run.create_app(service)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        chosen = playground if scope["path"].startswith("/playground") else server
+        await chosen(scope, receive, send)
+
     served.loading = True
     process = run.Process(service, app, listener, orders.flags)
     process.load(orders.folder)

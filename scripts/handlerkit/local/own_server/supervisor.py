@@ -42,14 +42,14 @@ class Supervisor:
         self._flags = argparse.Namespace(**{name: getattr(flags, name) for name in shared})
         self._watcher = Watcher(handler) if flags.reload else None
 
-    def run(self, announce: Callable[[], None]) -> None:
+    def run(self, announce: Callable[[Served], None]) -> None:
         """Until KeyboardInterrupt. `announce` is called after the first load."""
         while True:
             with ExitStack() as running:
                 ended = self._start(running)
                 self._served.version += 1
                 if self._served.version == 1:
-                    announce()
+                    announce(self._served)
                 self._wait(ended)
 
     def _start(self, running: ExitStack) -> threading.Event:
@@ -74,7 +74,7 @@ class Supervisor:
 
     @contextmanager
     def _server(self) -> Iterator[threading.Event]:
-        handler = Handler(self._served.handler.folder)  # A new one, since it keeps the manifest that it first read.
+        handler = self._served.read_again()
         tool, inside = multiprocessing.Pipe()
         with tool, inside, stage(handler, demo=self._served.demo, with_server=True) as staged:
             self._served.describe(handler)

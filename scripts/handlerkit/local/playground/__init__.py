@@ -6,7 +6,9 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ...common.server.hosts import key_refusal
 from ..openapi import openapi_document
 from ..reloader import Served
 from ..routes import json_response
@@ -39,6 +41,22 @@ def playground_routes(host: Served) -> list[BaseRoute]:
         Mount("/playground/static", StaticFiles(directory=STATIC)),
         Route("/openapi.json", openapi),
     ]
+
+
+def guard_key(app: ASGIApp, host: Served) -> ASGIApp:
+    """The page itself holds nothing of the handler's, and must load to ask for the key."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path", "")
+        refusal = key_refusal(scope, host.key)
+        if not refusal or path == "/playground" or path.startswith("/playground/static/"):
+            await app(scope, receive, send)
+            return
+        response = json_response({"error": str(refusal), "kind": refusal.kind}, refusal.status)
+        response.headers.update(refusal.headers)
+        await response(scope, receive, send)
+
+    return guarded
 
 
 def _labels(host: Served) -> tuple[str, str, str]:

@@ -4,10 +4,12 @@ import { byId, element, prose, say } from "./dom.js";
 import { explain } from "./exchange.js";
 import { parse } from "./json.js";
 
-/** Null while the server is away. */
+/** Null while the server is away, and `{ locked: true }` while it wants another key. */
 async function getJson(path) {
+  const key = byId("key").value.trim();
   try {
-    const response = await fetch(path, { cache: "no-store" });
+    const response = await fetch(path, { cache: "no-store", headers: key ? { Authorization: `Bearer ${key}` } : {} });
+    if (response.status === 401) return { locked: true };
     return response.ok ? parse(await response.text()) : null;
   } catch {
     return null;
@@ -19,13 +21,14 @@ export const getStatus = () => getJson("/playground/status.json");
 export async function getHandler() {
   const handler = await getJson("/playground/handler.json");
   if (handler?.server !== "handlerkit") return handler;
-  // It may want the API key. An Endpoint can always be asked for a stream, but any other handler would see the flag.
+  // It may be loading. An Endpoint can always be asked for a stream, but any other handler would see the flag.
   const info = await getJson("/info");
   return { ...handler, streams: info?.streams ?? handler.interface !== null };
 }
 
 export function showHealth(status) {
   if (!status) return say(byId("health"), "Offline", "pill bad");
+  if (status.locked) return say(byId("health"), "Needs its API_KEY", "pill bad");
   if (status.loading) say(byId("health"), "Reloading", "pill");
   else if (status.error) say(byId("health"), "Did not start", "pill bad");
   else say(byId("health"), "Ready", "pill good");

@@ -51,7 +51,7 @@ async function sendAndShow(signal) {
 function askForKey() {
   byId("key-row").hidden = false;
   byId("key").focus();
-  showCommand(request.text);
+  if (request) showCommand(request.text);
 }
 
 async function stop() {
@@ -89,7 +89,7 @@ async function start(handler) {
 
 async function showVersion(version) {
   const handler = await getHandler();
-  if (!handler) return;
+  if (!handler || handler.locked) return;
   if (!request) await start(handler);
   if (handler.name !== handlerName) return location.reload(); // Each handler has its own draft.
   await filesRead();
@@ -102,7 +102,8 @@ async function showVersion(version) {
 
 async function follow() {
   const status = await getStatus();
-  if (!status) shownVersion = null; // Another handler may come up at this address.
+  if (status?.locked && byId("key-row").hidden) askForKey();
+  if (!status || status.locked) shownVersion = null; // Another handler may come up at this address.
   else if (status.version !== shownVersion) await showVersion(status.version);
   showHealth(status);
   setTimeout(follow, POLL_MS);
