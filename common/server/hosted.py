@@ -4,7 +4,8 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Hashable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import orjson
 
@@ -23,14 +24,31 @@ log = logging.getLogger("handlerkit")
 Finish = Callable[[Job, Any, HttpError | None], None]
 
 
+@dataclass(frozen=True)
+class Abilities:
+    """How a handler's class lets requests be answered. `deploy` asks this too, to know when to add a replica."""
+
+    concurrent: bool
+    gathers: bool
+    streams: bool
+
+    @classmethod
+    def of(cls, handler_class: type) -> Self:
+        concurrent = getattr(handler_class, "concurrent", False) is True
+        if issubclass(handler_class, private.Forwarder):  # The private runtime takes one request at a time.
+            concurrent = False
+        if not issubclass(handler_class, Endpoint):
+            return cls(concurrent, gathers=False, streams=False)
+        return cls(concurrent, not concurrent and _can_gather(handler_class), _stream_is_current(handler_class))
+
+
 class Hosted:
     def __init__(self, handler: Any) -> None:
         self.handler = handler
         self.is_endpoint = isinstance(handler, Endpoint)
         cls = type(handler)
-        self.concurrent = getattr(cls, "concurrent", False) is True and not isinstance(handler, private.Forwarder)
-        self.streams = self.is_endpoint and _stream_is_current(cls)
-        self._gathers = self.is_endpoint and not self.concurrent and _can_gather(cls)
+        abilities = Abilities.of(cls)
+        self.concurrent, self.streams, self._gathers = abilities.concurrent, abilities.streams, abilities.gathers
         self._reads_stream = self.is_endpoint and any("stream" in spec.names for spec in specs(cls.request_type))
         settings = handler._settings if self.is_endpoint else private.read_settings(env.Settings)
         self.patience = stop_after(settings.request_time_limit)

@@ -13,6 +13,7 @@ from .hub import WRITE_TOKEN, account, require_write
 from .loopback import Refusal, Service, route
 
 INSTANCE_TYPES = ("intel-", "nvidia-")
+GEO_REGIONS = {"us": "us-east-1", "eu": "eu-west-1"}
 WHOLE = ("env", "secrets", "image", "measure")
 ONE = "/v2/endpoint/([^/]+)/([^/]+)"
 
@@ -61,6 +62,7 @@ class Endpoints(Operations, Service):
             raise Refusal(400, "Bad Request: this type is not available")
         if len(settings["name"]) > 32:
             raise Refusal(400, "Bad Request: the name is too long")
+        _place(settings)
         if (address := f"{namespace}/{settings['name']}") in self.endpoints:
             raise Refusal(409, f"Conflict: endpoint name already exists: {settings['name']}")
         self.endpoints[address] = HostedEndpoint(self.hub, namespace, settings)
@@ -101,6 +103,9 @@ class Endpoints(Operations, Service):
         if not settings["compute"]["instanceType"].startswith(INSTANCE_TYPES):
             # It quotes the request, secrets and all, as a careless validator would.
             raise Refusal(400, f"Bad Request: the instance is not available: {settings}")
+        idle = settings["compute"]["scaling"].get("scaleToZeroTimeout")
+        if idle is not None and not 15 <= idle <= 2880:
+            raise Refusal(400, "Bad Request: scaleToZeroTimeout must be between 15 and 2880")
         repo = self.hub.repos.get(model["repository"])
         if not (repo and (commit := repo.at(model.get("revision") or "main"))):
             raise Refusal(400, "Bad Request: no such repository or revision")
@@ -111,6 +116,14 @@ class Endpoints(Operations, Service):
                 self.lose.remove(name)
                 del values[name]
         return settings
+
+
+def _place(settings):
+    """A `provider` names a cloud's own region. Without one, the service chooses within `geoRegion`."""
+    if settings.get("provider", {}).get("region") in GEO_REGIONS:
+        raise Refusal(400, "Bad Request: the vendor has no such region")
+    region = GEO_REGIONS[settings["compute"].get("geoRegion", "us")]
+    settings.setdefault("provider", {"vendor": "aws", "region": region})
 
 
 def _require_member(request, namespace):

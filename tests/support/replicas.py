@@ -32,6 +32,7 @@ OF_THE_PACKAGE_INDEX = ("PIP_", "UV_", "SSL_")
 INHERITED = (*OF_THE_MACHINE, *OF_THE_PACKAGE_INDEX)
 HOP_HEADERS = ("host", "connection", "content-length", "transfer-encoding", "date", "server")
 START_SECONDS = 300
+KV_CACHE_TOKENS = 32_768
 
 
 def start_replica(hub, model, log):
@@ -153,12 +154,24 @@ class Vllm:
         parser = argparse.ArgumentParser()
         parser.add_argument("--served-model-name", nargs="+", default=["/repository"])
         parser.add_argument("--max-num-seqs", type=int)
-        options, unknown = parser.parse_known_args(arguments)
+        parser.add_argument("--max-model-len")
+        parser.add_argument("--tensor-parallel-size", "-tp", type=int)
+        parser.add_argument("--data-parallel-size", "-dp", type=int)
+        parser.add_argument("--enforce-eager", action=argparse.BooleanOptionalAction)
+        parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction)
+        dashed = [word.replace("_", "-") if word.startswith("--") else word for word in arguments]
+        options, unknown = parser.parse_known_args(dashed)
         if unknown:
             raise RuntimeError(f"vllm: error: unrecognized arguments: {' '.join(unknown)}")
         weights = sorted(folder.glob("model*.safetensors"))
         if not (folder / "config.json").is_file() or not weights:
             raise RuntimeError("Invalid repository ID or local directory specified: '/repository'")
+        config = json.loads((folder / "config.json").read_text())
+        context = options.max_model_len or config.get("max_position_embeddings", 0)
+        if context != "auto" and int(context) > KV_CACHE_TOKENS:
+            raise RuntimeError(
+                f"To serve at least one request with the model's max seq len ({context}), more is needed"
+            )
         self.names = options.served_model_name
         self.weights = hashlib.sha256(weights[0].read_bytes()).hexdigest()[:8]
 

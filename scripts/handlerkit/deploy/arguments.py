@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..call.seconds import positive_seconds
+from ..call.numbers import positive_seconds
 from ..hub.endpoints import add_endpoint_options
 from .run import Options
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from huggingface_hub import InferenceEndpoint
 
-from .. import output
-from ..common.manifest import Deploy
+from ..checks.endpoint import API_KEY, AUDIENCES, unchecked_key
+from ..common.manifest import Deploy, Hardware
 from ..errors import Failure, UsageError
 from ..hub import Hub
 from ..hub.receipt import FILENAME as RECEIPT
@@ -13,14 +13,14 @@ from ..hub.snapshot import Snapshot
 from ..workspace import Handler
 from .change import Change
 from .container import CUSTOM, Container
-from .plan import AUDIENCES, more_open
+from .exposure import has_key
+from .plan import GEO_REGIONS, more_open, place
 from .release import declares_hardware, model_differences, some, unpushed_files
 from .rollout import Rollout
 from .settings import Settings
-from .trial import API_KEY, lacks_key
+from .trial import lacks_key
 
 MAX_NAME_CHARS = 32
-MIN_IDLE_MINUTES, MAX_IDLE_MINUTES = 15, 720
 
 
 def require_short_name(name: str) -> None:
@@ -41,8 +41,25 @@ def require_handler_image(endpoint: InferenceEndpoint) -> None:
             "Choose the default container in its settings, or another name with --endpoint.",
             kind="other-image",
         )
-    if server == "platform" and container.kind == CUSTOM:
-        output.note(f"warning: the endpoint runs the image {container.image.get('url')}. See that it loads handler.py.")
+
+
+def require_named_image(declared: Deploy, running: Container) -> None:
+    """An unknown image may answer the examples from the weights alone, so only its owner can vouch for it."""
+    url = running.image.get("url")
+    if declared.server == running.server == "platform" and running.kind == CUSTOM and url != declared.image:
+        raise Failure(
+            f"The endpoint runs the image {url}, which may not load handler.py.",
+            f'If it does, set image = "{url}" under [deploy]. If not, choose the default container in its settings.',
+            kind="other-image",
+        )
+
+
+def require_same_region(hardware: Hardware, endpoint: InferenceEndpoint) -> None:
+    """Where requests go may be a promise to their senders. The default region is no one's choice."""
+    move = _move(hardware, endpoint)
+    if move and hardware.region != Hardware().region:
+        fix = "Delete it and deploy again, or name its own vendor and region under [hardware]."
+        raise Failure(move, fix, kind="other-region")
 
 
 def require_same_repo(rollout: Rollout, current: Settings, repo: str) -> None:
@@ -64,23 +81,22 @@ def require_all_secrets(rollout: Rollout, current: Settings) -> None:
         )
 
 
-def require_usable_key(declared: Deploy, change: Change) -> None:
+def require_usable_key(change: Change) -> None:
     if lacks_key(change.wanted):
         raise Failure(
             f"{change.rollout.label} has the secret {API_KEY}, without which its examples cannot be sent.",
             f"Export {API_KEY}, and deploy again.",
             kind="no-api-key",
         )
-    if API_KEY in (*declared.secrets, *declared.variables) and _drops_the_key(change):
-        fix = f'Use server = "handlerkit", or take {API_KEY} out of endpoint.toml if that is what you want.'
-        raise Failure(_unguarded(change), fix, kind="key-unchecked")
+    if has_key(change.wanted) and _drops_the_key(change):  # Even if the handler has a use of its own for it.
+        raise unchecked_key(str(change.wanted.server), change.audience)
 
 
 def server_warnings(declared: Deploy, change: Change) -> Iterator[str]:
     wanted = change.wanted
-    if declared.image and declared.server == "platform":
+    if declared.image and wanted.container and wanted.container.image.get("url") != declared.image:
         yield "`image` under [deploy] is ignored, since the server is the platform's."
-    if wanted.server == "handlerkit" and _has_key(wanted) and change.audience != "public":
+    if wanted.server == "handlerkit" and has_key(wanted) and change.audience != "public":
         yield f"Clients must send {API_KEY} in the header X-API-Key, since Authorization carries their Hub token."
     yield from _change_of_server_warnings(change)
 
@@ -88,7 +104,8 @@ def server_warnings(declared: Deploy, change: Change) -> Iterator[str]:
 def _change_of_server_warnings(change: Change) -> Iterator[str]:
     wanted, current = change.wanted, change.current
     if _drops_the_key(change):
-        yield _unguarded(change)
+        admitted = AUDIENCES.get(change.audience, change.audience)
+        yield f"{API_KEY} will no longer be asked for, so the endpoint admits {admitted}."
     if current is None or change.endpoint is None or current.container == wanted.container:
         return
     if any((details or {}).get("credentials") for details in change.endpoint.raw["model"]["image"].values()):
@@ -104,21 +121,15 @@ def deploy_warnings(handler: Handler, snapshot: Snapshot, change: Change) -> Ite
     if unpushed:
         files = [path for path in unpushed if path != RECEIPT]
         yield f"The folder differs from the commit in {some(files or unpushed)}. It is the commit that will run."
-    minutes = change.release.scale_to_zero_timeout
-    if declares_hardware(handler) and minutes and not MIN_IDLE_MINUTES <= minutes <= MAX_IDLE_MINUTES:
-        yield (
-            f"scale_to_zero_minutes is {minutes}, and the service may refuse what is outside "
-            f"{MIN_IDLE_MINUTES} to {MAX_IDLE_MINUTES}."
-        )
     if change.endpoint is None or change.current is None:
         return
-    yield from _access_warnings(change.endpoint.type, change.access)
+    if more_open(change.access, change.audience):
+        yield f"The endpoint stays {change.audience}. Only a new one can be {change.access}."
     if not change.current.pinned:
         yield f"The endpoint follows {change.current.revision!r}, not a commit, so what runs now cannot be returned to."
-    hardware, provider = handler.manifest.hardware, change.endpoint.raw.get("provider") or {}
-    place = provider.get("vendor", hardware.vendor), provider.get("region", hardware.region)
-    if declares_hardware(handler) and place != (hardware.vendor, hardware.region):
-        yield f"The endpoint stays on {' '.join(place)}. Only a new one can go to {hardware.vendor} {hardware.region}."
+    move = _move(handler.manifest.hardware, change.endpoint)
+    if move and declares_hardware(handler):
+        yield move
 
 
 def rollback_warnings(hub: Hub, current: Settings, change: Change, target: Snapshot) -> Iterator[str]:
@@ -150,31 +161,19 @@ def rollback_warnings(hub: Hub, current: Settings, change: Change, target: Snaps
         yield f"{previous.label} could not be tested when it was replaced. If it fails, this goes on to {others}."
 
 
-def _has_key(settings: Settings) -> bool:
-    return API_KEY in (*settings.secrets, *settings.env)
-
-
 def _drops_the_key(change: Change) -> bool:
-    """Only our server checks it. Under the platform's, a handler may have its own use for that name."""
-    wanted, current = change.wanted, change.current
-    if wanted.server == "handlerkit" or change.audience == "private":
-        return False
-    if current and current.server == "handlerkit" and _has_key(current):
-        return True
-    return wanted.server == "vllm" and _has_key(wanted)
+    def is_guarded(settings: Settings | None) -> bool:
+        return settings is not None and settings.server == "handlerkit" and has_key(settings)
+
+    return change.audience != "private" and is_guarded(change.current) and not is_guarded(change.wanted)
 
 
-def _unguarded(change: Change) -> str:
-    admitted = AUDIENCES.get(change.audience, change.audience)
-    return f"The server {change.wanted.server!r} does not check {API_KEY}, so the endpoint would admit {admitted}."
-
-
-def _access_warnings(found: str, declared: str) -> Iterator[str]:
-    if more_open(found, declared):
-        yield (
-            f"The endpoint is {found}, so it admits {AUDIENCES[found]}, but the manifest's access is {declared}. "
-            f'An update cannot change that: delete the endpoint and deploy again, or set access = "{found}" '
-            "under [deploy]."
-        )
-    elif more_open(declared, found):
-        yield f"The endpoint stays {found}. Only a new one can be {declared}."
+def _move(hardware: Hardware, endpoint: InferenceEndpoint) -> str | None:
+    """Says so if the endpoint is not where `hardware` would put it."""
+    provider = endpoint.raw.get("provider") or {}
+    vendor, region = provider.get("vendor", hardware.vendor), provider.get("region", hardware.region)
+    if (vendor, region) == (hardware.vendor, hardware.region):
+        return None
+    if hardware.region in GEO_REGIONS and hardware.region in region:  # As in eu-west-1, europe-west4 and eastus.
+        return None
+    return f"The endpoint stays on {vendor} {region}. Only a new one can go to {place(hardware)}."

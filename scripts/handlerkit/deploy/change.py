@@ -30,6 +30,7 @@ class Change:
     hardware: Hardware  # For the cloud and region, which only a new endpoint can choose.
     access: str = "private"  # Likewise.
     alternatives: Sequence[Settings] = ()  # To try in turn if `release` does not work.
+    going_back: bool = False
 
     @cached_property
     def current(self) -> Settings | None:
@@ -78,7 +79,7 @@ class Change:
         )
         endpoint = self.rollout.fetch()
         settings = Settings.of(endpoint) if endpoint else None
-        if settings != self.current:
+        if settings != self.current or (endpoint and endpoint.type != self.audience):
             raise Failure(f"{self.rollout.label} has changed since that plan was made.", "Run the command again.")
         self.endpoint = endpoint  # Its state may have moved on while the question stood.
 
@@ -104,7 +105,7 @@ class Change:
     def _title(self) -> str:
         label = self.rollout.label
         if self.endpoint is None:
-            return f"Create {label} on {self.hardware.vendor} {self.hardware.region}"
+            return f"Create {label} on {plan.place(self.hardware)}"
         state = self.state
         if state == PAUSED:
             state = f"{state}, to be resumed"
@@ -141,10 +142,12 @@ class Change:
     def _turn_to(self, release: Settings) -> None:
         output.note(f"Returning to {release.label}")
         self.wanted = transition(self.wanted, release, working=False)
+        self.going_back = True
 
     def _put(self, endpoint: InferenceEndpoint | None, *, send: bool) -> str:
         rollout, settings = self.rollout, self.wanted
-        trial = rollout.trial(settings, rollout.patiently(lambda: examples_for(rollout.hub, settings)))
+        examples = rollout.patiently(lambda: examples_for(rollout.hub, settings))
+        trial = rollout.trial(settings, examples, was_live=self.going_back)
         if endpoint is None:
             rollout.create(settings, self.hardware, self.access)
             return rollout.verify(trial, before=None)

@@ -12,6 +12,7 @@ from ..errors import RequestFailed
 from ..workspace.expected import Example
 
 ROUTE = "/v1/chat/completions"
+MODELS_ROUTE = "/v1/models"
 REPLY_KEYS = ("generated_text", "finish_reason")
 GREETING = Example("a greeting", 1, {"inputs": "Hello", "parameters": {"max_new_tokens": 8}}, {})
 
@@ -30,6 +31,14 @@ def chat_examples(examples: Iterable[Example]) -> list[Example]:
             expectation["reply"] = _chat_part(expectation["reply"])
         usable.append(replace(example, expectation=expectation))
     return usable or [GREETING]
+
+
+def served_name(listing: Any) -> str | None:
+    """None without a listing, so that the chat request itself shows what is wrong."""
+    match listing:
+        case {"data": [{"id": str(name)}, *_]}:
+            return name
+    return None
 
 
 def ask_in_chat_form(send: Callable[[Any], Any], model: str | None, body: Any) -> Any:

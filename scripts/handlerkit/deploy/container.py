@@ -1,6 +1,5 @@
 """What an endpoint runs: its image and command, and when it adds a replica."""
 
-import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,7 +15,6 @@ OTHER_SERVERS = re.compile(
     r"vllm|sglang|llama\.?cpp|text-(generation|embeddings)-inference|\b(tgi|tei)\b", re.IGNORECASE
 )
 ENTRY = "/repository/server.py"
-NAME_FLAG = "--served-model-name"
 # The client cannot unset a threshold, so an unset one is read as the platform's default.
 DEFAULT_SCALING = {"hardwareUsage": 80.0}
 
@@ -60,11 +58,6 @@ class Container:
             return "platform"
         return None
 
-    @property
-    def served_name(self) -> str | None:
-        """What vLLM calls its model."""
-        return dict(itertools.pairwise(self.args)).get(NAME_FLAG)
-
     def arguments(self, before: "Container | None") -> dict[str, Any]:
         """For the client's create and update. An image that stays is not sent, which would drop its credentials."""
         arguments: dict[str, Any] = {}
@@ -72,7 +65,7 @@ class Container:
             arguments["custom_image"] = {self.kind: self.image}
         if before is None or (self.command, self.args) != (before.command, before.args):
             arguments |= {"container_command": self.command, "container_args": self.args}
-        if before is None or self.scaling != before.scaling:
+        if before is None or (self.kind, self.scaling) != (before.kind, before.scaling):
             [(metric, threshold)] = self.scaling.items()
             arguments |= {"scaling_metric": metric, "scaling_threshold": threshold}
         return arguments

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from huggingface_hub import InferenceEndpoint
 
 from ..checks.model.estimate import count_weights
+from ..checks.model.memory import float_bits
 from ..checks.model.own_repo import quiet_hub
 from ..common.errors import Explained
 from ..common.fields import nearest
@@ -17,7 +18,7 @@ from ..workspace.trained import find_trained
 from .settings import Settings
 
 HOURS_A_MONTH = 730
-GPU_BITS = {"none": 16, "8bit": 8, "4bit": 5, "auto": 5}  # Four bits, and their scales.
+QUANTIZED_BITS = {"8bit": 8, "4bit": 5, "auto": 5}  # Four bits, and their scales.
 
 
 @dataclass
@@ -144,12 +145,13 @@ def _model_needs(wanted: Settings, manifest: Manifest) -> dict[str, float]:
     source = wanted.env.get("BASE_MODEL") or model.base or f"{wanted.repository}@{wanted.revision}"
     try:
         with quiet_hub():
-            weights = count_weights(find_trained(source).plan.base)
+            trained = find_trained(source)
+            weights, whole_bits = count_weights(trained.plan.base), float_bits(model, trained.config, on_gpu=True)
     except (Explained, OSError):
         weights = 0
     if weights:
         quantized = model.quantization in ("4bit", "8bit")
-        return memory_needed(weights, quantized=quantized, gpu_bits=GPU_BITS[model.quantization])
+        return memory_needed(weights, quantized=quantized, gpu_bits=QUANTIZED_BITS.get(model.quantization, whole_bits))
     if manifest.hardware.memory_gb:
         return {wanted.accelerator: manifest.hardware.memory_gb}
     return {}

@@ -34,7 +34,8 @@ def judge(rollout: Rollout, endpoint: InferenceEndpoint) -> Verdict:
         return Verdict.UNTESTED
 
     try:
-        trial = rollout.trial(current, examples_for(rollout.hub, replace(current, first_only=record.first_only)))
+        examples = examples_for(rollout.hub, replace(current, first_only=record.first_only))
+        trial = rollout.trial(current, examples, was_live=True)
         for example in trial.examples:
             trial.ask(endpoint.url, example, min(rollout.timeout, TRIAL_SECONDS))
     except NotWorking:

@@ -3,20 +3,25 @@
 import shlex
 from collections.abc import Collection, Iterator
 
-from .container import Container
+from ..checks.endpoint import AUDIENCES
+from ..common.manifest import Hardware
+from .container import DEFAULT_SCALING, Container
 from .record import VARIABLE
 from .settings import SCALARS, Settings
 
-AUDIENCES = {
-    "private": "its owner and their organisation",
-    "authenticated": "anyone with a Hugging Face account",
-    "public": "anyone, with no token",
-}
+GEO_REGIONS = ("us", "eu")  # In these the platform chooses the cloud.
+
+
+def place(hardware: Hardware) -> str:
+    if hardware.region in GEO_REGIONS:
+        return hardware.region
+    return f"{hardware.vendor} {hardware.region}"
 
 
 def more_open(access: str, than: str) -> bool:
-    order = list(AUDIENCES)
-    return access in order and than in order and order.index(access) > order.index(than)
+    """An access that is not known, such as the former `protected`, counts as `authenticated`."""
+    ranks = {"private": 0, "public": 2}
+    return ranks.get(access, 1) > ranks.get(than, 1)
 
 
 def access_row(access: str) -> tuple[str, str]:
@@ -61,11 +66,8 @@ def secret_rows(wanted: Settings, sent: Collection[str]) -> Iterator[tuple[str, 
 
 def _describe(container: Container) -> dict[str, object]:
     """The platform's own server needs no more words than its name. Its command is not ours to print, either."""
-    rows = dict.fromkeys(("server", "image", "port", "health route", "command", "scales out at"))
-    if container.server == "platform":
-        return rows | {"server": container.server}
     [(metric, threshold)] = container.scaling.items()
-    return {
+    rows: dict[str, object] = {
         "server": container.server,
         "image": container.image.get("url"),
         "port": container.image.get("port"),
@@ -73,6 +75,11 @@ def _describe(container: Container) -> dict[str, object]:
         "command": shlex.join([*container.command, *container.args]),
         "scales out at": f"{threshold:g} {metric} a replica",
     }
+    if container.server == "platform":
+        rows |= dict.fromkeys(("image", "port", "health route", "command"))
+        if container.scaling == DEFAULT_SCALING:
+            rows["scales out at"] = None
+    return rows
 
 
 def _step(old: object, new: object) -> str:

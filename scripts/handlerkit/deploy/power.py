@@ -6,6 +6,7 @@ from ..hub.endpoints import NEEDS_PERMISSION
 from ..hub.prices import dollars, price_per_hour
 from ..hub.retry import Refused, retry
 from .consent import require_consent
+from .exposure import require_no_exposure
 from .logs import explain_failure
 from .rollout import FAILED, PAUSED, NotWorking
 from .target import Target
@@ -29,6 +30,7 @@ def resume(target: Target, *, yes: bool, timeout: float) -> str:
     if endpoint.status != PAUSED:
         output.note(f"{target.label} is not paused: its state is {endpoint.status}.")
         return endpoint.url or ""
+    require_no_exposure(target.hub, target.handler, endpoint.type, target.settings)
     if not yes:
         require_consent(_bill(target))
     rollout = target.rollout(timeout)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from ..checks.endpoint import API_KEY
 from ..common import env, manifest
 from ..common.files import decode_text, read_text
 from ..common.loading.pins import MODELS_LOCK, parse_pins
@@ -31,7 +32,7 @@ def read_secrets(handler: Handler) -> dict[str, str]:
         if name in (*declared.variables, *declared.secrets):
             raise Failure(f"{name} is where deploy keeps its own record.", "Remove it from endpoint.toml.")
     secrets = {name: env.read(name) or "" for name in declared.secrets}
-    remember(*secrets.values())
+    remember(*secrets.values(), declared.variables.get(API_KEY))
     missing = [name for name, value in secrets.items() if not value]
     if missing:
         raise Failure(

@@ -19,7 +19,7 @@ from ..hub.retry import Refused, Transient, retry
 from ..redact import redact
 from ..workspace.expected import Example
 from .container import Container
-from .plan import more_open
+from .plan import GEO_REGIONS, more_open
 from .settings import Settings, mismatches
 from .trial import REPLY_CHARS_SHOWN as REPLY_CHARS_SHOWN
 from .trial import NotWorking as NotWorking
@@ -73,7 +73,7 @@ class Rollout:
 
     def create(self, settings: Settings, hardware: Hardware, access: str = "private") -> InferenceEndpoint:
         arguments = settings.arguments | {
-            "vendor": hardware.vendor,
+            "vendor": None if hardware.region in GEO_REGIONS else hardware.vendor,
             "region": hardware.region,
             "framework": "custom",
             "type": access,
@@ -106,8 +106,8 @@ class Rollout:
     def pause(self) -> None:
         self._call("pause", self.hub.api.pause_inference_endpoint)
 
-    def trial(self, settings: Settings, examples: Sequence[Example]) -> Trial:
-        return Trial(self.label, settings, examples, self.hub.token, self.secrets.values())
+    def trial(self, settings: Settings, examples: Sequence[Example], *, was_live: bool = False) -> Trial:
+        return Trial(self.label, settings, examples, self.hub.token, self.secrets.values(), was_live)
 
     def prove(
         self, settings: Settings, example: tuple[str, Any] | None, *, before: Settings | None, stale: str | None = None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from .. import output
+from ..checks.endpoint import setting_faults
 from ..common.manifest import Server
 from ..errors import Failure, UsageError
 from ..hub import repo_name
@@ -10,7 +11,10 @@ from ..hub.endpoints import connect, endpoint_address, find_endpoint
 from ..workspace import Handler
 from . import cautions
 from .change import Change
+from .code import Code
+from .container import Container
 from .cost import Quote, quote
+from .exposure import exposure_warnings, require_no_exposure
 from .record import deployed_release, ways_back
 from .release import examples_at, pushed_commit, read_secrets, release_of
 from .rollout import ASLEEP, PAUSED, RUNNING, UPDATING, Rollout
@@ -41,6 +45,8 @@ def deploy(
     """`staged` is the release that a promotion takes its commit from."""
     repo = repo_name(handler, repo, options.namespace)
     declared = handler.manifest.deploy.with_server(server)
+    for fault in setting_faults(handler.manifest.hardware, declared):
+        raise fault
     secrets = read_secrets(handler)
     hub = connect()
     namespace, name = endpoint_address(hub, handler, options.namespace, options.endpoint)
@@ -56,14 +62,19 @@ def deploy(
         if options.endpoint is None:
             cautions.require_same_repo(rollout, current, snapshot.repo)
         cautions.require_handler_image(endpoint)
+        cautions.require_named_image(declared, Container.of(endpoint))
+        cautions.require_same_region(handler.manifest.hardware, endpoint)
         cautions.require_all_secrets(rollout, current)
 
+    code = Code(hub, handler, snapshot)
+    audience = endpoint.type if endpoint else declared.access
     release, warnings = release_of(handler, snapshot, current), list[str]()
     if declared.server == "vllm":
-        release, warnings = for_vllm(hub, handler, declared, snapshot, release, staged)
-    release = with_container(hub, handler, declared, snapshot, release, current)
+        release, warnings = for_vllm(code, declared, release, current, staged)
+    release = with_container(code, declared, audience, release, current)
     change = Change(rollout, endpoint, release, handler.manifest.hardware, declared.access)
-    cautions.require_usable_key(declared, change)
+    require_no_exposure(hub, handler, audience, change.wanted)
+    cautions.require_usable_key(change)
     price = quote(hub, namespace, change.wanted, endpoint, handler.manifest)
     if price.fault:
         raise price.fault
@@ -120,9 +131,10 @@ def rollback(handler: Handler, options: Options) -> None:
     if target is None:
         raise Failure(f"The previous revision is in {previous.source[0]}, which this token cannot see.", "Use another.")
 
-    change = Change(rollout, endpoint, previous, handler.manifest.hardware, alternatives=alternatives)
+    change = Change(rollout, endpoint, previous, handler.manifest.hardware, alternatives=alternatives, going_back=True)
     review = review_stack(hub, handler, target, change.wanted)
     warnings = [*cautions.rollback_warnings(hub, current, change, target), *map(str, review.faults), *review.warnings]
+    warnings += exposure_warnings(hub, handler, endpoint.type, change.wanted)
     price = quote(hub, endpoint.namespace, change.wanted, endpoint, handler.manifest)
     if price.fault:
         warnings.append(str(price.fault))

@@ -12,6 +12,7 @@ from ..hub.prices import Offers, read_offers, replicas_of
 from ..hub.snapshot import Snapshot, differing
 from ..redact import redact
 from ..workspace import Handler
+from .exposure import exposure_warnings
 from .release import unpushed_files
 from .rollout import FAILED
 from .settings import Settings
@@ -65,6 +66,8 @@ class Survey:
             return status
         remember_secrets(handler, endpoint)
         _add_endpoint(status, endpoint)
+        for warning in exposure_warnings(self._hub, handler, endpoint.type, Settings.of(endpoint)):
+            status.warnings.append(redact(f"{status.endpoint}: {warning}"))
         self._add_price(status, endpoint)
         try:
             self._add_commits(status, handler, Settings.of(endpoint))

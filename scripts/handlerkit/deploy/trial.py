@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import output
 from ..call.sender import Sender, Unavailable
+from ..checks.endpoint import API_KEY
 from ..common import env
 from ..container.request_rules import is_returned_error
 from ..errors import Failure, RequestFailed
@@ -17,7 +18,6 @@ from . import chat_form
 from .release import examples_at
 from .settings import Settings
 
-API_KEY = "API_KEY"
 REPLY_CHARS_SHOWN = 300
 
 
@@ -56,6 +56,7 @@ class Trial:
     examples: Sequence[Example]
     token: str | None
     secrets: Collection[str]  # Values, to hide.
+    was_live: bool = False  # The release is, or would be, the way back.
 
     def ask(self, url: str, example: Example, timeout: float) -> str:
         """The reply, fit to show. Raises NotWorking if it is wrong, and Unavailable without one."""
@@ -72,6 +73,9 @@ class Trial:
         try:
             example.require(reply)
         except Failure as miss:
+            if self.was_live and miss.kind == "time-limit":  # A slow release is better than no way back.
+                output.note(f"warning: the time limit cut the reply to {name}.")
+                return text
             problem = f"{self.label} started, but its reply to {name} is not the expected one: {miss.problem}"
             raise NotWorking(self._hide(problem), miss.fix, kind=miss.kind) from None
         return text
@@ -97,9 +101,10 @@ class Trial:
 
     def _send(self, url: str, body: Any, *, wait: float, timeout: float) -> Any:
         if self.release.server == "vllm":
-            assert self.release.container
+            with Sender(url, token=self.token, wait=wait, timeout=timeout) as send:
+                model = chat_form.served_name(send.get(chat_form.MODELS_ROUTE))
             with Sender(url.rstrip("/") + chat_form.ROUTE, token=self.token, wait=wait, timeout=timeout) as send:
-                return chat_form.ask_in_chat_form(send, self.release.container.served_name, body)
+                return chat_form.ask_in_chat_form(send, model, body)
         with Sender(url, token=self.token, api_key=self._api_key(), wait=wait, timeout=timeout) as send:
             return send(body)
 

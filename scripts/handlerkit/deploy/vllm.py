@@ -8,14 +8,18 @@ import ast
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..common import env
+from ..common.chat_request import ChatRequest
+from ..common.fields import specs
 from ..common.manifest import Deploy, Model
 from ..common.source import Source
 from ..common.sources import Plan, variable_names
 from ..errors import Failure
-from ..hub import Hub
-from ..hub.snapshot import Snapshot
 from ..workspace import Handler, own_server
+from ..workspace.baseline import Baseline, as_bytes
 from ..workspace.packaged import TEMPLATES
+from .code import Code
+from .record import VARIABLE, transition
 from .release import some
 from .servers import BATCH_VARIABLE
 from .settings import SOURCE, Settings
@@ -24,18 +28,23 @@ from .stack import planned_stack
 UNSUPPORTED = ("t5", "mt5", "mllama")
 READ_BY_VLLM = ("VLLM_", "HF_", "CUDA_", "NCCL_", "PYTORCH_", BATCH_VARIABLE)
 _OWN_SERVER = 'Use server = "handlerkit", which runs the handler as it is.'
+_BARE_MODEL = "To serve the bare model all the same, set drop_code = true under [deploy]."
 
 
 def for_vllm(
-    hub: Hub, handler: Handler, declared: Deploy, snapshot: Snapshot, release: Settings, staged: Settings | None
+    code: Code, declared: Deploy, release: Settings, current: Settings | None, staged: Settings | None
 ) -> tuple[Settings, list[str]]:
     """The release with its model's repo and commit, and the warnings. `staged` is what a promotion takes over."""
+    handler, snapshot = code.handler, code.snapshot
     if release.accelerator != "gpu" and not declared.image:
         fix = "Choose one under [hardware], or name a CPU build as `image` under [deploy]."
         raise Failure("vLLM's image needs a GPU.", fix, kind="vllm-needs-gpu")
+    variables = transition(current, release).env  # With those from the dashboard.
+    in_use = {name for name in variables if env.read(name, variables)} | release.secrets
     if not declared.drop_code:
-        _require_no_code(hub, snapshot)
-    with planned_stack(hub, snapshot, release) as (folder, model, plan):
+        _require_no_code(code)
+        _require_no_defaults(in_use)
+    with planned_stack(code.hub, snapshot, release) as (folder, model, plan):
         _require_one_model(handler, plan)
         _require_chat_model(plan.base)
         if plan.base.location != str(folder):
@@ -43,7 +52,7 @@ def for_vllm(
         repo, commit = snapshot.repo, snapshot.commit
         if not plan.base.local:
             repo, commit = plan.base.location, plan.base.commit
-        warnings = list(_ignored(model, release))
+        warnings = list(_ignored(model, in_use))
         if _follows_a_branch(plan.base):
             if staged and staged.server == "vllm" and staged.repository == repo:
                 commit = staged.revision
@@ -55,21 +64,34 @@ def for_vllm(
     return replace(release, repository=repo, revision=commit, env=variables), warnings
 
 
-def _require_no_code(hub: Hub, snapshot: Snapshot) -> None:
-    """The chat starter does nothing that vLLM does not."""
+def _require_no_code(code: Code) -> None:
+    """The chat starter does nothing that vLLM does not, and nor does `common/` as a release of the tool wrote it."""
+    stock = [Baseline.packaged(), Baseline.read(code.handler.common.parent)]
     own = []
-    for path in sorted(snapshot.files):
-        if not path.endswith(".py") or path.startswith("common/") or path == own_server.ENTRY:
+    for path in sorted(code.snapshot.files):
+        if not path.endswith(".py") or path == own_server.ENTRY:
             continue
-        stock = TEMPLATES / "starter" / path
-        if not stock.is_file() or _logic(stock.read_bytes()) != _logic(hub.read(snapshot, path)):
+        name, starter = path.removeprefix("common/"), TEMPLATES / "starter" / path
+        if name != path:
+            originals = [as_bytes(each.files[name]) for each in stock if each and name in each.files]
+        else:
+            originals = [starter.read_bytes()] if starter.is_file() else []
+        source = code.read(path)
+        if source not in originals and _logic(source) not in map(_logic, originals):
             own.append(path)
     if own:
-        raise Failure(
-            f"vLLM runs none of a handler's code, so what {some(own)} adds to the chat starter would be lost.",
-            f"{_OWN_SERVER} To serve the bare model all the same, set drop_code = true under [deploy].",
-            kind="code-lost",
-        )
+        fix = f"{_OWN_SERVER} {_BARE_MODEL}"
+        if all(path.startswith("common/") for path in own):
+            fix += " If common/ is not edited but only older, run `handlerkit refresh` and push."
+        problem = f"vLLM runs none of a handler's code, so what {some(own)} adds to the chat starter would be lost."
+        raise Failure(problem, fix, kind="code-lost")
+
+
+def _require_no_defaults(in_use: set[str]) -> None:
+    lost = sorted(in_use & {spec.env for spec in specs(ChatRequest) if spec.env})
+    if lost:
+        problem = f"vLLM ignores {some(lost)}, so its replies would differ from the handler's."
+        raise Failure(problem, f"{_OWN_SERVER} {_BARE_MODEL}", kind="settings-lost")
 
 
 def _logic(source: bytes) -> str | None:
@@ -117,9 +139,9 @@ def _follows_a_branch(base: Source) -> bool:
     return not base.local and base.pin_name not in base.pins and base.revision != base.commit
 
 
-def _ignored(model: Model, release: Settings) -> Iterator[str]:
+def _ignored(model: Model, in_use: set[str]) -> Iterator[str]:
     if model.quantization != "none":
         yield f"vLLM loads the weights as they are stored, and ignores quantization = {model.quantization!r}."
-    unread = [name for name in release.env if not name.startswith(READ_BY_VLLM) and name not in variable_names(model)]
+    unread = [name for name in in_use - {VARIABLE, SOURCE, *variable_names(model)} if not name.startswith(READ_BY_VLLM)]
     if unread:
         yield f"vLLM ignores {some(sorted(unread))}. Clients must send such settings with each request."

@@ -108,6 +108,7 @@ def test_an_ordinary_log_has_no_symptom():
 
 def test_the_page_quotes_messages_that_exist():
     others_errors = ("is_tf_available", "NotFoundError", "No module named", "on_startup", "`custom` task", "emory")
+    others_errors += ("To serve at least one request",)
     assembled = ("adapter_config.json", "exit code -9")
     folders = ("common", "handlers", "scripts/handlerkit/container")
     source = "".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.py"))

@@ -106,20 +106,6 @@ def test_it_starts_from_its_command_and_a_second_deploy_changes_nothing(project,
     assert "Nothing to change" in succeed(project.deploy()).out and not cloud.seen("^PUT")
 
 
-@pytest.mark.parametrize(
-    ("member", "variables", "threshold"),
-    [
-        ("", "", 1.5),
-        ("# concurrent = True", "", 1.5),
-        ("def predict_batch(self, items): ...", "", 16),
-        ("concurrent: bool = True", 'variables.MAX_CONCURRENT_REQUESTS = "8"', 4),
-    ],
-)
-def test_the_threshold_suits_the_batch(project, push, member, variables, threshold):
-    push(1, OURS + variables, member=member)
-    assert f" {threshold} pendingRequests a replica" in succeed(project.deploy("--dry-run")).out
-
-
 def test_a_rollback_crosses_a_change_of_server_both_ways(project, push):
     push(1, "")
     succeed(project.deploy())

@@ -102,3 +102,16 @@ def test_the_records_format(project):
     for text, message in [('{"format": 3}', "Upgrade handlerkit"), ('{"format": 1', "is damaged")]:
         project.model["env"][VARIABLE] = text
         assert message in project.rollback().err and message in project.deploy().err
+
+
+def test_a_reply_cut_by_the_time_limit_fails_a_deploy_but_not_the_way_back(project, tmp_path):
+    cut = f"if os.path.exists({str(tmp_path / 'slow')!r}): return {{'finish_reason': 'time_limit'}}"
+    first = project.ship(1, call=cut)
+    (tmp_path / "slow").touch()
+    project.push(2, call=cut)
+    result = project.deploy()
+    assert result.code == 1 and "is back on" in result.err and project.model["revision"] == first
+
+    project.ship(3)
+    result = project.rollback()
+    assert result.code == 0 and "time limit cut" in result.err and project.model["revision"] == first

@@ -65,7 +65,7 @@ def test_the_container_gets_the_models_repo_and_the_examples_as_chat_requests(pr
     assert project.model["image"] == {"vLLM": image}
     assert (project.model["repository"], project.model["revision"]) == ("acme/base", base.head.sha)
     assert project.model["env"][SOURCE] == f"acme/model@{revision}" and "is not pinned" in result.err
-    assert project.endpoint.settings["compute"]["scaling"]["measure"] == {"pendingRequests": 64}
+    assert project.endpoint.settings["compute"]["scaling"]["measure"] == {"hardwareUsage": 80}
 
     question, sampled, with_schema = [each.json for each in project.endpoint.seen("^POST /v1/chat/completions")]
     assert question["messages"] == [{"role": "user", "content": "What is the capital of France?"}]
@@ -159,8 +159,80 @@ def test_what_would_be_lost_is_refused_before_billing(project, cloud, push, mani
 
 def test_comments_are_no_code_and_settings_that_vllm_ignores_are_named(project, push):
     commented = "# Ours.\n" + (TEMPLATES / "starter/model.py").read_text()
-    manifest = MODEL + 'quantization = "4bit"\n' + VLLM + 'image = "acme/vllm-cpu"\nvariables.TEMPERATURE = "0.2"'
+    manifest = MODEL + 'quantization = "4bit"\n' + VLLM + 'image = "acme/vllm-cpu"\nvariables.ENGINE = "torch"'
     push(manifest, {"model.py": commented})
     result = succeed(project.deploy("--dry-run"))
     assert "acme/vllm-cpu" in result.out
-    assert "ignores TEMPERATURE" in result.err and "ignores quantization" in result.err
+    assert "ignores ENGINE" in result.err and "ignores quantization" in result.err
+
+
+@pytest.mark.parametrize("setting", ['variables.SYSTEM_PROMPT = "Be brief."', 'secrets = ["SYSTEM_PROMPT"]'])
+def test_a_variable_that_changes_the_replies_is_not_lost(project, push, monkeypatch, setting):
+    monkeypatch.setenv("SYSTEM_PROMPT", "Be brief.")
+    push(MODEL + GPU + VLLM + setting)
+    result = project.deploy("--dry-run")
+    assert result.code == 1 and "SYSTEM_PROMPT" in result.err
+    push(MODEL + GPU + VLLM + setting + "\ndrop_code = true")
+    assert "ignores SYSTEM_PROMPT" in succeed(project.deploy("--dry-run")).err
+
+
+def test_an_edit_to_common_is_code_that_would_be_lost(project, push):
+    succeed(project.tool("init", "."))
+    module = project.folder.parents[1] / "common/text_chat.py"
+    module.write_text(module.read_text() + "# A comment.\n")
+    push()
+    succeed(project.deploy("--dry-run"))
+    module.write_text(module.read_text() + "TextChat.answer = print\n")
+    push()
+    result = project.deploy("--dry-run")
+    assert result.code == 1 and "common/text_chat.py" in result.err
+
+
+def test_a_context_that_does_not_fit_is_shortened(project, base, push):
+    base.commit({"config.json": '{"model_type": "llama", "max_position_embeddings": 131072}'})
+    push()
+    succeed(project.deploy())
+    assert chat(project) == reply_of(b"\0")
+
+
+def test_a_flag_in_args_replaces_ours_and_a_stage_has_its_own(project, cloud, push):
+    args = ["--served_model_name", "one", "two", "--max-model-len=4096", "-dp", "2", "--enforce-eager"]
+    stage = '\n[stages.staging]\ndeploy.args = ["--tensor-parallel-size", "1"]'
+    push(MODEL + GPU.replace("x1", "x4") + VLLM + f"args = {json.dumps(args)}" + stage)
+    succeed(project.deploy())
+    assert project.model["args"] == ["--max-num-seqs", "128", *args]
+    assert project.model["image"]["vLLM"].items() >= {"tensorParallelSize": 2, "dataParallelSize": 2}.items()
+    assert {each.json["model"] for each in project.endpoint.seen("^POST /v1/chat")} == {"one"}
+
+    succeed(project.deploy("--stage", "staging"))
+    staged = cloud["acme/my-model-staging"].settings["model"]
+    assert "auto" in staged["args"] and staged["image"]["vLLM"]["tensorParallelSize"] == 1
+
+    push(MODEL + GPU.replace("x1", "x4") + VLLM)
+    succeed(project.deploy())
+    assert project.model["image"]["vLLM"].get("dataParallelSize", 1) == 1
+    succeed(project.rollback())
+    assert project.model["args"] == ["--max-num-seqs", "128", *args]
+
+
+@pytest.mark.parametrize(
+    ("settings", "off"),
+    [("", False), ('access = "public"', True), ('access = "public"\nargs = ["--enable-prefix-caching"]', False)],
+)
+def test_strangers_share_no_prefix_cache(project, push, settings, off):
+    push(MODEL + GPU + VLLM + settings)
+    succeed(project.deploy())
+    assert ("--no-enable-prefix-caching" in project.model["args"]) == off
+
+
+@pytest.mark.parametrize(
+    ("settings", "problem"),
+    [
+        ('[deploy]\nargs = ["--enforce-eager"]', "Only vLLM takes"),
+        (VLLM + 'access = "public"\nvariables.API_KEY = "sesame-4711"', "does not check API_KEY"),
+    ],
+)
+def test_a_setting_that_the_server_would_ignore_is_refused(project, cloud, push, settings, problem):
+    push(MODEL + GPU + settings)
+    result = project.deploy()
+    assert result.code == 1 and problem in result.err and not cloud.endpoints
