@@ -14,6 +14,7 @@ from .code.imports import check_imports
 from .code.libraries import check_libraries
 from .code.paths import check_paths
 from .contents import check_examples, check_file_names
+from .endpoint import check_endpoint
 from .finding import LABELS, Finding
 from .model.architecture import check_own_model
 from .model.needs import check_card
@@ -34,6 +35,7 @@ CHECKS = [
     check_file_names,
     check_habits,
     check_examples,
+    check_endpoint,
     check_requirements,
     check_lock,
     check_server_lock,
