@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="a new folder for the model")
     parser.add_argument("--demo", action="store_true", help="bake the manifest's small stand-in")
     parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16", "float16"], help="default: what the handler would run in here"
+        "--dtype", choices=["float32", "bfloat16", "float16"], help="default: what the handler would run in"
     )
     parser.add_argument(
         "--merge", metavar="ADAPTER", action="append", default=[], help="also merge this attached adapter; repeatable"

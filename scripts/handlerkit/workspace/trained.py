@@ -1,5 +1,6 @@
 """The model that `new --model` names: a Hub repo, or a folder as a trainer left it."""
 
+import dataclasses
 import os
 import re
 import tempfile
@@ -10,11 +11,12 @@ from typing import Any
 
 from .. import output
 from ..common import env, manifest
+from ..common.loading import sentence_modules
 from ..common.source import HUB_ID, SMALL_FILES, Source
-from ..common.sources import ADAPTER_CONFIG, Plan, plan_stack, variable_names
+from ..common.sources import ADAPTER_CONFIG, Plan, PlannedAdapter, plan_stack, variable_names
 from ..errors import UsageError
 
-MODULES = "modules.json"  # sentence-transformers lists a model's parts here.
+BESIDE = "base-adapter"  # The name of an adapter that lies beside the base's weights.
 TRAINERS_OWN = (
     "trainer_state.json",
     "*_results.json",
@@ -28,12 +30,8 @@ IN_HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]([0-
 
 @dataclass(frozen=True)
 class Trained:
-    named: Source  # What the user named: a whole model, or the top adapter.
+    named: list[Source]  # What the user named: a whole model, or the top adapter, or adapters to choose among.
     plan: Plan
-
-    @property
-    def is_adapter(self) -> bool:
-        return bool(self.plan.adapters)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -41,39 +39,69 @@ class Trained:
 
     @property
     def adapter_config(self) -> dict[str, Any]:
-        return self.named.read_json(ADAPTER_CONFIG) if self.is_adapter else {}
-
-    def files_to_copy(self) -> dict[str, Path]:
-        """A folder's model, without the trainer's checkpoints, logs and states. The handler's repo is to hold it."""
-        if not self.named.local:
+        """The top adapter's."""
+        if not self.plan.adapters:
             return {}
-        folder = Path(self.named.location)
-        names = [name for name in self.named.matching(*SMALL_FILES) if not _is_trainers_own(name)]
-        if self.is_adapter:
-            names += self.plan.adapters[-1].weight_files
-        else:
-            names += self.named.weight_files
-        if MODULES in self.named.files:  # Such as 1_Pooling/ and 2_Dense/.
-            names += [path.relative_to(folder).as_posix() for path in folder.glob("[0-9]*_*/*") if path.is_file()]
-        return {name: folder / name for name in names}
+        return self.plan.adapters[-1].source.read_json(ADAPTER_CONFIG)
+
+    @property
+    def has_folders(self) -> bool:
+        return any(source.local for source in self.named)
+
+    def folder_for(self, source: Source) -> str | None:
+        """Where in the handler's folder a part of the stack is to lie. None for one that stays where it is."""
+        if not source.local or str(source) not in map(str, self.named):
+            return None
+        for adapter in self.plan.adapters:
+            if adapter.merge is False and str(adapter.source) == str(source):
+                return f"adapters/{adapter.name}"
+        return "."
+
+    def files_to_copy(self) -> dict[Path, Path]:
+        """A folder's model, without the trainer's checkpoints, logs and states. The handler's repo is to hold it."""
+        files = {}
+        for source in self.named:
+            folder = self.folder_for(source)
+            if folder:
+                files |= {Path(folder, name): Path(source.location, name) for name in self._files_of(source)}
+        return files
+
+    def with_adapter_beside_applied(self) -> "Trained":
+        """The adapter that lies beside the base's weights goes beneath any others."""
+        adapters = [PlannedAdapter(BESIDE, self.plan.base), *self.plan.adapters]
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, adapters=adapters))
+
+    def _files_of(self, source: Source) -> list[str]:
+        names = [
+            name for name in source.matching(*SMALL_FILES) if not _is_trainers_own(name) and name != ADAPTER_CONFIG
+        ]
+        for adapter in self.plan.adapters:
+            if str(adapter.source) == str(source):
+                names += adapter.files
+        return [*names, *source.weight_files, *sentence_modules.module_files(source)]
 
 
 def find_trained(text: str) -> Trained:
-    """Reads configs alone. As at start-up, BASE_MODEL replaces an adapter's base, and TOKENIZER the tokenizer."""
+    """Reads configs alone. As at start-up, BASE_MODEL replaces an adapter's base, and TOKENIZER the tokenizer.
+
+    An adapter that lies beside the base's weights is left out of the plan.
+    """
     folder = Path(text).expanduser()
     if folder.is_dir():
-        text = str(_saved_model(folder.absolute()))
+        text = str(_saved_model(Path(os.path.abspath(folder))))
     elif folder.exists() or not HUB_ID.fullmatch(text.removeprefix("https://huggingface.co/")):
         raise UsageError(f"--model is {text!r}, which is neither a folder nor a Hub id.", "Give one of those.")
     ignored = set(variable_names(manifest.Model())) - {"TOKENIZER"}
     environ = {name: value for name, value in os.environ.items() if name not in ignored}
     with tempfile.TemporaryDirectory() as empty:
         named = Source.parse(text, Path(empty), environ, role="The model", fix="--model")
+        sentence_modules.require_runnable(named)  # First, since some of those that it refuses have no config.json.
         if ADAPTER_CONFIG in named.files and not named.weight_files:
             environ["ADAPTER_BASE_MODEL"] = _base_for(named)
-        of_any_task = manifest.Model(device_map="cpu", auto_class="AutoModel")  # Which may have no tokenizer.
-        plan = plan_stack(of_any_task, Path(empty), environ | {"BASE_MODEL": text})
-    return Trained(named, plan)
+        # AutoModel stands for any task, and may have no tokenizer.
+        model = manifest.Model(device_map="cpu", auto_class="AutoModel", already_merged=True)
+        plan = plan_stack(model, Path(empty), environ | {"BASE_MODEL": text})
+    return Trained([named], plan)
 
 
 def _saved_model(folder: Path) -> Path:
@@ -82,7 +110,9 @@ def _saved_model(folder: Path) -> Path:
         return folder
     checkpoints = [path for path in folder.glob("checkpoint-*/") if path.name[11:].isdecimal()]
     steps = {int(path.name[11:]): path for path in checkpoints if _has_weights(path)}
-    if not steps and ((folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file()):
+    if not steps and any(
+        (folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG, sentence_modules.MODULES)
+    ):
         return folder  # Planning names what it lacks.
     if not steps:
         problem = f"{folder} has no config.json, no {ADAPTER_CONFIG} and no checkpoint with weights."

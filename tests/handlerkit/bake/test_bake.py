@@ -228,3 +228,29 @@ class TestUpload:
         code, _, err = upload("acme/m")
         assert code == 1 and "--upload-only" in err
         assert upload("acme/m")[0] == 0
+
+
+@pytest.mark.parametrize(("accelerator", "dtype"), [("gpu", "bfloat16"), ("cpu", "float32")])
+def test_an_embedder_that_a_gpu_would_halve_is_baked_in_half(tmp_path, job, accelerator, dtype):
+    llama(tmp_path / "base")
+    edit_json(tmp_path / "base/config.json", dtype="bfloat16")
+    manifest = f'[model]\nbase = "base"\nauto_class = "AutoModel"\n[hardware]\naccelerator = "{accelerator}"'
+    job.bake(write_files(tmp_path, {"endpoint.toml": manifest}), tmp_path / "out", None, [])
+    assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == dtype
+
+
+def test_an_adapters_sampling_values_and_a_routers_weights_are_baked_too(tmp_path, job):
+    train(llama(tmp_path / "base"), tmp_path / "base/a")
+    edit_json(tmp_path / "base/generation_config.json", do_sample=True, temperature=0.6)
+    modules = [{"type": f"sentence_transformers.{name}", "path": path} for name, path in [("T", ""), ("Router", "1")]]
+    routed = {
+        "1/router_config.json": '{"types": {"query": "sentence_transformers.Dense"}}',
+        "1/query/config.json": "{}",
+        "1/query/model.safetensors": "weights",
+    }
+    own = {"generation_config.json": '{"repetition_penalty": 1.15}', "modules.json": json.dumps(modules)}
+    write_files(tmp_path / "base/a", routed | own)
+    job.bake(handler(tmp_path), tmp_path / "out", None, [])
+    config = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert (config.get("repetition_penalty"), config.get("do_sample"), config["eos_token_id"]) == (1.15, None, 1)
+    assert all((tmp_path / "out" / name).is_file() for name in routed)

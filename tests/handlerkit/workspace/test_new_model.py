@@ -147,7 +147,7 @@ def test_models_and_adapters_on_the_hub_are_named_and_pinned_but_not_copied(tool
 
 
 def test_a_whole_model_in_a_folder_becomes_the_handlers_own(tool, tmp_path):
-    modules = {"modules.json": "[]", "1_Pooling/config.json": "{}"}
+    modules = {"modules.json": sentence_modules(("Pooling", "1_Pooling")), "1_Pooling/config.json": "{}"}
     assert tool("new", "mine", "--model", write_files(tmp_path / "out", LLAMA | TOKENIZER | modules)).code == 0
     handler = find_handler("mine")
     assert (handler.manifest.model.base, handler.manifest.model.task) == (None, "feature-extraction")
@@ -204,7 +204,7 @@ def test_a_quantised_base_gets_its_package_a_gpu_and_an_adapter_that_stays_attac
     assert tool("new", "mine", "--model", write_files(tmp_path / "out", lora("acme/base-bnb-4bit"))).code == 0
     handler = find_handler("mine")
     assert "\nbitsandbytes==" in (handler.folder / "runtime.lock").read_text()
-    assert (handler.manifest.hardware.accelerator, handler.manifest.model.adapters[0].merge) == ("gpu", False)
+    assert (handler.manifest.hardware.accelerator, handler.manifest.model.adapters[0].merge) == ("gpu", None)
 
 
 @pytest.mark.parametrize(
@@ -214,6 +214,7 @@ def test_a_quantised_base_gets_its_package_a_gpu_and_an_adapter_that_stays_attac
         (["--model", "tests"], "no config.json"),
         (["--model", "acme/absent"], "private or does not exist"),
         (["--task", "text-generation"], "--model"),
+        (["--adapter", "apply"], "--model"),
     ],
 )
 def test_a_mistake_leaves_no_handler(tool, root, arguments, words):
@@ -240,3 +241,148 @@ def test_a_timm_repo_is_called_that(tool, cloud):
 def test_a_single_pickle_on_the_hub_is_counted_by_its_size(tool, cloud):
     cloud.hub.seed("acme/old", {"config.json": LLAMA["config.json"], "pytorch_model.bin": bytes(4000), **TOKENIZER})
     assert count_weights(find_trained("acme/old").plan.base) == 1000
+
+
+def test_a_checkpoints_sampling_values_become_the_handlers_defaults(tool, cloud):
+    config = {"repetition_penalty": 1.15, "num_beams": 4}
+    cloud.hub.seed("acme/loops", LLAMA | TOKENIZER | {"generation_config.json": json.dumps(config)})
+    result = tool("new", "mine", "--model", "acme/loops")
+    folder = find_handler("mine").folder
+    assert "    repetition_penalty: float = 1.15\n" in (folder / "interface.py").read_text()
+    assert "1.15" in (folder / "ENDPOINT.md").read_text() and "num_beams" in result.err
+
+
+@pytest.mark.parametrize(("dtype", "instance"), [("float32", "nvidia-l40s"), ("bfloat16", "nvidia-l4")])
+def test_a_classifier_gets_hardware_for_the_precision_that_it_was_saved_in(tool, cloud, monkeypatch, dtype, instance):
+    monkeypatch.setattr("handlerkit.commands.new.count_weights", lambda _: 7 * 10**9)
+    config = {"model_type": "llama", "architectures": ["LlamaForSequenceClassification"], "dtype": dtype}
+    cloud.hub.seed("acme/judge", LLAMA | TOKENIZER | {"config.json": json.dumps(config)})
+    assert tool("new", "mine", "--model", "acme/judge").code == 0
+    assert find_handler("mine").manifest.hardware.instance_type == instance
+
+
+class TestAdapterBesideWeights:
+    def test_it_is_refused_until_the_user_says_which(self, tool, root, tmp_path):
+        folder = write_files(tmp_path / "out", LLAMA | TOKENIZER | lora())
+        result = tool("new", "mine", "--model", folder)
+        assert result.code and "--adapter apply" in result.err and not (root / "handlers/mine").exists()
+
+        assert tool("new", "applied", "--model", folder, "--adapter", "apply").code == 0
+        applied = find_handler("applied")
+        assert [each.source for each in applied.manifest.model.adapters] == ["@base"]
+        assert all((applied.folder / name).is_file() for name in LLAMA | lora())
+
+        assert tool("new", "merged", "--model", folder, "--adapter", "merged").code == 0
+        merged = find_handler("merged")
+        assert not merged.manifest.model.already_merged and not list(merged.folder.glob("adapter*"))
+        write_files(merged.folder, lora())
+        result = tool("check", "merged")
+        assert result.code == 1 and "already_merged" in result.out
+
+    def test_on_the_hub_the_manifest_says_that_it_is_merged(self, tool, cloud):
+        cloud.hub.seed("acme/both", LLAMA | TOKENIZER | lora())
+        result = tool("new", "mine", "--model", "acme/both", "--adapter", "merged")
+        assert result.code == 0 and "already_merged" not in result.err
+        assert find_handler("mine").manifest.model.already_merged
+
+
+class TestSeveralAdapters:
+    def test_each_is_checked_pushed_and_answers_as_it_was_trained(self, tool, cloud, tmp_path):
+        from support import stacks
+
+        base = stacks.llama(tmp_path / "base")
+        cloud.hub.seed("acme/tiny", {path.name: path.read_bytes() for path in (tmp_path / "base").iterdir()})
+        models = {"none": base}
+        for seed, name in enumerate(["north", "south"]):
+            models[name] = stacks.train(base, tmp_path / name, seed=seed, lora_alpha=64, task_type="CAUSAL_LM")
+            stacks.edit_json(tmp_path / name / "adapter_config.json", base_model_name_or_path="acme/tiny")
+        cloud.hub.seed("acme/south", {path.name: path.read_bytes() for path in (tmp_path / "south").iterdir()})
+
+        result = tool("new", "mine", "--model", tmp_path / "north", "--model", "acme/south")
+        assert result.code == 0 and "error" not in result.err and "warning" not in result.err, result.err
+        handler = find_handler("mine")
+        assert read_pins(handler.folder).keys() == {"acme/tiny", "acme/south"}
+        examples = [json.loads(path.read_text()) for path in handler.examples]
+        assert {example["parameters"]["adapter"] for example in examples} == {"north", "south"}
+
+        items = [{"prompt": "Hello", "adapter": name, "details": True, "max_new_tokens": 8} for name in models]
+        write_files(tmp_path, {"ask.json": json.dumps({"inputs": items})})
+        replies = json.loads(tool("run", "mine", tmp_path / "ask.json").out)
+        prompt = stacks.torch.tensor([stacks.byte_tokenizer().encode("Hello")])
+        expected = [model.generate(input_ids=prompt, max_new_tokens=8)[0, 5:].tolist() for model in models.values()]
+        assert [[token["id"] for token in reply["details"]["tokens"]] for reply in replies] == expected
+        assert len(set(map(tuple, expected))) == 3
+
+        result = tool("push", "mine", "--create", "--weights")
+        assert result.code == 0, result.err + result.out
+        assert {f"adapters/north/{name}" for name in lora()} <= cloud.hub.repos["tester/mine"].head.files.keys()
+
+    def test_folders_of_one_name_are_told_apart_by_their_parents(self, tool, tmp_path):
+        first = write_files(tmp_path / "north/output", lora())
+        second = write_files(tmp_path / "south co/output/checkpoint-5", lora())
+        assert tool("new", "mine", "--model", first, "--model", second).code == 0
+        names = [each.name for each in find_handler("mine").manifest.model.adapters]
+        assert names == ["north-output", "south-co-output"]
+
+    @pytest.mark.parametrize(
+        ("second", "words"),
+        [
+            (lora("acme/other"), "acme/other"),
+            (LLAMA | TOKENIZER, "whole model"),
+            (lora(task_type="SEQ_CLS"), "text-classification"),
+            (lora() | {"chat_template.jinja": "other"}, "chat template"),
+            (None, "twice"),
+        ],
+    )
+    def test_what_cannot_share_a_base_is_refused(self, tool, cloud, root, tmp_path, second, words):
+        cloud.hub.seed("acme/other", LLAMA | TOKENIZER)
+        first = write_files(tmp_path / "a", lora() | {"chat_template.jinja": "own"})
+        result = tool(
+            "new", "mine", "--model", first, "--model", write_files(tmp_path / "b", second) if second else first
+        )
+        assert result.code and words in result.err and not (root / "handlers/mine").exists(), result.err
+
+
+class TestPins:
+    @pytest.mark.parametrize(
+        ("source", "base"), [([], "HuggingFaceTB/SmolLM2-135M-Instruct"), (["--from", "teapot"], "teapotai/teapotllm")]
+    )
+    def test_every_new_handler_is_pinned(self, tool, cloud, source, base):
+        commit = cloud.hub.seed(base, LLAMA | TOKENIZER).head.sha
+        result = tool("new", "mine", *source)
+        assert result.code == 0 and "warning" not in result.err and commit[:12] in result.err, result.err
+        assert read_pins(find_handler("mine").folder) == {base: commit}
+
+    def test_a_gated_model_is_pinned_too(self, tool, cloud):
+        commit = cloud.hub.seed("teapotai/teapotllm", LLAMA | TOKENIZER, gated=True).head.sha
+        result = tool("new", "mine", "--from", "teapot")
+        assert result.code == 0 and "gated" in result.err
+        assert read_pins(find_handler("mine").folder) == {"teapotai/teapotllm": commit}
+
+    def test_without_the_hub_the_handler_is_made_and_the_user_is_told(self, tool, cloud):
+        cloud.hub.fail("GET /api/", 500, times=50)
+        result = tool("new", "mine")
+        assert result.code == 0 and "stays unpinned" in result.err and "handlerkit lock" in result.err
+        assert read_pins(find_handler("mine").folder) == {}
+
+
+def sentence_modules(*later):
+    entries = [("Transformer", ""), *later]
+    return json.dumps([{"type": f"sentence_transformers.models.{name}", "path": path} for name, path in entries])
+
+
+def test_a_routers_weights_are_copied_and_pushed(tool, cloud, tmp_path):
+    routes = dict.fromkeys(["query_0_Dense", "document_0_Dense"], "sentence_transformers.models.Dense")
+    saved = {"modules.json": sentence_modules(("Router", "1_Router"))}
+    saved["1_Router/router_config.json"] = json.dumps({"types": routes})
+    for route in routes:
+        saved |= {f"1_Router/{route}/config.json": "{}", f"1_Router/{route}/model.safetensors": WEIGHTS}
+    assert tool("new", "mine", "--model", write_files(tmp_path / "out", LLAMA | TOKENIZER | saved)).code == 0
+    assert tool("push", "mine", "--create", "--weights", "--no-check").code == 0
+    assert saved.keys() <= cloud.hub.repos["tester/mine"].head.files.keys()
+
+
+def test_sentence_modules_that_no_starter_runs_are_refused(tool, root, tmp_path):
+    router_first = {"modules.json": '[{"type": "sentence_transformers.models.Router", "path": ""}]'}
+    result = tool("new", "mine", "--model", write_files(tmp_path / "out", router_first))
+    assert result.code == 1 and "Router" in result.err and not (root / "handlers/mine").exists()

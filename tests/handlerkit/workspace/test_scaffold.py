@@ -11,7 +11,7 @@ from handlerkit.workspace import Handler, all_handlers
 from handlerkit.workspace.lock import staleness
 from support import ROOT, write_files
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cloud")]  # `new` asks the Hub for commits.
 
 WORKFLOW = ".github/workflows/handlers.yml"
 

@@ -3,7 +3,6 @@
 They start from the originals, since version 4 misreads or refuses some of what version 5 saves.
 """
 
-import dataclasses
 import json
 import shutil
 from collections.abc import Iterable
@@ -13,7 +12,6 @@ from typing import Any
 import transformers
 from newer_common import newer
 
-from common.files import read_text
 from common.source import TOKENIZER_FILES, Source
 from common.sources import PlannedAdapter
 from common.stack import Stack
@@ -32,7 +30,7 @@ def write_config(stack: Stack, out: Path) -> None:
     _copy(base, base.matching(*FROM_BASE), out)
     _copy_processor(stack, out)
     _copy_sentence_modules(stack, out)
-    _write_end_tokens(stack, out)
+    _write_generation_config(stack, out)
     config = base.read_json("config.json") | {"architectures": [type(stack.model).__name__]}
     original = type(loaded).from_dict(base.read_json("config.json"))
     for key in ("id2label", "label2id", "problem_type"):  # An adapter may have brought another head.
@@ -92,11 +90,13 @@ def _copy_sentence_modules(stack: Stack, out: Path) -> None:
     part = _last_part_with(stack, MODULES)
     if not part:
         return
+    modules = newer("sentence_modules")
+    if modules is None:
+        raise ValueError("This common/ is too old to list sentence-transformers' files. Run `handlerkit refresh`.")
     _copy(part, part.matching(MODULES, "sentence_*config.json", "config_sentence_transformers.json"), out)
-    for module in json.loads(read_text(part.file(MODULES))):
-        if module["path"]:
-            folder = dataclasses.replace(part, subfolder=Path(part.subfolder, module["path"]).as_posix())
-            _copy(folder, folder.matching("config.json", "*.safetensors", "*.bin"), out / Path(module["path"]).name)
+    for name in modules.module_files(part):
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(part.fetch([name]) / name, out / name)
 
 
 def _last_part_with(stack: Stack, pattern: str) -> Source | None:
@@ -107,8 +107,8 @@ def _last_part_with(stack: Stack, pattern: str) -> Source | None:
     return None
 
 
-def _write_end_tokens(stack: Stack, out: Path) -> None:
-    """The stack may end a turn at more tokens than its base does."""
+def _write_generation_config(stack: Stack, out: Path) -> None:
+    """The stack may end a turn at more tokens than its base does, and an adapter may sample otherwise."""
     generation = getattr(stack.model, "generation_config", None)
     if generation is None or generation.eos_token_id is None:
         return
@@ -117,6 +117,10 @@ def _write_end_tokens(stack: Stack, out: Path) -> None:
     else:
         table = generation.to_diff_dict()
         table.pop("_from_model_config", None)
+    decoding = newer("decoding")
+    if decoding:
+        table = {key: value for key, value in table.items() if key not in decoding.UNSET}
+        table |= decoding.saved_decoding(stack.plan.parts)
     _write(out / "generation_config.json", table | {"eos_token_id": generation.eos_token_id})
 
 

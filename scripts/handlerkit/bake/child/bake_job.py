@@ -52,9 +52,11 @@ def main() -> None:
 
 
 def bake(handler: Path, out: Path, dtype: str | None, merge: list[str]) -> None:
-    model = load_manifest(handler).model or Model()
-    model = dataclasses.replace(model, quantization="none", dtype=dtype or model.dtype)  # type: ignore[arg-type]
+    manifest = load_manifest(handler)
+    model = dataclasses.replace(manifest.model or Model(), quantization="none")
     whole = plan_stack(model, handler)
+    dtype = dtype or _dtype_to_bake(model, whole.base, manifest.hardware.accelerator)
+    model = dataclasses.replace(model, dtype=dtype)  # type: ignore[arg-type]
     if whole.base.read_json("config.json").get("quantization_config"):
         problem = f"{whole.base.role} ({whole.base}) is quantised, so merging would change its output."
         raise BakeFault(problem, f"Set {whole.base.fix} to {_original(whole.base)}.", kind="quantised-merge")
@@ -103,6 +105,14 @@ def compare(expected_ids: list[int], expected: Any, ids: list[int], found: Any, 
         problem = f"The baked model's logits differ from the stack's by {difference:.3g}, so it was not kept."
         raise BakeFault(problem, "Serve the stack as it is.", kind="logits-differ")
     return difference
+
+
+def _dtype_to_bake(model: Model, base: Source, accelerator: str) -> str:
+    """On a GPU, a model that writes no text runs as it was saved. Baked in float32, it would take twice the memory."""
+    precision = newer("precision")
+    if not precision or model.dtype != "auto" or accelerator != "gpu" or precision.writes_text(model.auto_class):
+        return model.dtype
+    return str(precision.saved_dtype(base.read_json("config.json")))
 
 
 def _original(base: Source) -> str:

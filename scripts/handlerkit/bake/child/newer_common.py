@@ -7,6 +7,7 @@ from typing import Any
 
 def newer(module: str) -> Any:
     """The module of `common.loading`, or None."""
-    if importlib.util.find_spec("common.loading") is None:
+    name = f"common.loading.{module}"
+    if importlib.util.find_spec("common.loading") is None or importlib.util.find_spec(name) is None:
         return None
-    return importlib.import_module(f"common.loading.{module}")
+    return importlib.import_module(name)

@@ -16,13 +16,11 @@ HEADROOM = 0.85  # The rest is for activations and the cache of keys and values.
 FIX = "Choose larger hardware and set hardware.memory_gb to match, or set model.quantization or a 16-bit model.dtype."
 
 
-def check_memory(
-    manifest: Manifest, base: Shapes, attached: int, bits: str, config: Config | None = None
-) -> Iterator[Finding]:
+def check_memory(manifest: Manifest, base: Shapes, attached: int, bits: str, config: Config) -> Iterator[Finding]:
     """`attached` counts the weights of unmerged adapters, `bits` is the quantisation in effect, `config` the base's."""
     assert manifest.model
     limit = manifest.hardware.memory_gb
-    float_bytes = float_bits(manifest.model, config or {}, on_gpu=manifest.hardware.accelerator == "gpu") // 8
+    float_bytes = float_bits(manifest.model, config, on_gpu=manifest.hardware.accelerator == "gpu") // 8
     base_bytes = sum(math.prod(shape) * _bytes_per_weight(key, shape, bits, float_bytes) for key, shape in base.items())
     needed = (base_bytes + attached * 4) / 1e9
     form = f"{float_bytes * 8}-bit floats" if bits == "none" else bits

@@ -242,6 +242,17 @@ def test_memory(stack, options, share, severity):
     assert [(each.code, each.severity) for each in check_handler(handler, offline=True)] == [("memory", severity)]
 
 
+@pytest.mark.parametrize(
+    ("auto_class", "saved_in", "bits"),
+    [("AutoModelForCausalLM", "float32", 16), ("AutoModel", "float32", 32), ("AutoModel", "bfloat16", 16)],
+)
+def test_memory_on_a_gpu_is_that_of_the_dtype_that_start_up_picks(stack, auto_class, saved_in, bits):
+    hardware = '[hardware]\naccelerator = "gpu"\ninstance_type = "nvidia-l4"\ninstance_size = "x1"\nmemory_gb = 24'
+    handler = stack(f'base = "base"\nauto_class = "{auto_class}"', "base", rest=hardware)
+    edit(handler.folder / "base/config.json", dtype=saved_in)
+    assert f"in {bits}-bit floats" in said(handler, "info", offline=True)
+
+
 def test_reads_only_the_headers_on_the_hub(stack, saved, hub):
     hub.seed("acme/base", saved / "base")
     hub.seed("tester/mine", saved / "wider")
