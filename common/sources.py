@@ -160,8 +160,10 @@ class _Planner:
         if unstated:
             problem = f"The adapter {unstated[0]!r} has no `merge`, while {attached[0]!r} has merge = false."
             raise Fault(problem, f"In endpoint.toml, give it {choice}.", kind=MERGE_UNSTATED)
-        if self.own_is_undeclared_adapter:
-            problem = f"holds an adapter that endpoint.toml does not declare, while {attached[0]!r} has merge = false."
+        # One that comes with the base is a mode of that model, and the repo's adapter is meant for all its modes.
+        rivals = [each.name for each in self.model.adapters if each.merge is False and each.source != "@base"]
+        if rivals and self.own_is_undeclared_adapter:
+            problem = f"holds an adapter that endpoint.toml does not declare, while {rivals[0]!r} has merge = false."
             raise self.own.error(problem, f'Declare it, with source = "." and {choice}.', kind=MERGE_UNSTATED)
 
     def require_known_adapter_beside(self, base: Source, record: dict[str, Any] | None) -> None:

@@ -53,5 +53,7 @@ def _is_other_repo(adapter: Source, entry: dict[str, Any], base: Source) -> bool
     """Judged without asking the Hub, which a baked model should not need."""
     if not entry.get("commit") or adapter.location == base.location:
         return False
+    if adapter.pins.get(adapter.pin_name, entry["commit"]) != entry["commit"]:
+        return True
     repo = entry["source"].partition("@")[0]
     return str(adapter) not in (entry["source"], f"{repo}@{entry['commit']}")

@@ -10,6 +10,7 @@ from huggingface_hub import constants
 
 from common.env import ModelSettings, Settings, load_settings
 from common.fields import field
+from common.loading.pins import render_pins
 from common.manifest import Adapter, Manifest, Model, load_manifest
 from common.source import SourceError, Unreachable
 from common.sources import plan_stack, select_base
@@ -213,6 +214,13 @@ class TestBaked:
         with pytest.raises(ValueError, match=r"'second'.*Bake the stack again"):
             plan_stack(TWO_ADAPTERS, tmp_path, environ)
 
+    def test_so_does_a_pin_that_has_moved(self, tmp_path, environ):
+        write_files(tmp_path, {"models.lock": render_pins({"acme/first": "1" * 40})})
+        assert not plan_stack(TWO_ADAPTERS, tmp_path, environ).adapters
+        write_files(tmp_path, {"models.lock": render_pins({"acme/first": "2" * 40})})
+        with pytest.raises(ValueError, match=r"'first'.*not the one that was baked"):
+            plan_stack(TWO_ADAPTERS, tmp_path, environ)
+
     def test_an_adapter_trained_on_the_baked_model_is_applied(self, tmp_path, environ):
         write_files(tmp_path, {"baked/bake.json": FORMAT_1.replace('"name": "second"', '"name": "adapter"')})
         assert not plan_stack(Model(), tmp_path, environ).adapters
@@ -315,6 +323,12 @@ class TestMergeBesideAttached:
         with pytest.raises(ValueError, match=r"does not declare.*'two'") as caught:
             plan()
         assert caught.value.kind == "merge-unstated"
+
+    def test_it_goes_under_the_bases_own_modes(self, tmp_path):
+        write_files(tmp_path / "base/think", adapter("x"))
+        write_files(tmp_path / "base", MODEL)
+        model = in_manifest(base="base", adapters=[Adapter(name="t", source="@base", subfolder="think", merge=False)])
+        assert parts(plan_stack(model, write_files(tmp_path, adapter("base")), {}))[-1] == str(tmp_path)
 
 
 class TestAdapterBesideWeights:

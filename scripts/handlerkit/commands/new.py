@@ -20,7 +20,7 @@ from ..workspace.baseline import Baseline
 from ..workspace.scaffold import new_handler, require_root
 from ..workspace.several_adapters import attach_all
 from ..workspace.starter import Starter
-from ..workspace.tasks import CHAT, TASK_NAMES, Task, pick_task
+from ..workspace.tasks import CHAT, TASK_NAMES, Task, pick_task, require_runnable_modules
 from ..workspace.trained import Trained, find_trained
 
 
@@ -96,8 +96,7 @@ def _settle_adapter_beside(model: Trained, choice: str | None) -> Trained:
 def _task_of(model: Trained, chosen: str | None) -> Task:
     with_modules = sentence_modules.last_with_modules(model.plan.parts)
     task = pick_task(model.config, adapter=model.adapter_config, has_modules=bool(with_modules), chosen=chosen)
-    if with_modules and task.name != CHAT:
-        sentence_modules.require_runnable(with_modules, task.name)
+    require_runnable_modules(model.plan, task.name)
     return task
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..common.loading import sentence_modules
+from ..common.sources import Plan
 from ..errors import Failure
 
 CHAT, FEATURES, SPEECH = "text-generation", "feature-extraction", "automatic-speech-recognition"
@@ -73,6 +75,15 @@ def pick_task(config: dict[str, Any], *, adapter: dict[str, Any], has_modules: b
     if name is None:
         raise _unknown(architecture, config)
     return next(task for task in [*by_ending, *TASKS] if task.name == name)
+
+
+def require_runnable_modules(plan: Plan, task: str | None) -> None:
+    """What sentence-transformers saved must run as it was saved. An adapter may make a classifier of an embedder."""
+    source = sentence_modules.last_with_modules(plan.parts)
+    embeds = task in sentence_modules.TASKS[sentence_modules.EMBEDDER]
+    classifies = task in sentence_modules.TASKS[sentence_modules.CROSS_ENCODER]
+    if source and (embeds or (classifies and source is plan.parts[-1])):
+        sentence_modules.require_runnable(source, task)
 
 
 def _architecture(config: dict[str, Any], adapter: dict[str, Any]) -> str:

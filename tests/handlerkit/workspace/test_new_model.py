@@ -386,3 +386,15 @@ def test_sentence_modules_that_no_starter_runs_are_refused(tool, root, tmp_path)
     router_first = {"modules.json": '[{"type": "sentence_transformers.models.Router", "path": ""}]'}
     result = tool("new", "mine", "--model", write_files(tmp_path / "out", router_first))
     assert result.code == 1 and "Router" in result.err and not (root / "handlers/mine").exists()
+
+
+def test_check_refuses_such_modules_too_but_not_beneath_a_classifiers_adapter(tool, cloud, tmp_path):
+    cloud.hub.seed("acme/embedder", LLAMA | TOKENIZER | {"modules.json": sentence_modules()})
+    classifier = write_files(tmp_path / "out", lora("acme/embedder", task_type="SEQ_CLS"))
+    result = tool("new", "judge", "--model", classifier)
+    assert result.code == 0 and "SentenceTransformer" not in result.err
+
+    assert tool("new", "mine", "--model", "acme/embedder").code == 0
+    write_files(find_handler("mine").folder, LLAMA | TOKENIZER | {"modules.json": sentence_modules(("Dense", "1"))})
+    result = tool("check", "mine")
+    assert result.code == 1 and "lacks the config of its Dense" in result.out

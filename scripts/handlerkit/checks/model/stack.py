@@ -14,6 +14,7 @@ from ...common.source import MISSING_FILE, Source
 from ...common.sources import ADAPTER_CONFIG, Plan, PlannedAdapter, no_tokenizer
 from ...errors import Failure
 from ...workspace import shipped
+from ...workspace.tasks import require_runnable_modules
 from ..finding import Finding
 from ..subject import Subject
 from .architecture import model_problems, tokenizer_problems
@@ -122,6 +123,7 @@ class _Stack:
     def check_architecture(self) -> Iterator[Finding]:
         yield from model_problems(self.subject, self.plan.base, str(self.plan.base), remote_code=False)
         quantization.adapters_to_merge(self.model, self.plan, self.bits)  # Raises if the base rules a merge out.
+        require_runnable_modules(self.plan, self.model.task)
 
     def check_base(self) -> Iterator[Finding]:
         base, place = self.plan.base, str(self.plan.base)
