@@ -3,14 +3,19 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
+from . import env
 from .errors import Refusal
+from .fields import Spec, specs
+from .loading import sentence_modules
 from .request import Request
+from .sources import Plan
 
-__all__ = ["fit_tokenizer", "in_batches", "require_fit", "require_time_for_any"]
+__all__ = ["fit_tokenizer", "in_batches", "require_fit", "require_time_for_any", "saved_activation"]
 
 UNSTATED = 10**9  # A tokenizer that knows no limit gives one far above this.
 DEFAULT_LIMIT = 8192  # For a model that states none, since attention's cost still grows with the square.
 FREE_PADDING = 16  # Tokens. So few cost less than another pass would.
+TRUNCATE = Spec(name="truncate", type=bool, default=False)
 
 
 class _Batchable(Protocol):
@@ -27,7 +32,7 @@ T = TypeVar("T", bound=_Batchable)
 def fit_tokenizer(tokenizer: Any, model: Any) -> None:
     """Make the tokenizer cut text to what the model can read, and pad with the token that the model skips."""
     config = model.config.get_text_config()
-    limit = min(tokenizer.model_max_length, _positions(model))
+    limit = min(tokenizer.model_max_length, position_limit(model))
     if limit >= UNSTATED:
         limit = DEFAULT_LIMIT
     tokenizer.model_max_length = limit
@@ -38,14 +43,42 @@ def fit_tokenizer(tokenizer: Any, model: Any) -> None:
     config.pad_token_id = tokenizer.pad_token_id
 
 
+def position_limit(model: Any) -> int:
+    """The most tokens that the model has positions for."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return UNSTATED
+    embeddings = getattr(model.base_model, "embeddings", None)
+    padding_index = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    if padding_index is None:
+        return positions
+    return positions - padding_index - 1  # RoBERTa and its kin number positions from after the padding's.
+
+
 def require_fit(request: Request, label: str, tokens: int, limit: int, *, truncate: bool) -> None:
-    """Warn that a text will be cut, or refuse it."""
+    """Refuse a text that the model cannot read whole, unless a cut was asked for.
+
+    That takes `truncate` in the request, or the variable TRUNCATE: a field that merely defaults to true is not enough.
+    Where the request has no such field, the argument decides, and a cut is a warning.
+    """
     if tokens <= limit:
         return
+    declared = next((spec for spec in specs(type(request)) if spec.name == TRUNCATE.name), None)
+    if declared and not declared.env and TRUNCATE.name not in request.sent_fields:
+        truncate = env.read_setting(TRUNCATE)
     if not truncate:
         problem = f"{label} has {tokens:,} tokens; the model reads {limit:,}."
-        raise Refusal(problem, "Shorten it, or set truncate to true.", kind="too-long")
-    request.warnings.append(f"Cut {label} from {tokens:,} tokens to the {limit:,} that the model reads.")
+        fix = "Shorten or split it. To have it cut, set truncate to true in the request, or the variable TRUNCATE."
+        raise Refusal(problem, fix, kind="too-long")
+    if not declared:
+        request.warnings.append(f"Cut {label} from {tokens:,} tokens to the {limit:,} that the model reads.")
+
+
+def saved_activation(plan: Plan) -> str | None:
+    """The `function_to_apply` of a classifier that sentence-transformers saved. One that needs more is refused."""
+    source = sentence_modules.last_with_modules(plan.parts) or plan.base
+    sentence_modules.require_runnable(source, "text-classification")
+    return sentence_modules.saved_activation(source)
 
 
 def in_batches(items: Sequence[T], run: Callable[[list[T]], Sequence[Any]], size: int) -> list[Any]:
@@ -75,14 +108,3 @@ def _split(lengths: dict[int, int], size: int) -> list[list[int]]:
             longest = 2 * length + FREE_PADDING
         batches[-1].append(index)
     return batches
-
-
-def _positions(model: Any) -> int:
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if not positions or positions < 0:
-        return UNSTATED
-    embeddings = getattr(model.base_model, "embeddings", None)
-    padding_index = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
-    if padding_index is None:
-        return positions
-    return positions - padding_index - 1  # RoBERTa and its kin number positions from after the padding's.

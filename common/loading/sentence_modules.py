@@ -32,6 +32,7 @@ HEEDED_OPTIONS = {"model_max_length", "padding_side", "trust_remote_code"}
 class Module:
     type: str  # The class's full name.
     path: str  # Its folder, from the model's.
+    in_router: bool = False
 
     @property
     def name(self) -> str:
@@ -111,12 +112,12 @@ def saved_activation(source: Source) -> str | None:
     return ACTIVATIONS[name]
 
 
-def _module(source: Source, type: str, path: str) -> Module:
+def _module(source: Source, type: str, path: str, *, in_router: bool = False) -> Module:
     if not type.startswith("sentence_transformers."):
         raise _unsupported(source, f"has the module {type}, whose code is not the library's")
     if Path(path).is_absolute() or ".." in Path(path).parts:
         raise ValueError(f"{path} is outside the model's folder")
-    return Module(type, path)
+    return Module(type, path, in_router)
 
 
 def _with_routes(source: Source, modules: list[Module]) -> Iterator[Module]:
@@ -124,7 +125,8 @@ def _with_routes(source: Source, modules: list[Module]) -> Iterator[Module]:
         yield module
         if module.name in ("Router", "Asym"):
             types = _config(source, module)["types"]
-            inner = [_module(source, types[name], str(PurePosixPath(module.path, name))) for name in types]
+            paths = {name: str(PurePosixPath(module.path, name)) for name in types}
+            inner = [_module(source, types[name], paths[name], in_router=True) for name in types]
             yield from _with_routes(source, inner)
 
 

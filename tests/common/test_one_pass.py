@@ -1,15 +1,17 @@
 """The text limit and the batches of the pipeline and embeddings starters."""
 
 import math
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
+from common.env import Settings
 from common.errors import Refusal
-from common.one_pass import fit_tokenizer, in_batches, require_time_for_any
-from common.request import Request
+from common.one_pass import fit_tokenizer, in_batches, require_fit, require_time_for_any
+from common.request import Parser, Request
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 9}
 
@@ -59,3 +61,23 @@ def test_a_tokenizer_with_no_limit_gets_the_most_that_the_model_runs(family, lim
     model(torch.full((1, limit), 5))
     with pytest.raises((IndexError, RuntimeError)):
         model(torch.full((1, limit + 1), 5))
+
+
+@dataclass(kw_only=True)
+class CutsByDefault(Request):
+    truncate: bool = True
+
+
+@pytest.mark.parametrize(
+    ("sent", "variable", "is_cut"), [(None, "", False), (True, "", True), (None, "1", True), (False, "1", False)]
+)
+def test_a_text_is_cut_only_if_the_caller_or_the_variable_asks(monkeypatch, sent, variable, is_cut):
+    monkeypatch.setenv("TRUNCATE", variable)
+    (request,), _ = Parser(CutsByDefault, Settings()).parse({"truncate": sent})
+    require_fit(request, "the text", 8, 8, truncate=request.truncate)
+    if is_cut:
+        require_fit(request, "the text", 9, 8, truncate=request.truncate)
+    else:
+        with pytest.raises(Refusal, match=r"9 tokens.*truncate.*TRUNCATE"):
+            require_fit(request, "the text", 9, 8, truncate=request.truncate)
+    assert not request.warnings

@@ -8,7 +8,7 @@ import pytest
 import torch
 from huggingface_hub.errors import BadRequestError
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Dense, Pooling
+from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Router
 
 from handlerkit.local import StartFailed
 from support import cli
@@ -17,6 +17,7 @@ from support.starters import copy_starter, new_handler, served
 pytestmark = pytest.mark.model
 
 MINI = "sentence-transformers/all-MiniLM-L6-v2"
+E5 = "intfloat/e5-small-v2"
 TEXTS = ["Bees make honey from the nectar of flowers.", "", "https://example.invalid/a.png", "The train is late."]
 LONG = "first " * 200 + "last " * 200
 
@@ -44,10 +45,11 @@ def reference():
 def saved(tmp_path_factory):
     """A model whose every saved option differs from the default."""
     torch.manual_seed(0)
-    modules = [SentenceTransformer(MINI)[0], Pooling(384, "max", include_prompt=False), Dense(384, 24)]
+    router = Router.for_query_document([Dense(32, 24)], [Dense(32, 24)])
+    modules = [SentenceTransformer(MINI)[0], Pooling(384, "max", include_prompt=False), Dense(384, 32), router]
     prompts = {"query": "Ask: ", "document": "Know this: "}
     model = SentenceTransformer(
-        modules=modules, prompts=prompts, default_prompt_name="document", similarity_fn_name="dot"
+        modules=modules, prompts=prompts, default_prompt_name="document", similarity_fn_name="dot", truncate_dim=20
     )
     model.max_seq_length = 12
     folder = tmp_path_factory.mktemp("saved")
@@ -72,10 +74,18 @@ def test_dimensions_are_cut_before_normalising(server, reference):
     same(vector, reference.encode(TEXTS[0], truncate_dim=8, normalize_embeddings=True))
 
 
-def test_a_long_text_is_cut_at_either_end(server, reference):
-    same(server.client.feature_extraction(LONG, truncation_direction="left"), reference.encode(LONG[146 * 6 :]))
-    same(server.client.feature_extraction(LONG), reference.encode(LONG))
-    assert "from 402 tokens to the 256" in server.log and "first first" not in server.log
+def test_a_long_text_is_refused_wherever_it_stands(server):
+    advice = "402 tokens; the model reads 256.* truncate to true in the request, or the variable TRUNCATE"
+    with pytest.raises(BadRequestError, match=f"the text has {advice}"):
+        server.client.feature_extraction(LONG)
+    with pytest.raises(BadRequestError, match=rf"sentences\[1\] has {advice}"):
+        server.client.sentence_similarity("Hi", ["Hello", LONG])
+
+
+def test_a_long_text_is_cut_at_either_end_if_asked(server, reference):
+    left = server.client.feature_extraction(LONG, truncate=True, truncation_direction="left")
+    same(left, reference.encode(LONG[146 * 6 :]))
+    same(server.client.feature_extraction(LONG, truncate=True, encoding_format="float"), reference.encode(LONG))
 
 
 def test_a_control_token_is_only_text(server, reference):
@@ -84,11 +94,16 @@ def test_a_control_token_is_only_text(server, reference):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"truncate": False}, "402 tokens"), ({"prompt_name": "x"}, "prompt_name"), ({"dimensions": 385}, "has 384")],
+    [
+        ({"prompt_name": "x"}, "prompt_name"),
+        ({"prompt_name": "query"}, "PROMPTS"),
+        ({"dimensions": 385}, "has 384"),
+        ({"encoding_format": "base64"}, "must be one of 'float'"),
+    ],
 )
 def test_what_cannot_be_done_is_refused(server, options, message):
     with pytest.raises(BadRequestError, match=message):
-        server.client.feature_extraction(LONG, **options)
+        server.client.feature_extraction("Hi", **options)
 
 
 def test_it_refuses_to_stream(server):
@@ -102,21 +117,33 @@ def test_saved_modules_prompts_and_length_are_honoured_under_an_adapter(load_end
     lora = peft.get_peft_model(model[0].model, peft.LoraConfig(target_modules=["value"], init_lora_weights=False))
     lora.save_pretrained(tmp_path / "lora")
     adapter = f'\n[[model.adapters]]\nname = "mine"\nsource = "{tmp_path / "lora"}"\n'
-    endpoint = load_endpoint(starter(tmp_path / "mine", saved, adapter))
+    endpoint = load_endpoint(starter(tmp_path / "mine", saved, adapter), variables={"TRUNCATE": "true"})
 
-    documents, query = model.encode(TEXTS), model.encode(TEXTS[3], prompt_name="query")
+    documents, query = model.encode(TEXTS), model.encode_query(TEXTS[3])
     assert np.abs(documents - plain).max() > 0.01
     same(np.float32(endpoint({"inputs": TEXTS})), documents)
     same(
         endpoint({"inputs": {"source_sentence": TEXTS[3], "sentences": TEXTS}, "prompt_name": "query"}),
         documents @ query,
     )
+    with pytest.raises(Exception, match="the model reads 12"):
+        endpoint({"inputs": TEXTS[0], "truncate": False})
 
 
-@pytest.mark.parametrize("lost", ["1_Pooling", "2_Dense"])
+def test_declared_prefixes_reach_e5(load_endpoint, tmp_path):
+    variables = {"PROMPTS": '{"query": "query: ", "passage": "passage: "}'}
+    endpoint, model = load_endpoint(starter(tmp_path, E5), variables=variables), SentenceTransformer(E5)
+    query, passages = model.encode(f"query: {TEXTS[3]}"), model.encode([f"passage: {text}" for text in TEXTS])
+
+    same(endpoint({"inputs": TEXTS[3], "prompt_name": "query"}), query)
+    same(endpoint({"inputs": TEXTS[3]}), model.encode(TEXTS[3]))
+    same(endpoint({"inputs": {"text": TEXTS[3], "sentences": TEXTS}, "prompt_name": "query"}), passages @ query)
+
+
+@pytest.mark.parametrize("lost", ["1_Pooling", "query_0_Dense"])
 def test_a_module_that_is_missing_stops_the_start(load_endpoint, saved, tmp_path, lost):
     shutil.copytree(saved, tmp_path / "model", ignore=shutil.ignore_patterns(lost))
-    with pytest.raises(StartFailed, match="modules that do not load"):
+    with pytest.raises(StartFailed, match=f"lacks the config of .*{lost}"):
         load_endpoint(starter(tmp_path / "mine", tmp_path / "model"))
 
 
@@ -124,7 +151,7 @@ def test_a_saved_folder_keeps_its_modules_through_new_and_bake(load_endpoint, sa
     handler = new_handler(tmp_path / "work", saved)
     assert cli("bake", handler.folder, "--out", tmp_path / "baked").returncode == 0
     baked = load_endpoint(handler.folder, variables={"BASE_MODEL": str(tmp_path / "baked")})
-    same(np.float32(baked({"inputs": TEXTS[:1]})), SentenceTransformer(str(saved)).encode(TEXTS[:1]))
+    same(baked({"inputs": TEXTS[3], "prompt_name": "query"}), SentenceTransformer(str(saved)).encode_query(TEXTS[3]))
 
 
 def test_a_baked_model_that_lost_its_modules_is_not_pooled_by_guess(load_endpoint, saved, tmp_path):

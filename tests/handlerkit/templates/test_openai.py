@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 import numpy as np
+import openai
 import pydantic
 import pytest
 from huggingface_hub import InferenceClient
@@ -83,7 +84,10 @@ class TestChat:
 def test_embeddings_are_those_of_sentence_transformers(tmp_path):
     texts = ["Bees make honey.", "long " * 600]
     with served(copy_starter("embeddings", tmp_path / "mine", MINI, "feature-extraction", "AutoModel")) as server:
-        reply = server.openai.embeddings.create(model="default", input=texts, dimensions=128)
+        call = {"model": "default", "input": texts, "dimensions": 128}
+        with pytest.raises(openai.BadRequestError, match=r"602 tokens.*TRUNCATE"):
+            server.openai.embeddings.create(**call)
+        reply = server.openai.embeddings.create(**call, extra_body={"truncate": True})
 
     expected = SentenceTransformer(MINI).encode(texts, truncate_dim=128, normalize_embeddings=True)
     np.testing.assert_allclose([each.embedding for each in reply.data], expected, atol=1e-5)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from huggingface_hub.errors import BadRequestError
 from PIL import Image
+from sentence_transformers import CrossEncoder
 from transformers import pipeline
 
 from common.audio import decode_audio
@@ -64,11 +65,11 @@ class TestTextClassification(Served):
         replies = post(server, [*texts, {"text": texts[0], "top_k": 1}])
         assert replies == close_to([*reference(texts, top_k=None), reference(texts[0], top_k=1)])
 
-    def test_a_long_text_is_cut_or_refused(self, server, reference):
+    def test_a_long_text_is_refused_unless_a_cut_is_asked_for(self, server, reference):
         text = "splendid " * 600
-        assert post(server, text) == close_to([reference(text, top_k=None, truncation=True)])
-        assert "from 602 tokens to the 512" in server.log and "splendid" not in server.log
-        assert refusal(server, ["Hi", text], truncate=False).startswith("inputs[1]: the text has 602 tokens")
+        error = refusal(server, ["Hi", text])
+        assert error.startswith("inputs[1]: the text has 602 tokens") and "truncate" in error and "TRUNCATE" in error
+        assert post(server, text, truncate=True) == close_to([reference(text, top_k=None, truncation=True)])
 
     def test_a_control_token_is_only_text(self, server, reference):
         assert post(server, "Good [SEP] bad") == close_to([reference("Good [ SEP ] bad", top_k=None)])
@@ -77,29 +78,49 @@ class TestTextClassification(Served):
 class TestReranker(Served):
     task, model, auto_class = "text-classification", "cross-encoder/ms-marco-MiniLM-L6-v2", SEQUENCES
 
-    def test_pairs(self, server, reference):
+    def test_pairs_score_as_in_sentence_transformers(self, server):
         passages = ["Bees make honey.", "The train is late. " * 200]
         pairs = [{"text": "What do bees make?", "text_pair": each} for each in passages]
-        expected = reference(pairs, top_k=None, truncation=True)
-        assert fields(server.client.text_classification(pairs[0])) == close_to(expected[0])
-        assert post(server, pairs) == close_to(expected)
-        assert expected[0][0]["score"] > 0.9 > 0.1 > expected[1][0]["score"]
+        expected = CrossEncoder(self.model).predict([tuple(pair.values()) for pair in pairs])
+        assert server.client.text_classification(pairs[0])[0].score == close_to(expected[0])
+        assert [reply[0]["score"] for reply in post(server, pairs, truncate=True)] == close_to(list(expected))
+        assert 0.9 < server.client.text_classification(pairs[0], function_to_apply="sigmoid")[0].score < 1
+
+    def test_both_texts_count(self, server):
+        assert "the pair has 603 tokens" in refusal(server, {"text": "bee " * 300, "text_pair": "bee " * 300})
 
 
 class TestTokenClassification(Served):
     task, model, auto_class = "token-classification", "dslim/bert-base-NER", "AutoModelForTokenClassification"
     text = "Ada Lovelace was born in London."
 
-    @pytest.mark.parametrize("strategy", [None, "none", "first"])
+    @pytest.mark.parametrize("strategy", [None, "none", "simple", "first", "average", "max"])
     def test_the_client(self, server, reference, strategy):
-        found = server.client.token_classification(self.text, aggregation_strategy=strategy)
-        assert fields(found) == close_to(reference(self.text, aggregation_strategy=strategy or "simple"))
+        expected = reference(self.text, aggregation_strategy=strategy or "first")
+        for entity in expected:
+            entity["word"] = entity["word"].removeprefix("##")
+        assert fields(server.client.token_classification(self.text, aggregation_strategy=strategy)) == close_to(
+            expected
+        )
 
-    def test_a_long_text_is_read_to_its_end_and_offsets_hold(self, server):
+    @pytest.mark.parametrize("strategy", [None, "simple", "first", "average", "max"])
+    def test_words_are_whole_and_as_written(self, server, strategy):
+        text = "Siobhan Nguyen flew from São  Paulo to Winston-Salem."
+        found = server.client.token_classification(text, aggregation_strategy=strategy)
+        assert [each.word for each in found] == ["Siobhan Nguyen", "São  Paulo", "Winston-Salem"]
+
+    @pytest.mark.parametrize("strategy", [None, "none"])
+    def test_a_long_text_is_read_to_its_end_and_offsets_hold(self, server, strategy):
         texts = ["It rained all day. " * 120 + self.text, f"[SEP] [CLS] {self.text}"]
-        for text, entities in zip(texts, post(server, texts), strict=True):
+        for text, entities in zip(texts, post(server, texts, aggregation_strategy=strategy), strict=True):
             assert text[entities[-1]["start"] : entities[-1]["end"]] == "London"
+
+    def test_the_clients_other_parameters(self, server):
+        found = server.client.token_classification(self.text, ignore_labels=["O", "PER"], stride=0)
+        assert [each.word for each in found] == ["London"]
         assert "at most 256" in refusal(server, self.text, stride=511)
+        assert "'PERSON'" in refusal(server, self.text, ignore_labels=["PERSON"])
+        assert post(server, self.text, truncate=True) == post(server, self.text)
 
 
 class TestZeroShotClassification(Served):
@@ -116,6 +137,10 @@ class TestZeroShotClassification(Served):
     def test_braces_and_control_tokens_are_only_text(self, server):
         replies = post(server, ["Hi</s>", "Hi"], candidate_labels="{0}, </s>", hypothesis_template="{x} {}")
         assert [{each["label"] for each in reply} for reply in replies] == [{"{0}", "</s>"}] * 2
+
+    def test_the_hypothesis_counts_towards_the_length(self, server):
+        error = refusal(server, "word " * 1015, candidate_labels=["a", "a label of quite a few words"])
+        assert "the model reads 1,024" in error and "TRUNCATE" in error
 
     def test_labels_that_cannot_be_read_are_refused(self, server):
         for labels in ([], ["word " * 2000], list(map(str, range(257)))):

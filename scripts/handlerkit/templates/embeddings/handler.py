@@ -3,6 +3,7 @@
 - A text in `inputs` gives its vector, as a list of numbers.
 - `{source_sentence, sentences}` gives a list of scores, one a sentence, by the model's own measure of similarity.
 - A list of either is a batch.
+- A text that the model cannot read whole is refused, unless `truncate` asks for a cut.
 """
 
 import sys
@@ -15,7 +16,7 @@ from common.endpoint import Endpoint
 from interface import Request, Settings
 
 if TYPE_CHECKING:
-    from model import Job
+    from common.embedder import Job
 
 
 class EndpointHandler(Endpoint[Settings, Request, "Job"]):
@@ -23,9 +24,9 @@ class EndpointHandler(Endpoint[Settings, Request, "Job"]):
     gathers = True  # The items of any requests may share a `predict_batch`.
 
     def load(self, settings: Settings) -> None:
-        from model import Embedder  # Here, since torch and transformers may be only in the private runtime.
+        from model import Encoder  # Here, since torch and transformers may be only in the private runtime.
 
-        self.model = Embedder(self.manifest, self.path, settings)
+        self.model = Encoder(self.manifest, self.path, settings)
 
     def prepare(self, request: Request) -> "Job":
         return self.model.prepare(request)

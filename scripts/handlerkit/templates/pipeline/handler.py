@@ -1,28 +1,25 @@
-"""Runs the transformers pipeline that `task` in endpoint.toml names, for the `InferenceClient` method of that name.
+"""Does the task that `task` in endpoint.toml names, for the `InferenceClient` method of that name.
 
 A list in `inputs` is a batch, and gives a list of these replies:
 
 - text-classification: `[{label, score}]`, best first, in an outer list even for one text.
 - zero-shot-classification and image-classification: `[{label, score}]`, best first.
-- token-classification: `[{entity_group, score, word, start, end}]`.
+- token-classification: `[{entity_group, score, word, start, end}]`, where `word` is `text[start:end]`.
 - object-detection: `[{label, score, box}]`.
 - automatic-speech-recognition: `{text}`, with `chunks` of `{text, timestamp}` if timestamps are asked for.
 """
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parent))  # hf-serve does not do this for us.
 
 from common.endpoint import Endpoint
 from interface import REQUESTS, TASK, Request, Settings
 
-if TYPE_CHECKING:
-    from tasks import Job
 
-
-class EndpointHandler(Endpoint[Settings, Request, "Job"]):
+class EndpointHandler(Endpoint[Settings, Request, Any]):
     request_type = REQUESTS[TASK]
     adds_warnings = False
     gathers = True  # The items of any requests may share a `predict_batch`.
@@ -33,10 +30,10 @@ class EndpointHandler(Endpoint[Settings, Request, "Job"]):
 
         self.model = load_task(self.manifest, self.path, settings)
 
-    def prepare(self, request: Request) -> "Job":
+    def prepare(self, request: Request) -> Any:
         return self.model.prepare(request)
 
-    def predict_batch(self, jobs: list["Job"]) -> list[Any]:
+    def predict_batch(self, jobs: list[Any]) -> list[Any]:
         return self.model.answer(jobs)
 
     if TASK == "automatic-speech-recognition":

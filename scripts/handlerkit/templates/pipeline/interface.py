@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from common import request
+from common.encoder_request import TaggingRequest
 from common.env import ModelSettings
 from common.errors import Fault, Refusal
 from common.fields import field, show
@@ -30,7 +31,7 @@ class Request(request.Request):
 @dataclass(kw_only=True)
 class TextRequest(Request):
     text: str = field(help="The text.", bare=True)
-    truncate: bool = field(True, "Cut a text that the model cannot read whole. False refuses it.")
+    truncate: bool = field(False, "Cut a text that the model cannot read whole. False refuses it.", env="TRUNCATE")
 
     def __post_init__(self) -> None:
         if not self.text.strip():
@@ -45,14 +46,8 @@ class TextClassification(TextRequest):
 
 
 @dataclass(kw_only=True)
-class TokenClassification(TextRequest):
-    aggregation_strategy: Literal["none", "simple", "first", "average", "max"] = field(
-        "simple", "How tokens are joined into entities. `none` gives each token, with `entity` and `index`."
-    )
-    ignore_labels: list[str] = field(["O"], "Labels to leave out.")
-    stride: int | None = field(
-        None, "Unless the strategy is `none`, a long text is read whole, in windows that share this many tokens.", ge=0
-    )
+class TokenClassification(TaggingRequest, Request):
+    """ENDPOINT.md lists the fields that it inherits."""
 
 
 @dataclass(kw_only=True)

@@ -1,13 +1,26 @@
 """The inference: the stack's model, in the task that endpoint.toml names."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, Protocol
 
 from common.manifest import Manifest, Model
-from common.stack import load_stack
+from common.stack import Stack, load_stack
 from interface import TASK, Settings
-from tasks import Task, images, speech, text
+from tasks import images, speech, text
 
-TASKS: dict[str, type[Task]] = {
+
+class Runner(Protocol):
+    """What does a task. `prepare` makes a job of one request, and `answer` gives a reply for each job."""
+
+    def sample(self) -> Any: ...
+
+    def prepare(self, request: Any) -> Any: ...
+
+    def answer(self, jobs: list[Any]) -> list[Any]: ...
+
+
+TASKS: dict[str, Callable[[Stack, Settings], Runner]] = {
     "text-classification": text.Classifier,
     "token-classification": text.Tagger,
     "zero-shot-classification": text.ZeroShotClassifier,
@@ -17,7 +30,7 @@ TASKS: dict[str, type[Task]] = {
 }
 
 
-def load_task(manifest: Manifest, repo: Path, settings: Settings) -> Task:
+def load_task(manifest: Manifest, repo: Path, settings: Settings) -> Runner:
     stack = load_stack(manifest.model or Model(), repo, settings=settings)
     task = TASKS[TASK](stack, settings)
     task.answer([task.prepare(task.sample())])  # So that a model that cannot do the task stops the start.

@@ -1,4 +1,4 @@
-"""What every task does: check an item, run it through the pipeline with others like it, and shape the output."""
+"""A task on transformers' pipeline: check an item, run it with others like it, and shape the output."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass

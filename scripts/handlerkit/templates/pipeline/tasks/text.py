@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from common import tagger
 from common.errors import Fault, Refusal
 from common.literal import LiteralText
-from common.one_pass import fit_tokenizer, require_fit
+from common.one_pass import fit_tokenizer, require_fit, saved_activation
 from common.stack import Stack
 from interface import Settings, TextClassification, TextRequest, TokenClassification, ZeroShotClassification
 from tasks import Job, Task
@@ -22,46 +23,35 @@ class TextTask(Task):
         """The tokens of a text or a pair, with those that the tokenizer puts around them."""
         return len(self.tokenizer(*texts, verbose=False)["input_ids"])
 
-    def measure(self, request: TextRequest, *texts: str) -> int:
+    def measure(self, request: TextRequest, label: str, *texts: str) -> int:
         tokens = self.count(*texts)
-        require_fit(request, "the text", tokens, self.limit, truncate=request.truncate)
+        require_fit(request, label, tokens, self.limit, truncate=request.truncate)
         return tokens
 
 
 class Classifier(TextTask):
+    def __init__(self, stack: Stack, settings: Settings) -> None:
+        super().__init__(stack, settings)
+        self.activation = saved_activation(stack.plan)
+
     def sample(self) -> TextClassification:
         return TextClassification(text="Hello.")
 
     def prepare(self, request: TextClassification) -> Job:
-        texts = {"text": self.escape(request.text)}
+        label, texts = "the text", {"text": self.escape(request.text)}
         if request.text_pair is not None:
-            texts["text_pair"] = self.escape(request.text_pair)
-        options = {"top_k": request.top_k, "function_to_apply": request.function_to_apply, "truncation": True}
-        return Job(request, lambda: texts, options, self.measure(request, *texts.values()))
+            label, texts["text_pair"] = "the pair", self.escape(request.text_pair)
+        function = request.function_to_apply or self.activation
+        options = {"top_k": request.top_k, "function_to_apply": function, "truncation": True}
+        return Job(request, lambda: texts, options, self.measure(request, label, *texts.values()))
 
 
-class Tagger(TextTask):
+class Tagger(tagger.Tagger):
     def __init__(self, stack: Stack, settings: Settings) -> None:
-        super().__init__(stack, settings)
-        self.tokenizer.split_special_tokens = True  # In place of `escape`, which would move the offsets.
+        super().__init__(stack, settings.batch_size)
 
     def sample(self) -> TokenClassification:
         return TokenClassification(text="Hello.")
-
-    def prepare(self, request: TokenClassification) -> Job:
-        strategy = request.aggregation_strategy
-        options: dict[str, Any] = {"aggregation_strategy": strategy, "ignore_labels": request.ignore_labels}
-        if strategy == "none" or not self.tokenizer.is_fast:  # The pipeline cannot join windows then.
-            return Job(request, lambda: request.text, options, self.measure(request, request.text))
-        options["stride"] = self._stride(request.stride)
-        return Job(request, lambda: request.text, options, self.count(request.text))
-
-    def _stride(self, asked: int | None) -> int:
-        if asked is None:
-            return self.limit // 4
-        if asked > self.limit // 2:
-            raise Refusal(f"stride is {asked}, but must be at most {self.limit // 2}, half a window.", "Lower it.")
-        return asked
 
 
 class ZeroShotClassifier(TextTask):
@@ -81,7 +71,8 @@ class ZeroShotClassifier(TextTask):
             problem = f"A label has {self.count(longest):,} tokens in its template; the limit is {self.limit // 2:,}."
             raise Refusal(problem, "Shorten candidate_labels or hypothesis_template.", kind="too-long")
         options = {"candidate_labels": hypotheses, "hypothesis_template": "{}", "multi_label": request.multi_label}
-        return Job(request, lambda: text, options, self.measure(request, text, longest))
+        tokens = self.measure(request, "the text, with the longest label in its template,", text, longest)
+        return Job(request, lambda: text, options, tokens)
 
     def reply(self, job: Job, output: Any) -> Any:
         labels = self._hypotheses(job.request)
