@@ -1,14 +1,16 @@
 """What classifiers and embedders share: how much text the model reads, and which items run together."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from . import env
 from .errors import Refusal
 from .fields import Spec, specs
 from .loading import sentence_modules
 from .request import Request
-from .sources import Plan
+
+if TYPE_CHECKING:
+    from .stack import Stack
 
 __all__ = ["fit_tokenizer", "in_batches", "require_fit", "require_time_for_any", "saved_activation"]
 
@@ -74,9 +76,12 @@ def require_fit(request: Request, label: str, tokens: int, limit: int, *, trunca
         request.warnings.append(f"Cut {label} from {tokens:,} tokens to the {limit:,} that the model reads.")
 
 
-def saved_activation(plan: Plan) -> str | None:
+def saved_activation(stack: "Stack") -> str | None:
     """The `function_to_apply` of a classifier that sentence-transformers saved. One that needs more is refused."""
-    source = sentence_modules.last_with_modules(plan.parts) or plan.base
+    source = sentence_modules.last_with_modules(stack.plan.parts)
+    if stack.model.config.num_labels > 1 and source is not stack.plan.parts[-1]:
+        return None  # A classifier that was trained from a reranker has that one's activation left in its config.
+    source = source or stack.plan.base
     sentence_modules.require_runnable(source, "text-classification")
     return sentence_modules.saved_activation(source)
 

@@ -49,6 +49,8 @@ def require_runnable(source: Source, task: str | None = None) -> None:
     if MODULES not in source.files:
         return
     model_type = optional_json(source, MODEL_CONFIG).get("model_type", EMBEDDER)
+    if task and task not in TASKS[EMBEDDER] and model_type != CROSS_ENCODER:
+        return  # Its encoder is the base of a head, which reads no module's output.
     if model_type not in TASKS:
         raise _unsupported(source, f"was saved as a {model_type}")
     if task and task not in TASKS[model_type]:

@@ -9,8 +9,11 @@ import transformers
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Router, StaticEmbedding, Transformer
 from sentence_transformers.sparse_encoder.modules import SpladePooling
 
+from common import one_pass
 from common.loading.sentence_modules import module_files, require_runnable, saved_activation
+from common.manifest import Model
 from common.source import Source, SourceError
+from common.stack import load_stack
 
 
 @pytest.fixture(scope="module")
@@ -106,3 +109,17 @@ def test_a_reranker_keeps_its_activation_and_is_no_embedder(bert, tmp_path):
     assert saved_activation(source) == "none"
     with pytest.raises(SourceError, match="does not do feature-extraction"):
         require_runnable(source, "feature-extraction")
+
+
+def test_an_embedder_may_be_the_base_of_a_classifier(bert, tmp_path):
+    require_runnable(saved(routed(bert), tmp_path), "text-classification")
+
+
+@pytest.mark.parametrize(("labels", "activation"), [(1, "none"), (3, None)])
+def test_an_activation_that_a_classifier_only_inherited_is_not_applied(bert, tmp_path, labels, activation):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(bert, num_labels=labels)
+    model.config.sbert_ce_default_activation_function = "torch.nn.modules.linear.Identity"
+    model.save_pretrained(tmp_path)
+    transformers.BertTokenizer().save_pretrained(tmp_path)
+    stack = load_stack(Model(auto_class="AutoModelForSequenceClassification", device_map="cpu"), tmp_path, {})
+    assert one_pass.saved_activation(stack) == activation

@@ -32,7 +32,7 @@ class TextTask(Task):
 class Classifier(TextTask):
     def __init__(self, stack: Stack, settings: Settings) -> None:
         super().__init__(stack, settings)
-        self.activation = saved_activation(stack.plan)
+        self.activation = saved_activation(stack)
 
     def sample(self) -> TextClassification:
         return TextClassification(text="Hello.")
