@@ -1,6 +1,6 @@
 """Puts a stack's model and tokenizer inside the sentence-transformers modules that were saved with it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -40,7 +40,7 @@ def wrap_stack(stack: "Stack") -> Any:
 
 def _with_saved_modules(stack: "Stack", source: Source) -> Any:
     folder = source.fetch(sentence_modules.module_files(source))
-    modules = [_transformer(stack, _files(source, "sentence_*_config.json"))]
+    modules = [_transformer(stack, Transformer.load, _files(source, "sentence_*_config.json"))]
     for module in sentence_modules.read_modules(source)[1:]:
         if not module.in_router:
             modules.append(import_from_string(module.type).load(str(folder / module.path), local_files_only=True))
@@ -54,7 +54,7 @@ def _with_pooling(stack: "Stack") -> Any:
         problem = f"was baked without a {MODULES}, so how it pools is unknown."
         fix = "Copy the original's sentence-transformers files and folders into it, or serve it unbaked."
         raise stack.plan.base.error(problem, fix, kind=BAD_MODULES)
-    transformer = _transformer(stack, [])
+    transformer = _transformer(stack, Transformer, [])  # Unlike `load`, that finds a chat template by itself.
     if transformer.module_output_name != "token_embeddings":  # As with CLIP, which pools by itself.
         return _assemble(stack, [transformer])
     config = stack.model.config
@@ -67,19 +67,15 @@ def _assemble(stack: "Stack", modules: list[Any], **options: Any) -> Any:
     return SentenceTransformer(modules=modules, device=str(stack.model.device), local_files_only=True, **options)
 
 
-def _transformer(stack: "Stack", saved_options: list[Path]) -> Any:
+def _transformer(stack: "Stack", load: Callable[..., Any], saved_options: list[Path]) -> Any:
     """The library cannot be handed a model. So it loads one without weights, and the stack's takes that one's place."""
     plan = stack.plan
     configs = [*_files(plan.base, *SMALL_FILES), *_files(plan.tokenizer, *SMALL_FILES), plan.base.file("config.json")]
-    unwanted = (ADAPTER_CONFIG, "sentence_")
-    with (
-        view_of([*(path for path in configs if not path.name.startswith(unwanted)), *saved_options]) as folder,
-        _quiet(),
-    ):
+    configs = [path for path in configs if not path.name.startswith((ADAPTER_CONFIG, "sentence_"))]
+    weightless = {"model_kwargs": {"device_map": "meta"}, "config_kwargs": {"quantization_config": None}}
+    with view_of([*configs, *saved_options]) as folder, _quiet():
         save_file({}, folder / "model.safetensors")
-        transformer = Transformer.load(
-            str(folder), model_kwargs={"device_map": "meta"}, config_kwargs={"quantization_config": None}
-        )
+        transformer = load(str(folder), **weightless)
     _take_options(stack.tokenizer, transformer)
     transformer.model, transformer.processor = stack.model, stack.tokenizer
     stack.model.config.use_cache = False
@@ -94,7 +90,7 @@ def _take_options(tokenizer: Any, transformer: Any) -> None:
     own = transformer.tokenizer
     tokenizer.model_max_length = own.model_max_length
     tokenizer.padding_side = own.padding_side
-    tokenizer.chat_template = transformer.processor.chat_template
+    tokenizer.chat_template = transformer.processor.chat_template or tokenizer.chat_template
     if not transformer.do_lower_case:
         return
     if tokenizer.is_fast:
