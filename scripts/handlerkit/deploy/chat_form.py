@@ -63,7 +63,8 @@ def _translate(body: Any) -> tuple[list[dict[str, Any]], bool]:
     requests = []
     for item in items:
         assert isinstance(item, ChatRequest)
-        if item.warnings or item.adapter or item.grammar or item.truncate or item.return_full_text:
+        lacking = (item.adapter, item.grammar, item.truncate, item.return_full_text, item.no_repeat_ngram_size)
+        if item.warnings or any(lacking):
             raise Refusal("it has a field that an OpenAI request lacks.")
         requests.append(_chat_request(item, settings))
     return requests, is_batch
@@ -80,6 +81,7 @@ def _chat_request(item: ChatRequest, settings: ChatSettings) -> dict[str, Any]:
         "temperature": item.temperature,
         "top_p": item.top_p,
         "top_k": item.top_k or None,
+        "min_p": item.min_p or None,
         "repetition_penalty": item.repetition_penalty,
         "seed": item.seed,
         "stop": item.stop,
