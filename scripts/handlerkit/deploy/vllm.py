@@ -5,6 +5,7 @@ need not be the handler's, and a variable says which commit of the handler that 
 """
 
 import ast
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -15,9 +16,9 @@ from ..common.manifest import Deploy, Model
 from ..common.source import Source
 from ..common.sources import Plan, variable_names
 from ..errors import Failure
-from ..workspace import Handler, own_server
+from ..workspace import Handler, own_server, sampling_defaults
 from ..workspace.baseline import Baseline, as_bytes
-from ..workspace.packaged import TEMPLATES
+from ..workspace.packaged import TEMPLATES, files_under
 from .code import Code
 from .record import VARIABLE, transition
 from .release import some
@@ -27,6 +28,7 @@ from .stack import planned_stack
 
 UNSUPPORTED = ("t5", "mt5", "mllama")
 READ_BY_VLLM = ("VLLM_", "HF_", "CUDA_", "NCCL_", "PYTORCH_", BATCH_VARIABLE)
+SAMPLING_READ_BY_VLLM = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # In generation_config.json.
 _OWN_SERVER = 'Use server = "handlerkit", which runs the handler as it is.'
 _BARE_MODEL = "To serve the bare model all the same, set drop_code = true under [deploy]."
 
@@ -41,12 +43,12 @@ def for_vllm(
         raise Failure("vLLM's image needs a GPU.", fix, kind="vllm-needs-gpu")
     variables = transition(current, release).env  # With those from the dashboard.
     in_use = {name for name in variables if env.read(name, variables)} | release.secrets
-    if not declared.drop_code:
-        _require_no_code(code)
-        _require_no_defaults(in_use)
     with planned_stack(code.hub, snapshot, release) as (folder, model, plan):
         _require_one_model(handler, plan)
         _require_chat_model(plan.base)
+        if not declared.drop_code:
+            _require_no_code(code, plan)
+            _require_no_defaults(in_use)
         if plan.base.location != str(folder):
             _require_whole_repo(plan.base)
         repo, commit = snapshot.repo, snapshot.commit
@@ -64,27 +66,34 @@ def for_vllm(
     return replace(release, repository=repo, revision=commit, env=variables), warnings
 
 
-def _require_no_code(code: Code) -> None:
-    """The chat starter does nothing that vLLM does not, and nor does `common/` as a release of the tool wrote it."""
-    stock = [Baseline.packaged(), Baseline.read(code.handler.common.parent)]
+def _require_no_code(code: Code, plan: Plan) -> None:
+    originals = _originals(code.handler, plan)
     own = []
     for path in sorted(code.snapshot.files):
-        if not path.endswith(".py") or path == own_server.ENTRY:
-            continue
-        name, starter = path.removeprefix("common/"), TEMPLATES / "starter" / path
-        if name != path:
-            originals = [as_bytes(each.files[name]) for each in stock if each and name in each.files]
-        else:
-            originals = [starter.read_bytes()] if starter.is_file() else []
-        source = code.read(path)
-        if source not in originals and _logic(source) not in map(_logic, originals):
-            own.append(path)
+        if path.endswith(".py") and path != own_server.ENTRY:
+            source = code.read(path)
+            if source not in originals[path] and _logic(source) not in map(_logic, originals[path]):
+                own.append(path)
     if own:
         fix = f"{_OWN_SERVER} {_BARE_MODEL}"
         if all(path.startswith("common/") for path in own):
             fix += " If common/ is not edited but only older, run `handlerkit refresh` and push."
         problem = f"vLLM runs none of a handler's code, so what {some(own)} adds to the chat starter would be lost."
         raise Failure(problem, fix, kind="code-lost")
+
+
+def _originals(handler: Handler, plan: Plan) -> defaultdict[str, list[bytes]]:
+    """For each path, the forms that do nothing that vLLM does not: the chat starter's, and `common/` unedited."""
+    originals = defaultdict[str, list[bytes]](list)
+    for path, source in files_under(TEMPLATES / "starter"):
+        originals[path].append(source)
+    sampling = {name: value for name, value in sampling_defaults.of_plan(plan).items() if name in SAMPLING_READ_BY_VLLM}
+    [interface] = originals["interface.py"]
+    originals["interface.py"].append(sampling_defaults.add_to_interface(interface.decode(), sampling).encode())
+    for baseline in filter(None, [Baseline.packaged(), Baseline.read(handler.common.parent)]):
+        for name, text in baseline.files.items():
+            originals[f"common/{name}"].append(as_bytes(text))
+    return originals
 
 
 def _require_no_defaults(in_use: set[str]) -> None:

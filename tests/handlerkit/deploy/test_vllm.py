@@ -9,6 +9,7 @@ from openai import OpenAI
 from handlerkit.deploy.servers import VLLM_IMAGE
 from handlerkit.deploy.settings import SOURCE
 from handlerkit.workspace.packaged import TEMPLATES
+from handlerkit.workspace.sampling_defaults import add_to_interface
 from support import write_files
 from support.hub import WRITE_TOKEN
 from support.pinned import BASE, adapter, lora
@@ -236,3 +237,14 @@ def test_a_setting_that_the_server_would_ignore_is_refused(project, cloud, push,
     push(MODEL + GPU + settings)
     result = project.deploy()
     assert result.code == 1 and problem in result.err and not cloud.endpoints
+
+
+@pytest.mark.parametrize(("key", "value", "code"), [("repetition_penalty", 1.15, 0), ("no_repeat_ngram_size", 3, 1)])
+def test_a_checkpoints_sampling_defaults_are_no_code_where_vllm_reads_them_too(project, base, push, key, value, code):
+    base.commit({"generation_config.json": json.dumps({key: value})})
+    stock = (TEMPLATES / "starter/interface.py").read_text()
+    push(files={"interface.py": add_to_interface(stock, {key: value})})
+    result = project.deploy("--dry-run")
+    assert (result.code, "interface.py" in result.err) == (code, bool(code))
+    push(files={"interface.py": add_to_interface(stock, {key: value * 2})})
+    assert "interface.py" in project.deploy("--dry-run").err
