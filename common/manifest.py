@@ -203,7 +203,7 @@ class Manifest:
 
     def __post_init__(self) -> None:
         if self.model:
-            keys = vars(self.model) | {"declared_base": self.model.base}
+            keys: dict[str, Any] = vars(self.model) | {"declared_base": self.model.base}
             object.__setattr__(self, "model", _MainModel(**keys))
         for name in self.stages:
             if not re.fullmatch(r"[a-z0-9][a-z0-9-]*", name):

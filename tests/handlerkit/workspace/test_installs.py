@@ -80,7 +80,7 @@ def test_init_new_check_run_and_push(kind, wheel, hub, tmp_path):
     refused = subprocess.run([tool, "run", name], capture_output=True, text=True, check=False, **inside)
     assert refused.returncode == 1
     assert f"{programs}/python -m uv pip install 'torch>=" in refused.stderr
-    with_torch = outside_environ() | {"PYTHONPATH": lend_packages(tmp_path / "lent")}
+    with_torch = inside["env"] | {"PYTHONPATH": lend_packages(tmp_path / "lent")}
     assert "Paris" in json.loads(run(tool, "run", name, cwd=root, env=with_torch))["generated_text"]
 
     # As on a CI runner, which has a clone of the workspace and nothing else.

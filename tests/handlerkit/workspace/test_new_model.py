@@ -16,7 +16,7 @@ from handlerkit.workspace.tasks import pick_task
 from handlerkit.workspace.trained import find_trained
 from support import write_files
 from support.released import write_released
-from support.tool import in_process
+from support.tool import git_commit, in_process
 
 pytestmark = pytest.mark.slow
 
@@ -352,6 +352,12 @@ class TestPins:
         result = tool("new", "mine", *source)
         assert result.code == 0 and "warning" not in result.err and commit[:12] in result.err, result.err
         assert read_pins(find_handler("mine").folder) == {base: commit}
+
+    def test_pins_that_would_not_be_shipped_fail_the_check(self, tool, root):
+        assert tool("new", "mine", "--model", "acme/base").code == 0
+        git_commit(write_files(root, {".gitignore": "models.lock"}))
+        result = tool("check", "mine")
+        assert result.code == 1 and "Git ignores models.lock" in result.out
 
     def test_a_gated_model_is_pinned_too(self, tool, cloud):
         commit = cloud.hub.seed("teapotai/teapotllm", LLAMA | TOKENIZER, gated=True).head.sha

@@ -6,7 +6,7 @@ from ...common.errors import Fault
 from ...common.loading.pins import MODELS_LOCK, read_pins
 from ...workspace import hub_sources
 from ...workspace.selection import how_to_name
-from ..finding import Finding
+from ..finding import Finding, Severity
 from ..subject import Subject
 from .own_repo import OwnRepo
 
@@ -16,6 +16,7 @@ def check_pins(subject: Subject, own: OwnRepo) -> Iterator[Finding]:
     if subject.demo or not hub_sources.loads_through_common(bundle.files):
         return
     fix = hub_sources.how_to_pin(bundle)
+    severity: Severity = "warning"
     pins = {}
     if hub_sources.reads_pins(bundle.files):
         try:
@@ -25,6 +26,7 @@ def check_pins(subject: Subject, own: OwnRepo) -> Iterator[Finding]:
         if MODELS_LOCK in bundle.excluded:
             fix = f"bundle.exclude matches {MODELS_LOCK}. Narrow that pattern."
         if MODELS_LOCK in bundle.ignored:
+            severity = "error"  # Whoever has the file takes the models to be pinned.
             fix = f"Git ignores {MODELS_LOCK}. To ship it, {how_to_name(bundle.handler, MODELS_LOCK, 'include')}."
 
     environ = hub_sources.endpoint_environ(deploy.variables, deploy.secrets)
@@ -33,4 +35,4 @@ def check_pins(subject: Subject, own: OwnRepo) -> Iterator[Finding]:
     unpinned = hub_sources.survey(bundle, own.folder, environ).unpinned(pins)
     if unpinned:
         problem = f"Not pinned: {', '.join(unpinned)}. Each start loads the newest commit, even after a rollback."
-        yield Finding("warning", "unpinned", MODELS_LOCK, problem, fix)
+        yield Finding(severity, "unpinned", MODELS_LOCK, problem, fix)
