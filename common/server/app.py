@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import hmac
 from typing import Any
 
 from starlette.applications import Starlette
@@ -17,12 +16,11 @@ from ..errors import Refusal
 from ..fields import show
 from . import metrics, openai, rules
 from .events import event_response, generation_events
+from .hosts import key_refusal
 from .openapi import own_document
 from .options import HEALTH_ROUTE
 from .replies import HttpError, http_error, json_response
 from .service import Service
-
-HEALTH_PATHS = ("/", HEALTH_ROUTE)
 
 
 def create_app(service: Service) -> Starlette:
@@ -138,19 +136,7 @@ class _Gate:
             await send(message)
 
         app = self._app
-        if scope["type"] == "http" and not self._admits(scope):
-            fix = "Send API_KEY as `Authorization: Bearer KEY`, or as `X-API-Key: KEY`."
-            error = HttpError(401, "The key is missing or wrong.", fix, kind="unauthorized")
+        error = key_refusal(scope, self._service.settings.api_key)
+        if error:
             app = await _on_error(Request(scope), error)
         await app(scope, receive, send_and_count)
-
-    def _admits(self, scope: Scope) -> bool:
-        key = self._service.settings.api_key
-        if not key or (scope["method"] in ("GET", "HEAD") and scope["path"] in HEALTH_PATHS):
-            return True
-        headers = dict(scope["headers"])
-        offered = [headers.get(b"x-api-key", b"")]
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        if scheme.lower() == b"bearer":
-            offered.append(token.strip())
-        return any(hmac.compare_digest(each, key.encode()) for each in offered)
