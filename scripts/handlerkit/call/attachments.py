@@ -19,8 +19,8 @@ from ..workspace.request_file import Line, read_requests
 from .fields import Fields, types_of
 
 KINDS = {
-    "image": (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif"),
-    "audio": (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".webm", ".m4a"),
+    "image": (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif"),
+    "audio": (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".webm", ".m4a", ".aif", ".aiff"),
 }
 # Where files go when the handler's own fields cannot be known: the field for one file, and that for several.
 USUAL_FIELDS: dict[str, dict[str, Any]] = {

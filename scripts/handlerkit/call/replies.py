@@ -19,6 +19,7 @@ from ..errors import Failure, UsageError
 from ..redact import escape_json
 from ..workspace import outputs
 from ..workspace.expected import why_unfinished
+from ..workspace.request_file import Line
 from .attachments import content_type, decode_base64
 from .batch import Outcome, Poster, send_all
 from .journal import Journal
@@ -64,7 +65,7 @@ class Replies:
         self.total = self.failures = self.fresh = 0  # `fresh` were answered in this run.
         self._audio = _AudioSaver(args.save_audio, many_lines=len(workload.lines) > 1)
         self._audio.require_spared(itertools.chain(input_paths(args), (line.file for line in workload.lines)))
-        lines = itertools.chain.from_iterable(itertools.repeat(workload.lines, args.repeat or 1))
+        lines: Iterable[Line] = itertools.chain.from_iterable(itertools.repeat(workload.lines, args.repeat or 1))
         self._journal = None
         answering = target() if self._out else None
         with ExitStack() as cleanup:
@@ -73,7 +74,8 @@ class Replies:
                 cleanup.callback(journal.close)
                 lines = (replace(line, key=journal.want(workload.attachments.fingerprint(line))) for line in lines)
             self._workload = replace(workload, lines=DiskList(lines))
-            if not self._journal:  # Else the files may be those of its replies, which is found as each is written.
+            has_replies = self._journal is not None and len(self._journal) > 0
+            if not has_replies:  # Else the files may be theirs, which is found as each is written.
                 self._audio.require_free(replaces_own=not self._out)
             if self._journal is not None and answering:
                 _begin(self._journal, args, answering)

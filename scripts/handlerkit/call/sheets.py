@@ -100,7 +100,7 @@ def _rows(text: Iterable[str], header: Row, name: str, separator: str, quoting: 
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:] if cell)
     style: Any = csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL
     reader = csv.reader(text, delimiter=separator, skipinitialspace=spaced, quoting=style, strict=True)
-    number = header.number
+    number, joined = header.number, 0
     try:
         for cells in reader:
             lines = list(itertools.islice(copy, header.number + reader.line_num - number))
@@ -112,10 +112,13 @@ def _rows(text: Iterable[str], header: Row, name: str, separator: str, quoting: 
                 raise Failure(problem, f"{_QUOTES_ARE_TEXT} If it is one row, add --quoting csv.", kind="stray-quote")
             yield Row(number, cells)
             number += len(lines)
+            joined += len(lines) > 1
     except csv.Error:
         problem = f"{name}, line {number}: a cell opens with a quotation mark, and does not end with one."
         fix = f'Put the whole cell in quotes, and double those within it: """Yes"", she said". {_QUOTES_ARE_TEXT}'
         raise Failure(problem, fix, kind="open-quote") from None
+    if joined and len(header.cells) == 1 and not quoting:
+        output.note(f"{name}: {joined:,} cells in quotation marks span several lines each. {_QUOTES_ARE_TEXT}")
 
 
 def _are_rows(lines: list[str], width: int, separator: str, name: str) -> bool:
@@ -124,7 +127,7 @@ def _are_rows(lines: list[str], width: int, separator: str, name: str) -> bool:
         return Path(name).suffix.lower() in (".tsv", ".txt")  # Nothing else tells, and CSV does quote.
     if separator == "\t":
         return min(lines[0].count("\t"), lines[-1].count("\t")) >= width - 1
-    not_in_prose = re.compile(re.escape(separator) + r"(?! |\d{3}\b)")
+    not_in_prose = re.compile(rf"(?!(?<=\d),\d{{3}}\b){re.escape(separator)}(?! )")  # Unlike "a, b" and "1,000".
     return all(len(not_in_prose.findall(line)) == width - 1 for line in lines if line.strip())
 
 

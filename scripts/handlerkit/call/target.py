@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import InferenceEndpoint
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ..common import env
 from ..common.errors import Fault
@@ -29,7 +30,8 @@ READ_UP_TO_BYTES = 2**20  # A larger file is known by its size and its time, sin
 _QUOTED_NAME = re.compile(rb"""["'](\w+)["']""")
 # They say where things are on this machine, who asks, and how long a reply may take. None changes a finished one.
 _IMMATERIAL = re.compile(
-    r"PATH|HOME|TMPDIR|PYTHON\w*|(XDG|UV|HF_HUB)_\w+|\w+_CACHE|HF_HOME|HF_(READ_)?TOKEN|API_KEY|REQUEST_TIME_LIMIT"
+    r"PATH|HOME|TMPDIR|PYTHON\w*|(XDG|UV|HF_HUB)_\w+|(HANDLER|HF_XET)_CACHE|HF_HOME|OMP_NUM_THREADS"
+    r"|HF_(READ_)?TOKEN|API_KEY|REQUEST_TIME_LIMIT"
 )
 
 
@@ -133,7 +135,7 @@ def _unpinned_commits(bundle: Bundle, environ: Mapping[str, str]) -> dict[str, s
     if not hub_sources.loads_through_common(bundle.files):
         return commits
     folder = bundle.handler.folder
-    with suppress(Fault):
+    with suppress(Fault), disable_progress_bars():
         for name in hub_sources.survey(bundle, folder, environ).unpinned(read_pins(folder)):
             with suppress(Fault):
                 commits[name] = Source.parse(name, folder, environ, role="The model", fix="its source").commit

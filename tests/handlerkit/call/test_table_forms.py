@@ -133,6 +133,7 @@ def test_a_route_with_bodies_of_its_own_gets_them_as_written(tool, echo):
         ("in.tsv", 'top_k\ttext\n1\t"Hello\n2\tb\n3\tbye"\n'),
         ("in.tsv", 'text\ttop_k\n"Hello\t1\nb\t2\nbye"\t3\n'),
         ("in.csv", 'top_k,text\n1,"Hello\n2,b\n3,bye"\n'),
+        ("in.csv", 'text,top_k\n"Hello,100\nb,200\nbye",300\n'),
         ("in.tsv", 'text\n"Hello\nb\nbye"\n'),
     ],
 )
@@ -143,6 +144,12 @@ def test_stray_quotes_swallow_no_rows(send, echo, name, content):
     assert "lines 2 to 4" in result.log
     assert texts(send(name, content, "--quoting", "none")) == ['"Hello', "b", 'bye"']
     assert len(send(name, content, "--quoting", "csv").replies) == 1
+
+
+def test_a_single_column_of_csv_is_read_as_csv_and_names_the_doubt(send):
+    result = send("in.csv", 'text\n"Hello\nbye"\n')
+
+    assert (texts(result), "--quoting none" in result.log) == (["Hello\nbye"], True)
 
 
 @pytest.mark.parametrize("separator", ",\t")
