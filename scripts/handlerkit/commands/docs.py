@@ -32,12 +32,15 @@ def _update_page(handler: Handler, *, write: bool) -> None:
         return
     path = handler.folder / reference.FILENAME
     page = reference.render(handler, interface)
-    current = read_text(path) if path.is_file() else None
-    if current == page:
+    current = read_text(path) if path.is_file() else ""
+    if reference.content(current) == reference.content(page) and not reference.was_edited(current):
         output.result(f"{handler.name}: up to date")
         return
     if current and reference.MARKER not in current:
         raise Failure(f"{path} was written by hand.", "Move its text into handler.py's docstring, and delete it.")
+    if reference.was_edited(current):
+        fix = "Move any text of yours into handler.py's docstring, and delete the page."
+        raise Failure(f"{path} has been edited or merged since it was generated.", fix, kind="edited")
     if not write:
         raise Failure(f"{path} is out of date.", f"Run `handlerkit docs {handler.name}`.")
     path.write_bytes(page.encode())
