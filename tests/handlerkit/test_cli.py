@@ -64,7 +64,7 @@ def test_a_plain_folder_runs_its_first_example_with_only_the_reply_on_stdout(roo
 
 
 def test_a_failed_line_keeps_its_place_and_fails_the_run(root):
-    lines = '{"inputs": 1}\n{"inputs": "bad"}\n{"text": 3}\n{"inputs": "peek"}\n{"inputs": 5}'
+    lines = '{"inputs": 1}\n{"inputs": "bad"}\n{"parameters": {}}\n{"inputs": "peek"}\n{"inputs": 5}'
     done = cli("run", "echo", "-", cwd=root, stdin=lines, env={"PYTHONPATH": str(root)})
     replies = [json.loads(line) for line in done.stdout.splitlines()]
     assert done.returncode == 1

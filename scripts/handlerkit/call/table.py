@@ -158,7 +158,8 @@ def _is_below_title(row: Row, above: Sequence[Row], fields: Fields) -> bool:
     if known and len(row.filled) > 1:
         return narrower
     if known:
-        return set_apart or (len(above) == 1 and not starts_with_a_name)
+        are_comments = all(title.filled[0].startswith("#") for title in above)
+        return set_apart or are_comments or (len(above) == 1 and not starts_with_a_name)
     return not fields.declared and has_only_names(row) and narrower and (set_apart or not starts_with_a_name)
 
 

@@ -12,6 +12,7 @@ import pytest
 from common import request
 from common.endpoint import Endpoint, Refusal
 from common.env import Settings
+from common.errors import Busy
 from common.fields import field
 from support.loopback import Response
 from support.own_server import own_server
@@ -28,6 +29,7 @@ class Request(request.Request):
 class Speller(Endpoint[Settings, Request]):
     def load(self, settings):
         self.go = threading.Event()
+        self.busy = []
 
     def predict(self, item):
         return {"generated_text": item.text}
@@ -39,6 +41,8 @@ class Speller(Endpoint[Settings, Request]):
             if character == ".":
                 assert self.go.wait(60)
             yield {"step": 1}
+            if self.busy:
+                raise self.busy.pop()
             yield character
         return self.predict(item)
 
@@ -120,6 +124,14 @@ def test_a_stream_that_fails_is_an_error_line_and_is_not_kept_for_the_next_run(t
     assert failed == {"error": "The stream failed after 3 characters: No questions."}
     assert fine["generated_text"] == "fine"
     assert "Kept 1 of 2" in tool(*arguments).log
+
+
+def test_a_stream_that_only_waited_is_sent_again(tool, server, speller, requests):
+    speller.busy.append(Busy("it waited."))
+
+    result = tool("call", server.url, requests("Hi"), "--set", "stream=true")
+
+    assert (result.code, result.replies[0]["generated_text"], speller.busy) == (0, "Hi", [])
 
 
 def test_a_stream_cannot_steer_the_terminal(tool, server, requests):

@@ -232,6 +232,11 @@ def test_one_of_several_sheets_is_never_guessed(send, echo):
     assert texts(send("in.xlsx")) == ["c"]
 
 
+@pytest.mark.parametrize("title", ["Tickets of May\n", "Tickets\n\n", "# Exported today\n# By Ada\n"])
+def test_a_single_column_may_have_a_title(send, title):
+    assert texts(send("in.csv", f"{title}text\na\nb\n")) == ["a", "b"]
+
+
 def test_rows_above_a_word_that_names_a_field_are_not_taken_for_a_title(send, echo):
     for content in ("review\ngood\ntext\nbad\n", "Very good\nVery bad\ntext\nfine\n", "a,b\nc,d\ntext,e\nf,g\n"):
         assert (send("in.csv", content).code, echo.asked) == (1, [])
