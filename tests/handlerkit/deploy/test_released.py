@@ -24,6 +24,9 @@ def test_its_endpoint_is_shown_rolled_back_and_updated(project, cloud, tmp_path_
 
     [status] = json.loads(project.tool("status", "--json").out)
     assert (status["server"], status["in_sync"], status["max_replicas"]) == ("platform", True, 2)
+    assert 'set access = "authenticated"' in project.deploy().err  # The released tool made it so.
+    with (project.folder / "endpoint.toml").open("a") as manifest:
+        manifest.write('access = "authenticated"\n')
     assert "Nothing to change" in project.deploy().out
 
     assert project.rollback("--yes").code == 0 and project.ask() == (1, "old")
