@@ -10,14 +10,15 @@ from types import GenericAlias
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast, get_args
 
 from . import env, machine
-from .child import Child
 from .errors import Busy, Refusal
 from .fields import REQUIRED, schema, specs
 from .hosting import home, logs, private, tenants
 from .hosting.call import Call, Work, current_call
+from .hosting.child import Child
+from .hosting.parser import Parser, blame
 from .manifest import load_manifest
 from .piece import Piece
-from .request import GenerationRequest, Parser, Request, blame
+from .request import GenerationRequest, Request
 
 __all__ = ["GENERATION_REPLY", "Endpoint", "Pieces", "Refusal", "Reply"]
 

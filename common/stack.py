@@ -23,12 +23,12 @@ from .loading.pickles import guard_torch_load
 from .loading.processor import load_processor
 from .loading.view import BYTE_ORDER_MARKS as BYTE_ORDER_MARKS
 from .loading.view import readable
+from .loading.weights import token_embedding
 from .source import BAD_FILE, Source
 from .sources import Plan, no_tokenizer, plan_stack
-from .weights import token_embedding
 
 if TYPE_CHECKING:
-    from .switch import Switch
+    from .loading.switch import Switch
 
 __all__ = ["Stack", "load_plan", "load_stack", "load_tokenizer", "pick_dtype"]
 
@@ -128,8 +128,8 @@ def _faithful_tokenizer(folder: Path) -> Any:
 def _load_weights(model: manifest.Model, plan: Plan, bits: str, merged: list[str]) -> tuple[Base, "Switch | None"]:
     if not plan.adapters:
         return load_base(model, plan.base, bits), None
-    from .adapter import Adapter  # PEFT is slow to import, and a baked model starts without it.
-    from .switch import apply_adapters
+    from .loading.adapter import Adapter  # PEFT is slow to import, and a baked model starts without it.
+    from .loading.switch import apply_adapters
 
     adapters = [Adapter(planned, model.renames) for planned in plan.adapters]
     base = load_base(model, plan.base, bits, adapters)

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 import torch
 
 from .. import machine
-from ..meter import Meter
 from .engine import Engine, Prompt
 from .job import Completion, Job
+from .meter import Meter
 from .sequence import Sequence, Unwanted
 from .token_rules import TokenRules
 

@@ -4,10 +4,10 @@ import logging
 
 from .. import machine
 from ..env import EngineSettings
-from ..meter import METERS
 from ..stack import Stack
 from .eager.engine import TorchEngine
 from .engine import Engine, Unsupported
+from .meter import METERS
 from .scheduler import Scheduler
 from .token_rules import TokenRules, end_ids
 

@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .. import env, runtime
-from ..child import Child, Picture
+from .. import env
 from ..fields import specs
 from ..manifest import Manifest
+from . import runtime
+from .child import Child, Picture
 
 log = logging.getLogger("handlerkit")
 

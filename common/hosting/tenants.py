@@ -2,6 +2,8 @@
 
 from ..manifest import Access, Manifest
 
+TENANT_FIELDS = ("user", "prompt_cache_key", "cache_salt")
+
 
 def least_trusting_access(manifest: Manifest) -> Access:
     """Of the endpoint and its stages, since a bundle does not know which of them it runs on."""

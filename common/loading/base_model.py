@@ -10,16 +10,16 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from .. import keys, machine, manifest
+from .. import machine, manifest
 from ..errors import Fault
 from ..source import BAD_FILE, Source, first_line
 from ..sources import ADAPTER_CONFIG
-from . import heads, precision
+from . import heads, keys, precision
 from .token_files import optional_json
 from .view import readable
 
 if TYPE_CHECKING:
-    from ..adapter import Adapter
+    from .adapter import Adapter
 
 
 log = logging.getLogger("handlerkit")

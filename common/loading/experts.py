@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from peft.utils.other import get_pattern_key
 
-from .. import keys
-from ..weights import Tensors, Weights
+from . import keys
+from .weights import Tensors, Weights
 
 Pair = tuple[Any, Any]  # A and B.
 

@@ -8,9 +8,9 @@ from typing import Any
 import peft
 from peft.utils.other import get_pattern_key
 
-from .. import keys
-from ..weights import Weights
+from . import keys
 from .experts import Fused, neutral_alpha
+from .weights import Weights
 
 # PEFT is asked for empty LoRA layers alone. Whole tensors, single rows and ties are seen to by `Adapter`.
 ONLY_LORA_LAYERS = {

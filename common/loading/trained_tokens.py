@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .. import keys
-from ..weights import Tensors, Weights
+from . import keys
+from .weights import Tensors, Weights
 
 
 @dataclass

@@ -10,12 +10,12 @@ from typing import Any, Self
 import orjson
 
 from .. import env
-from ..child import Picture
 from ..endpoint import Endpoint, stop_after
 from ..fields import Spec, specs
 from ..hosting import logs, private
 from ..hosting.call import Work
-from ..worker import MODULE_NAME, is_image, to_json
+from ..hosting.child import Picture
+from ..hosting.worker import MODULE_NAME, is_image, to_json
 from .job import Job
 from .replies import HttpError, http_error
 

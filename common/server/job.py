@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+from ..engines.meter import METERS
 from ..hosting.call import Call
-from ..meter import METERS
+from ..hosting.worker import to_json
 from ..piece import Piece
-from ..worker import to_json
 from .replies import HttpError, client_left
 
 KEEP_ALIVE_SECONDS = 10.0

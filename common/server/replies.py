@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from ..errors import Busy, Explained, Fault, Refusal
-from ..worker import crash_of
+from ..hosting.worker import crash_of
 from .rules import JSON
 
 CLIENT_LEFT = 499  # Nobody receives it. The metrics show it, as nginx's logs do.

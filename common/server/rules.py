@@ -7,11 +7,9 @@ from typing import Any, TypeVar
 
 import orjson
 
-from ..child import Picture
 from ..errors import Refusal
 from ..fields import show
-
-__all__: list[str] = []
+from ..hosting.child import Picture
 
 T = TypeVar("T")
 

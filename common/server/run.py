@@ -15,9 +15,9 @@ from typing import NoReturn
 import uvicorn
 from starlette.types import ASGIApp
 
-from .. import env, machine, worker
+from .. import env, machine
 from ..errors import Fault
-from ..hosting import logs
+from ..hosting import logs, worker
 from ..manifest import load_manifest
 from . import options
 from .app import create_app

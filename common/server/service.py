@@ -8,7 +8,7 @@ from typing import Any
 
 from starlette.requests import Request
 
-from ..meter import METERS
+from ..engines.meter import METERS
 from .hosted import Hosted
 from .job import Job, Stream
 from .metrics import Metrics

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from common.child import Child
 from common.errors import Refusal
+from common.hosting.child import Child
 from support import ROOT, cli, write_files
 
 BASE = """

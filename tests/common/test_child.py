@@ -7,7 +7,7 @@ import sys
 import pytest
 from PIL import Image
 
-from common.child import Child
+from common.hosting.child import Child
 from support import ROOT, write_files
 
 HANDLER = """
@@ -108,7 +108,7 @@ def test_a_failed_restart_is_tried_again(child, folder):
 def test_a_busy_child_exits_when_its_parent_is_killed(folder):
     script = f"""
 import os
-from common.child import Child
+from common.hosting.child import Child
 child = Child({str(folder)!r}, {str(folder)!r}, os.environ)
 child({{"code": "time.sleep(600)"}})
 """

@@ -8,6 +8,7 @@ import pytest
 from common import env, request
 from common.endpoint import Endpoint, Refusal
 from common.fields import field
+from common.hosting.parser import Parser
 
 
 @dataclass(kw_only=True)
@@ -161,7 +162,7 @@ def test_stream_is_refused_only_by_a_handler_that_asks_for_that(body):
     ("name", "hint"), [("max_tokens", "max_new_tokens"), ("sead", "seed"), ("top_k", None), ("stream", None)]
 )
 def test_only_a_near_name_is_hinted(name, hint):
-    (parsed,), _ = request.Parser(request.GenerationRequest, env.ModelSettings()).parse({"inputs": {name: 1}})
+    (parsed,), _ = Parser(request.GenerationRequest, env.ModelSettings()).parse({"inputs": {name: 1}})
     assert parsed.warnings[0].split("'")[1::2] == [each for each in (name, hint) if each]
 
 

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from common import env
 from common.errors import Fault, Refusal
 from common.fields import Spec, field, schema, specs
-from common.request import GenerationRequest, Parser
+from common.hosting.parser import Parser
+from common.request import GenerationRequest
 
 
 @dataclass(kw_only=True)

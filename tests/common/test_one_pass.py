@@ -10,8 +10,9 @@ import transformers
 
 from common.env import Settings
 from common.errors import Refusal
+from common.hosting.parser import Parser
 from common.one_pass import fit_tokenizer, in_batches, require_fit, require_time_for_any
-from common.request import Parser, Request
+from common.request import Request
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 9}
 

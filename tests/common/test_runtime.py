@@ -11,7 +11,7 @@ from importlib import metadata
 
 import pytest
 
-from handlerkit.common import runtime
+from handlerkit.common.hosting import runtime
 from support import write_files
 
 

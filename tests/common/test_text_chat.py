@@ -7,8 +7,8 @@ import torch
 
 from common.chat_request import ChatRequest, ChatSettings
 from common.errors import Fault, Refusal
+from common.hosting.parser import Parser
 from common.manifest import Adapter, Model
-from common.request import Parser
 from common.stack import load_stack
 from common.text_chat import TextChat
 from support import stacks

@@ -9,7 +9,9 @@ from handlerkit.workspace import find_handler
 
 from . import ROOT
 
-INSTALL = "import pathlib, sys; from common import runtime; print(runtime.install(pathlib.Path(sys.argv[1]), None))"
+INSTALL = (
+    "import pathlib, sys; from common.hosting import runtime; print(runtime.install(pathlib.Path(sys.argv[1]), None))"
+)
 
 
 class Container:

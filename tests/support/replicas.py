@@ -20,7 +20,7 @@ from pathlib import Path
 import httpx2
 from starlette.testclient import TestClient
 
-from handlerkit.common.child import Child
+from handlerkit.common.hosting.child import Child
 from handlerkit.container import request_rules
 from handlerkit.errors import RequestFailed
 from handlerkit.local.routes import create_app

@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from ... import env, runtime
+from ... import env
 from ...errors import Explained
+from ...hosting import runtime
 from .. import options
 from .placeholder import answering_503
 

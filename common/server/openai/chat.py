@@ -6,7 +6,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ...fields import show
-from ...request import TENANT_FIELDS, GenerationRequest
+from ...hosting.tenants import TENANT_FIELDS
+from ...request import GenerationRequest
 from ..events import event_response
 from ..replies import json_response
 from .completion import Completion

@@ -8,7 +8,7 @@ from functools import cached_property
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from ..common import runtime
+from ..common.hosting import runtime
 from ..common.manifest import Manifest
 from ..container import CONTAINER, moves
 from ..container.resolver import parse_pins
@@ -73,7 +73,7 @@ class Subject:
     @property
     def private(self) -> bool:
         """Whether it has the code that installs runtime.lock, and packages to install."""
-        return bool(self.manifest.runtime.packages) and self.bundle.handler_uses("common/runtime.py")
+        return bool(self.manifest.runtime.packages) and self.bundle.handler_uses("common/hosting/runtime.py")
 
     @cached_property
     def hosts(self) -> list[Manifest]:

@@ -5,7 +5,7 @@ import shlex
 import subprocess
 
 from .. import output
-from ..common import runtime
+from ..common.hosting import runtime
 from ..errors import Failure
 from ..workspace import Handler, own_server, select_handlers
 from ..workspace.environment import install_command

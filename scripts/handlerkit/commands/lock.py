@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .. import output
 from ..checks.packages.server_lock import server_recipe
-from ..common import runtime
+from ..common.hosting import runtime
 from ..container.resolver import parse_pins
 from ..deploy.pinning import pin_models
 from ..errors import Failure

@@ -8,7 +8,7 @@ from ..checks import check_handler, describe
 from ..checks.model.estimate import count_weights, packages_for
 from ..checks.model.memory import float_bits
 from ..checks.model.own_repo import quiet_hub
-from ..common import runtime
+from ..common.hosting import runtime
 from ..common.loading import sentence_modules
 from ..common.manifest import Model
 from ..common.sources import has_adapter_beside

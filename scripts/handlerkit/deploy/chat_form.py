@@ -7,7 +7,7 @@ from typing import Any
 from .. import output
 from ..common.chat_request import ChatRequest, ChatSettings
 from ..common.errors import Refusal
-from ..common.request import Parser
+from ..common.hosting.parser import Parser
 from ..errors import RequestFailed
 from ..workspace.expected import Example
 

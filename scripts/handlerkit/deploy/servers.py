@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..checks.endpoint import read_vllm_args
-from ..common import env, runtime
+from ..common import env
+from ..common.hosting import runtime
 from ..common.manifest import Deploy
 from ..common.server.hosted import Abilities
 from ..common.server.options import HEALTH_ROUTE, PORT, ServerSettings

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from ..common.child import pack
+from ..common.hosting.child import pack
 from ..container import request_rules
 from ..errors import RequestFailed
 from ..workspace import Handler

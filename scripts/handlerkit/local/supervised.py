@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..common import env, worker
-from ..common.child import Child, Parts
+from ..common import env
 from ..common.endpoint import stop_after
+from ..common.hosting import worker
+from ..common.hosting.child import Child, Parts
 
 PROBE_SECONDS = 3
 

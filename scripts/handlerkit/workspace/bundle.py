@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Self
 
 from .. import output
-from ..common import manifest, runtime
+from ..common import manifest
+from ..common.hosting import runtime
 from ..errors import Failure
 from . import own_server
 from .git import ignored_files

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import output
-from ..common import env, machine, runtime
+from ..common import env, machine
+from ..common.hosting import runtime
 from ..errors import Failure
 from .handlers import Handler, find_root, real_path
 

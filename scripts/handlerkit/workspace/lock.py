@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from ..common import runtime
+from ..common.hosting import runtime
 from ..container import CONTAINER
 from ..container.resolver import NoSolution, Pin, ResolverFailed, parse_pins, resolve
 from ..errors import Failure

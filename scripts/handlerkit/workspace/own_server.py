@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..common import manifest, runtime
+from ..common import manifest
 from ..common.files import read_text
+from ..common.hosting import runtime
 from ..errors import Failure
 from .handlers import Handler, how_to_refresh
 from .selection import how_to_name

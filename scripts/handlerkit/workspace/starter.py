@@ -10,8 +10,9 @@ from typing import Any
 
 import tomlkit
 
-from ..common import manifest, runtime
+from ..common import manifest
 from ..common.files import read_text
+from ..common.hosting import runtime
 from ..common.sources import PlannedAdapter, has_adapter_beside
 from ..container.instances import Instance
 from . import sampling_defaults

@@ -12,8 +12,8 @@ import numpy
 import pytest
 from PIL import Image
 
+from common.engines.meter import METERS, Meter
 from common.errors import Fault, Refusal
-from common.meter import METERS, Meter
 from support.own_server import own_server
 
 RAISES = {

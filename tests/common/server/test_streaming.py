@@ -11,9 +11,9 @@ from huggingface_hub.errors import BadRequestError, GenerationError
 
 from common import request
 from common.endpoint import Endpoint, Refusal
+from common.engines.meter import METERS, Meter
 from common.env import Settings
 from common.fields import field
-from common.meter import METERS, Meter
 from common.piece import Piece
 from support.own_server import own_server, read_events
 from support.serving import eventually

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from handlerkit.cli import main
-from handlerkit.common.runtime import read_lock
+from handlerkit.common.hosting.runtime import read_lock
 from handlerkit.container.resolver import parse_pins
 from handlerkit.workspace import Handler, all_handlers
 from handlerkit.workspace.lock import staleness

@@ -5,7 +5,7 @@ import pytest
 from handlerkit.checks import check_handler
 from handlerkit.checks.packages.server_lock import server_recipe
 from handlerkit.cli import main
-from handlerkit.common.runtime import read_lock
+from handlerkit.common.hosting.runtime import read_lock
 from handlerkit.container import CONTAINER
 from handlerkit.container.resolver import parse_pins
 from handlerkit.errors import Failure
@@ -48,7 +48,7 @@ def test_each_way_to_choose_ships_it(mine, files):
 
 def test_a_hand_written_handler_is_not_taken_for_one_that_uses_common(mine):
     bundle = build_bundle(mine({"endpoint.toml": CHOSEN}))
-    assert "common/runtime.py" in bundle.files and not bundle.handler_uses("common/runtime.py")
+    assert "common/hosting/runtime.py" in bundle.files and not bundle.handler_uses("common/hosting/runtime.py")
 
 
 def test_a_built_folder_is_its_own_bundle(mine, tmp_path):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from common.chat_request import ChatSettings
+from common.hosting.parser import Parser
 from common.manifest import Model
-from common.request import Parser
 from common.stack import load_stack
 from common.text_chat import TextChat
 from handlerkit.common.source import Source

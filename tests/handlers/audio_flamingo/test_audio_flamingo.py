@@ -12,9 +12,10 @@ import pytest
 import torch
 import transformers
 
-from common import adapter, stack
+from common import stack
 from common.audio import decode_audio
 from common.errors import Refusal
+from common.loading import adapter
 from support import ROOT, import_file
 from support.hub import Hub
 from support.media import b64, in_process, sound_file, tone

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ...common import runtime
+from ...common.hosting import runtime
 from ...container import CONTAINER
 from ..finding import Finding, Severity
 from ..packages.advice import IN_THE_LOCK, how_to_add

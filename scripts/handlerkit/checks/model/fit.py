@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...common import keys
-from ...common.keys import SELECTS_LAYERS as SELECTS_LAYERS
-from ...common.loading import heads
+from ...common.loading import heads, keys
+from ...common.loading.keys import SELECTS_LAYERS as SELECTS_LAYERS
 from .headers import Shapes
 from .parameters import EXPERT_WEIGHT, TargetedParameters
 from .parameters import Misshapen as Misshapen

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ...common import keys, vocab
+from ...common import vocab
 from ...common.errors import Fault
-from ...common.loading import quantization, turns
+from ...common.loading import keys, quantization, turns
 from ...common.manifest import FILENAME, Model
 from ...common.source import MISSING_FILE, Source
 from ...common.sources import ADAPTER_CONFIG, Plan, PlannedAdapter, no_tokenizer

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from ...common import runtime
+from ...common.hosting import runtime
 from ...container import CONTAINER, moves
 from ...container.resolver import NoSolution, Pin, ResolverFailed
 from ...errors import Failure

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from packaging.requirements import Requirement
 
-from ...common import runtime
+from ...common.hosting import runtime
 from ...container import CONTAINER
 from ...container.replica import TORCH, is_left_out
 from ...container.resolver import Pin

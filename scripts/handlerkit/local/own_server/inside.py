@@ -17,7 +17,7 @@ from typing import Any
 from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
-from ...common import worker
+from ...common.hosting import worker
 from ..playground import guard_key, playground_routes
 from ..reloader import Served
 from ..staging import locate

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import output
-from ...common import child
+from ...common.hosting import child
 from ...errors import Failure
 from ...workspace import Handler
 from ..imitation import imitation_in_thread

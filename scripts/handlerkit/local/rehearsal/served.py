@@ -11,7 +11,8 @@ from typing import Any, Self
 import httpx2
 
 from ... import output
-from ...common import env, runtime
+from ...common import env
+from ...common.hosting import runtime
 from ...container import CONTAINER
 from ...container.bare import BARE, create_bare_host
 from ...container.layer import without_this_python

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from ... import output
-from ...common import runtime
-from ...common.child import Child
+from ...common.hosting import runtime
+from ...common.hosting.child import Child
 from ...container import CONTAINER, request_rules
 from ...container.layer import create_layer, install_requirements, layer_environ
 from ...container.replica import Environment, replica

@@ -14,10 +14,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from ..errors import Explained, Fault, Refusal
 from . import worker
-from .errors import Explained, Fault, Refusal
-
-__all__: list[str] = []
 
 Parts = list[bytes]  # A message. Sending it empties the list, which frees a large body while the handler works.
 

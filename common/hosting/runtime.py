@@ -14,12 +14,10 @@ from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
-from . import machine
-from .errors import Fault, require_format
-from .files import read_text
-from .hosting import inventory
-
-__all__: list[str] = []
+from .. import machine
+from ..errors import Fault, require_format
+from ..files import read_text
+from . import inventory
 
 log = logging.getLogger("handlerkit")
 

@@ -5,10 +5,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from .errors import Fault
-from .source import BAD_FILE, Source
-
-__all__: list[str] = []
+from ..errors import Fault
+from ..source import BAD_FILE, Source
 
 # What PEFT's wrappers put between a module and its tensor. Before a LoRA, `base_layer` tells nested ones apart.
 WRAPPER = re.compile(

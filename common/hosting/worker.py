@@ -23,8 +23,6 @@ import uuid
 from collections.abc import Callable
 from typing import IO, Any
 
-__all__: list[str] = []
-
 MODULE_NAME = "handler.EndpointHandler"
 # Messages other than a pickled body.
 PING = b"ping"  # Answered like a request, without calling the handler.

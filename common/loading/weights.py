@@ -7,10 +7,8 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from ..errors import Fault
 from . import keys
-from .errors import Fault
-
-__all__: list[str] = []
 
 Tensors = dict[str, Any]
 

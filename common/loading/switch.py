@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 
+from ..errors import Fault, Refusal
 from . import keys
 from .adapter import Adapter, lora_layers
-from .errors import Fault, Refusal
-from .loading.trained_tokens import Rows
+from .trained_tokens import Rows
 from .weights import Tensors, Weights
-
-__all__: list[str] = []
 
 
 @dataclass

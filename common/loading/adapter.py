@@ -11,17 +11,14 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from . import keys
+from ..source import BAD_FILE
+from ..sources import ADAPTER_CONFIG, PlannedAdapter
+from . import keys, trained_tokens
+from .experts import fuse_experts, stacked_parameters
 from .keys import MISMATCH_FIX as MISMATCH_FIX
-from .loading import trained_tokens
-from .loading.experts import fuse_experts, stacked_parameters
-from .loading.lora_config import RestatedConfig
-from .loading.pickles import read_pickle
-from .source import BAD_FILE
-from .sources import ADAPTER_CONFIG, PlannedAdapter
+from .lora_config import RestatedConfig
+from .pickles import read_pickle
 from .weights import Tensors, Weights
-
-__all__: list[str] = []
 
 TOKEN_AXIS = {"embedding_A": 1, "B.weight": 0}  # Of a LoRA on the embedding, and of one on the head.
 

@@ -3,8 +3,6 @@
 import weakref
 from dataclasses import dataclass
 
-__all__: list[str] = []
-
 
 @dataclass(eq=False)
 class Meter:

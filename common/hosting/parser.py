@@ -1,0 +1,303 @@
+"""From a request body to validated dataclasses, one an item."""
+
+import copy
+import dataclasses
+import hashlib
+import itertools
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from .. import env
+from ..errors import Busy, Refusal
+from ..fields import REQUIRED, Check, Spec, carry_on, misspelt, show, specs
+from ..request import GenerationRequest, Request
+from .tenants import TENANT_FIELDS
+
+MAX_ERROR_CHARS = 499
+MAX_UNKNOWN_WARNINGS = 10
+_COPIED_ENTRIES_A_CHAR = 10  # Times MAX_TEXT_CHARS: the entries that a batch's copies of shared lists may hold.
+# Clients of the serverless API send these by themselves, mostly inside `options`. None can change a reply.
+CLIENT_OPTIONS = frozenset({"wait_for_model", "use_cache", "use_gpu"})
+
+
+class Parser:
+    """Reads fields from `parameters`, then an `inputs` object, then the top level, then the environment.
+
+    An unknown field draws a warning, or with `strict` a refusal.
+    """
+
+    def __init__(
+        self,
+        cls: type[Request],
+        settings: env.Settings,
+        environ: Mapping[str, str] = os.environ,
+        *,
+        strict: bool = False,
+    ) -> None:
+        self.cls, self.settings, self.strict = cls, settings, strict
+        self.accepted = {*cls.ignored, *CLIENT_OPTIONS}  # Beside the fields.
+        if issubclass(cls, GenerationRequest):
+            self.accepted.update(TENANT_FIELDS)
+        self.known: list[str] = []
+        self.defaults: dict[str, Any] = {}
+        if cls.refuses_stream:
+            self.known.append("stream")
+        for spec in specs(cls):
+            self.known += spec.names
+            text = spec.env and env.read(spec.env, environ)
+            if text:
+                self.defaults[spec.name] = self._variable(spec, text)
+            elif spec.limit and isinstance(spec.default, int | float):
+                self.defaults[spec.name] = min(spec.default, getattr(settings, spec.limit))
+
+    def parse(self, body: Any, *, deadline: float = math.inf) -> tuple[list[Request], bool]:
+        """The items, and whether they came as a batch."""
+        if not isinstance(body, Mapping):
+            raise Refusal(f"The body is {show(body)}, but must be an object.", 'Send {"inputs": ...}.')
+        top = dict(body)
+        inputs = top.pop("inputs", None)
+        parameters = top.pop("parameters", None)
+        if not isinstance(parameters, Mapping | None):
+            raise Refusal(f"parameters is {show(parameters)}, but must be an object.", 'Send {"name": value, ...}.')
+        batch = isinstance(inputs, list)
+        items = inputs if batch else [inputs]
+        if not items:
+            raise Refusal("inputs is an empty list.", "Send at least one item.")
+        most = self.settings.max_batch_items
+        if len(items) > most:
+            problem = f"inputs has {len(items):,} items; the limit is {most:,} (MAX_BATCH_ITEMS)."
+            raise Refusal(problem, "Split the batch.", kind="too-large")
+        reading = _Reading(self, parameters or {}, top, deadline)
+        requests = []
+        for index, item in enumerate(items):
+            with blame(index if batch else None):
+                requests.append(reading.item(item))
+        return requests, batch
+
+    def _value(self, spec: Spec, value: Any, label: str, check: Check = carry_on) -> Any:
+        parsed = spec.parse(value, label, check=check)
+        if spec.limit:
+            most = getattr(self.settings, spec.limit)
+            if parsed > most:
+                problem = f"{label} is {show(parsed)}, but must be at most {most} ({spec.limit.upper()})."
+                raise Refusal(problem, "Lower it.", kind="too-large")
+        return parsed
+
+    def _variable(self, spec: Spec, text: str) -> Any:
+        try:
+            return self._value(spec, text, f"The variable {spec.env}")
+        except Refusal as error:
+            raise env.bad_variable(spec, spec.env or "", error) from None
+
+
+class _Reading:
+    """One body being parsed. What stands outside `inputs` is read once, however many items share it."""
+
+    def __init__(self, parser: Parser, parameters: Mapping[str, Any], top: Mapping[str, Any], deadline: float) -> None:
+        self.parser, self.parameters, self.top, self.deadline = parser, parameters, top, deadline
+        self.beside = {**top, **parameters}
+        self.unknown_parameters = self._unknown(parameters)
+        self.unknown_top = self._unknown(top)
+        self.unknown_beside = self.unknown_parameters.keys() | self.unknown_top.keys()
+        self.shared: dict[str, tuple[Any, int]] = {}  # By field: the parsed value, and its characters.
+        self.copied_entries = 0
+
+    def item(self, inputs: Any) -> Request:
+        self._check_time()
+        bare = None
+        if not isinstance(inputs, Mapping | None):
+            bare = self.parser.cls.bare_field(inputs, self.beside)
+            if not bare:
+                raise Refusal(f"inputs is {show(inputs)}, but must be an object.", "Put the request's fields in it.")
+            inputs = {bare: inputs}
+        inputs = inputs or {}
+        if self.parser.cls.refuses_stream:
+            _refuse_stream(self.parameters, inputs, self.top)
+        layers = (self.parameters, inputs, self.top)
+        request = self.parser.cls(**self._values(inputs, bare))
+        request.warnings += self._warnings(inputs)
+        request.sent_fields = frozenset(spec.name for spec in specs(self.parser.cls) if _is_sent(spec, layers))
+        if isinstance(request, GenerationRequest):
+            request.cache_scope = self._tenant(layers)
+        return request
+
+    def _tenant(self, layers: tuple[Mapping[str, Any], ...]) -> str | None:
+        """A digest of the fields that say whose request this is. None if it has none."""
+        found = {}
+        for name in TENANT_FIELDS:
+            sent = [layer[name] for layer in layers if layer.get(name) not in (None, "")]
+            if not sent:
+                continue
+            if isinstance(sent[0], str | int):
+                found[name] = str(sent[0])
+                self._check_text(name, len(found[name]))
+            elif name not in self.parser.known:  # A handler may have a field of its own by that name.
+                raise Refusal(f"{name} is {show(sent[0])}, but must be text.", "Change that value.", kind="bad-value")
+        if not found:
+            return None
+        return hashlib.sha256(ascii(found).encode()).hexdigest()
+
+    def _values(self, inputs: Mapping[str, Any], bare: str | None) -> dict[str, Any]:
+        values = {name: copy.copy(value) for name, value in self.parser.defaults.items()}
+        characters = 0
+        for spec in specs(self.parser.cls):
+            in_parameters = _name_in(self.parameters, spec)
+            in_inputs = _name_in(inputs, spec)
+            in_top = _name_in(self.top, spec)
+            if in_parameters:
+                sent = _undo_query(spec, self.parameters[in_parameters])
+                value, length = self._read_shared(spec, sent, in_parameters, characters)
+            elif in_inputs:
+                label = f"inputs (the {bare})" if in_inputs == bare else in_inputs
+                value, length = self._read(spec, inputs[in_inputs], label, characters)
+            elif in_top:
+                value, length = self._read_shared(spec, self.top[in_top], in_top, characters)
+            elif spec.default is REQUIRED and spec.name not in values:
+                raise Refusal(f"{spec.name} is missing.", f"Send it in inputs: {spec.help}", kind="missing")
+            else:
+                continue
+            values[spec.name] = value
+            characters += length
+        return values
+
+    def _read(self, spec: Spec, sent: Any, label: str, characters: int) -> tuple[Any, int]:
+        """The parsed value and its characters, which come on top of the item's `characters` so far."""
+        length = 0 if spec.media else text_length(sent, check=self._check_time)
+        self._check_text(label, characters + length)
+        return self.parser._value(spec, sent, label, self._check_time), length
+
+    def _read_shared(self, spec: Spec, sent: Any, label: str, characters: int) -> tuple[Any, int]:
+        if spec.name not in self.shared:
+            self.shared[spec.name] = self._read(spec, sent, label, characters)
+        value, length = self.shared[spec.name]
+        self._check_text(label, characters + length)
+        if isinstance(value, list | dict):
+            self._count_copy(label, len(value))
+        if isinstance(value, list | dict) or dataclasses.is_dataclass(value):
+            value = copy.copy(value)  # A handler may change one item's.
+        return value, length
+
+    def _count_copy(self, label: str, entries: int) -> None:
+        most = _COPIED_ENTRIES_A_CHAR * self.parser.settings.max_text_chars
+        if self.copied_entries > most:
+            problem = (
+                f"{label} has {entries:,} entries and applies to every item, which makes over {most:,} "
+                f"({_COPIED_ENTRIES_A_CHAR} times MAX_TEXT_CHARS)."
+            )
+            raise Refusal(problem, "Split the batch.", kind="too-large")
+        self.copied_entries += entries
+
+    def _check_text(self, label: str, characters: int) -> None:
+        most = self.parser.settings.max_text_chars
+        if characters > most:
+            problem = f"{label} brings the text to {characters:,} characters; the limit is {most:,} (MAX_TEXT_CHARS)."
+            raise Refusal(problem, "Send less text.", kind="too-large")
+
+    def _check_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise Refusal("Reading the request took longer than REQUEST_TIME_LIMIT.", "Send less.", kind="time-limit")
+
+    def _unknown(self, layer: Mapping[str, Any]) -> dict[str, None]:
+        """The unknown names, as an ordered set."""
+        expected = {*self.parser.known, *self.parser.accepted}
+        unknown: dict[str, None] = {}
+        for name, value in layer.items():
+            self._check_time()
+            if value is not None and name not in expected and not _asks_nothing(name, value):
+                unknown[name] = None
+        return unknown
+
+    def _warnings(self, inputs: Mapping[str, Any]) -> list[str]:
+        own = self._unknown(inputs)
+        warnings: dict[str, str] = {}
+        for name in itertools.chain(self.unknown_parameters, own, self.unknown_top):
+            if len(warnings) == MAX_UNKNOWN_WARNINGS:
+                break
+            closest = misspelt(name, self.parser.known)
+            if self.parser.strict:
+                fix = f"The nearest is {closest!r}." if closest else f"The fields are {', '.join(self.parser.known)}."
+                raise Refusal(f"{show(name)} is not a known field.", fix, kind="unknown-field")
+            hint = f"; the nearest known name is {closest!r}" if closest else ""
+            warnings[name] = f"Ignored the unknown field {show(name)}{hint}."
+        only_own = [name for name in own if name not in self.unknown_beside]
+        more = len(self.unknown_beside) + len(only_own) - len(warnings)
+        if more:
+            return [*warnings.values(), f"Ignored {more:,} more unknown fields."]
+        return list(warnings.values())
+
+
+def _refuse_stream(*layers: Mapping[str, Any]) -> None:
+    sent = [layer["stream"] for layer in layers if layer.get("stream") is not None]
+    if sent and Spec(type=bool).parse(sent[0], "stream"):
+        problem = "stream is true, but the platform's server and `run` send each reply whole and cannot stream."
+        fix = 'Leave stream out, or serve or deploy it with server = "handlerkit" under [deploy] in endpoint.toml.'
+        raise Refusal(problem, fix, kind="no-stream")
+
+
+def _asks_nothing(name: str, value: Any) -> bool:
+    if name == "options":
+        return isinstance(value, Mapping) and value.keys() <= CLIENT_OPTIONS
+    return name == "stream" and value is False
+
+
+def _is_sent(spec: Spec, layers: tuple[Mapping[str, Any], ...]) -> bool:
+    return any(_name_in(layer, spec) for layer in layers)
+
+
+def _name_in(layer: Mapping[str, Any], spec: Spec) -> str | None:
+    for name in spec.names:
+        if layer.get(name) is not None:
+            return name
+    return None
+
+
+def _undo_query(spec: Spec, value: Any) -> Any:
+    """The server turns `?text=42` and `?text=true` into 42 and True."""
+    if isinstance(value, int) and spec.type in (str, str | None):
+        return str(value).lower()
+    return value
+
+
+def text_length(value: Any, *, check: Check = carry_on) -> int:
+    """The characters of text anywhere in a JSON value. Not recursive, since clients choose the depth."""
+    total, pending = 0, [value]
+    while pending:
+        check()
+        value = pending.pop()
+        if isinstance(value, str):
+            total += len(value)
+        elif isinstance(value, dict):
+            pending += [*value, *value.values()]
+        elif isinstance(value, list | tuple):
+            pending += value
+    return total
+
+
+@contextmanager
+def blame(index: int | None) -> Iterator[None]:
+    """Keep a refusal short, and name the batch item that it is about."""
+    prefix = "" if index is None else f"inputs[{index}]: "
+    try:
+        yield
+    except Busy:
+        raise  # No item is at fault, and clients know it by its opening.
+    except Refusal as error:
+        problem, fix = prefix + error.problem, error.fix
+        if len(f"{problem} {fix}") > MAX_ERROR_CHARS:
+            fix = _shorten(fix, MAX_ERROR_CHARS // 2)
+            problem = _shorten(problem, MAX_ERROR_CHARS - len(f" {fix}"))
+        raise Refusal(problem, fix, kind=error.kind) from None
+    except ValueError as error:
+        raise ValueError(_shorten(f"{prefix}{error}", MAX_ERROR_CHARS)) from None
+
+
+def _shorten(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    tail = most // 3
+    head = most - tail - len(" ... ")
+    return f"{text[:head]} ... {text[-tail:]}"
