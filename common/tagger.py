@@ -23,8 +23,9 @@ LABEL = regex.compile(r"(?:([BIESLU])-)?(.*)")  # The schemes BIO, BIOES and BIL
 OPENING, CLOSING = ("B", "S", "U"), ("E", "L", "S", "U")
 # Scripts such as Chinese and Thai show no ends of words, so there an entity may end with any token.
 UNSPACED = r"[\p{Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Line_Break=SA}]"
-WORD = regex.compile(rf"(?V1)[[\w\xad]--{UNSPACED}]+|(?!\s)\X")
-LETTERS_OR_SIGN = regex.compile(r"[\w\xad]+|(?!\s)\X")
+SIGN = r"\S[\p{M}\u200d]*"  # Not `\X`, whose cost grows with the square of a run of flags.
+WORD = regex.compile(rf"(?V1)[[\w\xad]--{UNSPACED}]+|{SIGN}")
+LETTERS_OR_SIGN = regex.compile(rf"[\w\xad]+|{SIGN}")
 
 Span = tuple[int, int]
 
