@@ -43,7 +43,8 @@ def _with_saved_modules(stack: "Stack", source: Source) -> Any:
     modules = [_transformer(stack, Transformer.load, _files(source, "sentence_*_config.json"))]
     for module in sentence_modules.read_modules(source)[1:]:
         if not module.in_router:
-            modules.append(import_from_string(module.type).load(str(folder / module.path), local_files_only=True))
+            module_class: Any = import_from_string(module.type)
+            modules.append(module_class.load(str(folder / module.path), local_files_only=True))
     config = optional_json(source, MODEL_CONFIG)
     return _assemble(stack, modules, **{name: config.get(name) for name in SAVED_OPTIONS})
 
