@@ -10,7 +10,7 @@ from packaging.version import Version
 from handlerkit.checks.model.architecture import MODEL_TYPES, class_is_too_new
 from handlerkit.checks.packages.import_names import provided
 from handlerkit.container import CONTAINER
-from handlerkit.container.exports import EXPORTS_FILE
+from handlerkit.container.facts import EXPORTS_FILE
 from handlerkit.container.replica import is_left_out
 from support.survey import exports_text
 

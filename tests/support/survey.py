@@ -4,7 +4,7 @@ import json
 import subprocess
 import textwrap
 
-from handlerkit.container.exports import EXPORTS_FILE
+from handlerkit.container.facts import EXPORTS_FILE
 from handlerkit.container.replica import replica
 
 MODULES = [

@@ -10,9 +10,8 @@ from huggingface_hub import InferenceEndpoint
 from .. import hub, output
 from ..common import env
 from ..errors import Failure, RequestFailed, UsageError
-from ..hub.endpoints import add_endpoint_options, connect, find_endpoint, get_endpoint, own_endpoint
+from ..hub.endpoints import add_endpoint_options, connect, find_endpoint, get_endpoint, origin, own_endpoint, parse_url
 from ..hub.prices import price_per_hour, replicas_of
-from ..hub.urls import origin, parse_url
 from ..redact import remember
 from ..workspace import Handler
 from .sender import Sender

@@ -17,7 +17,7 @@ from ..common.errors import Busy
 from ..common.fields import BOOLEANS
 from ..container import request_rules
 from ..errors import Failure, RequestFailed
-from ..hub.urls import origin, parse_url
+from ..hub.endpoints import origin, parse_url
 from ..redact import redact
 
 OnText = Callable[[str], None]

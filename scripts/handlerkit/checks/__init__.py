@@ -9,10 +9,9 @@ from ..errors import Failure
 from ..workspace import Handler
 from ..workspace.bundle import build_bundle
 from .code.entry import check_entry, check_syntax
-from .code.habits import check_habits
 from .code.imports import check_imports
 from .code.libraries import check_libraries
-from .code.paths import check_paths
+from .code.paths import check_habits, check_paths
 from .contents import check_examples, check_file_names
 from .endpoint import check_endpoint
 from .finding import LABELS, Finding

@@ -59,7 +59,7 @@ class Subject:
         if not self.repo or self.offline:
             return None
         from ..hub import Hub  # Here, since most checks have no need of the Hub client, which is slow to import.
-        from ..hub.repo_files import lasting_files
+        from ..hub.receipt import lasting_files
 
         try:
             return lasting_files(Hub(), self.repo)[1]

@@ -5,7 +5,7 @@ import posixpath
 
 from .. import output
 from ..errors import UsageError
-from ..push.run import Options, push
+from ..push.run import Options, push_all
 from ..workspace import select_handlers
 
 
@@ -57,5 +57,5 @@ def run(args: argparse.Namespace) -> int:
         pull_request=args.pr,
         check=not args.no_check,
     )
-    push(handlers, options)
+    push_all(handlers, options)
     return 0

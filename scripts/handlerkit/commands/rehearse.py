@@ -11,7 +11,7 @@ from ..common.manifest import Server
 from ..container.request_rules import is_returned_error
 from ..errors import Failure, UsageError
 from ..hub import Hub
-from ..hub.repo_files import download_repo
+from ..hub.receipt import download_repo
 from ..local.rehearsal.diagnosis import Broke
 from ..local.rehearsal.served import ServedRehearsal
 from ..local.rehearsal.session import Rehearsal

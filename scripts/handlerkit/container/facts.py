@@ -1,5 +1,6 @@
 """The default container's Python and packages, read from `container.toml`."""
 
+import functools
 import re
 import tomllib
 from collections.abc import Collection, Sequence
@@ -86,3 +87,13 @@ class Container:
 
 
 CONTAINER = Container(**tomllib.loads(DATA_FILE.read_text(encoding="utf-8")))
+
+
+EXPORTS_FILE = Path(__file__).with_name("exports.toml")
+
+
+@functools.cache
+def exports() -> dict[str, frozenset[str]]:
+    """Each module's public names and submodules."""
+    lists = tomllib.loads(EXPORTS_FILE.read_text(encoding="utf-8"))
+    return {module: frozenset(names.split()) for module, names in lists.items()}

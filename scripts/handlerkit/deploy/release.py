@@ -12,7 +12,7 @@ from ..common.loading.pins import MODELS_LOCK, parse_pins
 from ..errors import Failure
 from ..hub import Hub
 from ..hub.snapshot import Snapshot, differing
-from ..push.job import Job
+from ..push.state import Push
 from ..redact import remember
 from ..workspace import Handler
 from ..workspace.expected import Example, examples_in
@@ -83,9 +83,9 @@ def declares_hardware(handler: Handler) -> bool:
 
 
 def unpushed_files(hub: Hub, handler: Handler, snapshot: Snapshot) -> list[str]:
-    job = Job(hub, handler.at_stage(None))
-    job.look_at(snapshot)
-    return sorted([*job.plan.touched, *job.plan.left_behind, *(conflict.path for conflict in job.plan.conflicts)])
+    push = Push(hub, handler.at_stage(None))
+    push.look_at(snapshot)
+    return sorted([*push.plan.touched, *push.plan.left_behind, *(conflict.path for conflict in push.plan.conflicts)])
 
 
 def examples_at(hub: Hub, snapshot: Snapshot, *, first_only: bool = False) -> list[Example]:

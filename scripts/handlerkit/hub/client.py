@@ -15,10 +15,9 @@ from ..common import env
 from ..errors import Failure, UsageError
 from ..redact import remember
 from ..workspace import Handler
-from .content import PREUPLOAD_SAMPLE_BYTES as PREUPLOAD_SAMPLE_BYTES
-from .content import Content, sample_of, size_of
 from .retry import Refused, retry
-from .snapshot import RemoteFile, Snapshot
+from .snapshot import PREUPLOAD_SAMPLE_BYTES as PREUPLOAD_SAMPLE_BYTES
+from .snapshot import Content, RemoteFile, Snapshot, sample_of, size_of
 
 SIGN_IN = "Set HF_TOKEN to a token with write access, or run `hf auth login`."
 PREUPLOAD_BATCH = 256

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
+import httpx2
 from huggingface_hub import InferenceEndpoint, constants
 
 from ..common import env
@@ -13,7 +14,6 @@ from ..errors import Failure, UsageError
 from ..workspace import Handler
 from .client import Hub
 from .retry import Refused, retry
-from .urls import origin, parse_url
 
 API_VARIABLE = "HANDLERKIT_ENDPOINTS_API"
 HOSTED_HUB = "https://huggingface.co"
@@ -125,3 +125,17 @@ def _list_endpoints(hub: Hub, namespace: str) -> Iterator[InferenceEndpoint]:
             return
         followed.add(cursor)
         query = {"cursor": cursor}
+
+
+def parse_url(text: str) -> httpx2.URL:
+    try:
+        url = httpx2.URL(text.strip())
+        if url.scheme in ("http", "https") and url.host:
+            return url
+    except httpx2.InvalidURL:
+        pass
+    raise UsageError(f"{text!r} is not an endpoint's URL.", "Write it as https://host, or http://127.0.0.1:8000.")
+
+
+def origin(url: httpx2.URL) -> str:
+    return f"{url.scheme}://{url.netloc.decode()}"

@@ -3,8 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from ..hub.content import Content, listed_as, needs_lfs
-from ..hub.snapshot import RemoteFile, Snapshot
+from ..hub.snapshot import Content, RemoteFile, Snapshot, listed_as, needs_lfs
 
 LFS, IGNORED = "lfs", "ignored"  # What the Hub may do with a file, in place of committing it as it is.
 

@@ -5,10 +5,21 @@ import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
-from ..hub.content import Content, is_same
+from ..hub.snapshot import Content, is_same
 from ..workspace.bundle import listed
-from ..workspace.model_layout import holds_tensors, home, is_data, is_library_config, is_part, trainer_output
-from ..workspace.protected import ADAPTER, CARD, CONFIGURATION, HIDDEN, protection
+from ..workspace.protected import (
+    ADAPTER,
+    CARD,
+    CONFIGURATION,
+    HIDDEN,
+    holds_tensors,
+    home,
+    is_data,
+    is_library_config,
+    is_part,
+    protection,
+    trainer_output,
+)
 from .changes import Choices, Conflict, Plan
 
 INCLUDE = "name it in `include` under `[bundle]` in endpoint.toml"

@@ -3,13 +3,22 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from ..hub.content import Content, is_pointer, is_same, needs_lfs
-from ..hub.content import LargeFile as LargeFile
 from ..hub.receipt import FILENAME, Receipt
-from ..hub.snapshot import Snapshot
+from ..hub.snapshot import Content, Snapshot, is_pointer, is_same, needs_lfs
+from ..hub.snapshot import LargeFile as LargeFile
 from ..workspace.bundle import listed
-from ..workspace.model_layout import is_data, lies_with_a_model, model_folders, trainer_output
-from ..workspace.protected import CARD, HIDDEN, WEIGHTS, fold, is_plain_path, protection
+from ..workspace.protected import (
+    CARD,
+    HIDDEN,
+    WEIGHTS,
+    fold,
+    is_data,
+    is_plain_path,
+    lies_with_a_model,
+    model_folders,
+    protection,
+    trainer_output,
+)
 from .changes import IGNORED as IGNORED
 from .changes import LFS as LFS
 from .changes import Choices

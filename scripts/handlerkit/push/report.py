@@ -5,20 +5,20 @@ import io
 import shlex
 
 from .. import output
-from ..hub.content import megabytes
 from ..hub.receipt import FILENAME
+from ..hub.snapshot import megabytes
 from ..redact import hide_bare_settings, hide_keys
 from ..workspace.bundle import listed
 from ..workspace.protected import CARD, protection
-from .job import Job
 from .plan import Plan
+from .state import Push
 
 MAX_DIFF_BYTES = 2**20
 
 
-def show_plan(job: Job, *, diff: bool) -> None:
-    plan = job.plan
-    output.result(f"{job.handler.name} -> {job.repo}: {_state(plan)}")
+def show_plan(push: Push, *, diff: bool) -> None:
+    plan = push.plan
+    output.result(f"{push.handler.name} -> {push.repo}: {_state(plan)}")
     for path in sorted(plan.touched):
         line = f"  {_action(plan, path):<6}  {path}"
         if path in plan.writes and plan.goes_to_lfs(path):
@@ -30,31 +30,31 @@ def show_plan(job: Job, *, diff: bool) -> None:
         for path in sorted(set(plan.touched) - {FILENAME}):
             is_new_data = protection(path) and path not in plan.snapshot.files
             if not is_new_data:  # A whole vocabulary would bury the code.
-                output.result(_diff(job, path))
-    show_conflicts(job)
+                output.result(_diff(push, path))
+    show_conflicts(push)
 
 
-def show_conflicts(job: Job) -> None:
+def show_conflicts(push: Push) -> None:
     flags = []
-    for conflict in job.plan.conflicts:
+    for conflict in push.plan.conflicts:
         output.note(f"  conflict: {conflict.path} {conflict.problem}")
         if conflict.adoptable:
             flags += ["--adopt", conflict.path]
             if conflict.path != FILENAME:
-                output.result(_diff(job, conflict.path))
+                output.result(_diff(push, conflict.path))
         elif conflict.replaceable:
             flags += ["--replace", conflict.path]
     if flags:
         output.note(
-            f"  Copy what you want to keep into {job.handler.folder}. "
-            f"To replace the Hub's version, push {job.handler.name} with: {shlex.join(flags)}"
+            f"  Copy what you want to keep into {push.handler.folder}. "
+            f"To replace the Hub's version, push {push.handler.name} with: {shlex.join(flags)}"
         )
 
 
-def warn_of_unpushed_checks(job: Job) -> None:
+def warn_of_unpushed_checks(push: Push) -> None:
     """The checks lay the folder over the repo, so they may have passed on files that the endpoint will not get."""
-    unpushed = [path for path in job.plan.left_behind if protection(path) != CARD]
-    if unpushed and job.plan.touched:
+    unpushed = [path for path in push.plan.left_behind if protection(path) != CARD]
+    if unpushed and push.plan.touched:
         output.note(
             f"  warning: The checks saw your {listed(unpushed)}, which this push leaves behind. "
             "The endpoint gets the repo's copy or none, and that was not checked."
@@ -88,20 +88,20 @@ def _action(plan: Plan, path: str) -> str:
     return "add"
 
 
-def _diff(job: Job, path: str) -> str:
-    remote = job.plan.snapshot.files.get(path)
+def _diff(push: Push, path: str) -> str:
+    remote = push.plan.snapshot.files.get(path)
     old_name = f"hub/{path}" if remote else "/dev/null"
-    new_name = f"local/{path}" if path in job.contents else "/dev/null"
+    new_name = f"local/{path}" if path in push.contents else "/dev/null"
     heading = f"--- {old_name}\n+++ {new_name}"
-    if path in job.bundle.excluded or path in job.bundle.outputs:
+    if path in push.bundle.excluded or path in push.bundle.outputs:
         return f"{heading}\n(excluded, so not shown)"
 
-    new = job.contents.get(path, b"")
+    new = push.contents.get(path, b"")
     if not isinstance(new, bytes) or len(new) > MAX_DIFF_BYTES or (remote and remote.size > MAX_DIFF_BYTES):
         return f"{heading}\n(too large to show)"
     old = b""
     if remote:
-        old = job.hub.read(job.plan.snapshot, path)
+        old = push.hub.read(push.plan.snapshot, path)
     if b"\0" in old + new:
         return f"{heading}\n(not text)"
 

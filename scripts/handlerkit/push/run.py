@@ -12,8 +12,8 @@ from ..workspace import Handler
 from ..workspace.protected import is_plain_path, protection
 from ..workspace.shipped import require_startable
 from .commit import commit
-from .job import Job, ReadOnly, covers
 from .report import show_conflicts, show_plan, warn_of_unpushed_checks
+from .state import Push, ReadOnly, covers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,66 +29,68 @@ class Options:
     check: bool = True
 
 
-def push(handlers: Sequence[Handler], options: Options) -> None:
+def push_all(handlers: Sequence[Handler], options: Options) -> None:
     hub = Hub()
     names = [repo_name(handler, options.repo, options.namespace) for handler in handlers]
-    jobs = [Job(hub, handler, options.adopt, weights=options.weights, replace=options.replace) for handler in handlers]
-    for job in jobs:
-        job.bundle.announce_omissions()
-    _require_replaceable(jobs, options.replace)
+    pushes = [
+        Push(hub, handler, options.adopt, weights=options.weights, replace=options.replace) for handler in handlers
+    ]
+    for push in pushes:
+        push.bundle.announce_omissions()
+    _require_replaceable(pushes, options.replace)
     if not options.dry_run:
         hub.require_token()
-    for job, name in zip(jobs, names, strict=True):
-        _look(job, name, options)
-    _require_separate_repos(jobs)
-    _require_adoptable(jobs, options.adopt)
-    _require_repos(jobs, options)
-    _check([job for job in jobs if not job.plan.idle], options)
-    for job in jobs:
-        _ask_hub(job, options)
-    for job in jobs:
+    for push, name in zip(pushes, names, strict=True):
+        _look(push, name, options)
+    _require_separate_repos(pushes)
+    _require_adoptable(pushes, options.adopt)
+    _require_repos(pushes, options)
+    _check([push for push in pushes if not push.plan.idle], options)
+    for push in pushes:
+        _ask_hub(push, options)
+    for push in pushes:
         # Without a token, a repo that is not to be seen may well exist, and a diff against nothing would mislead.
-        show_plan(job, diff=options.dry_run and bool(job.exists or hub.token))
+        show_plan(push, diff=options.dry_run and bool(push.exists or hub.token))
         if options.check:
-            warn_of_unpushed_checks(job)
-    _require_no_conflicts(jobs)
+            warn_of_unpushed_checks(push)
+    _require_no_conflicts(pushes)
     if options.dry_run:
         output.note("Dry run: nothing was written.")
     else:
-        _write([job for job in jobs if job.plan.touched], options)
+        _write([push for push in pushes if push.plan.touched], options)
 
 
-def _look(job: Job, name: str, options: Options) -> None:
-    hub = job.hub
+def _look(push: Push, name: str, options: Options) -> None:
+    hub = push.hub
     if "/" not in name and not hub.token:
-        job.look_at(Snapshot(name))
+        push.look_at(Snapshot(name))
         return
     repo = hub.full_name(name)
     try:
-        job.look_at(hub.snapshot(repo) or Snapshot(repo))
+        push.look_at(hub.snapshot(repo) or Snapshot(repo))
     except Unreadable:
         if hub.token or not options.dry_run:
             raise
-        job.look_at(Snapshot(repo))
+        push.look_at(Snapshot(repo))
 
 
-def _require_separate_repos(jobs: Sequence[Job]) -> None:
-    first: dict[str, Job] = {}
-    for job in jobs:
-        other = first.setdefault(job.repo.lower(), job)
-        if other is not job:
+def _require_separate_repos(pushes: Sequence[Push]) -> None:
+    first: dict[str, Push] = {}
+    for push in pushes:
+        other = first.setdefault(push.repo.lower(), push)
+        if other is not push:
             raise Failure(
-                f"{other.handler.name} and {job.handler.name} both go to {job.repo}, but a repo holds one handler.",
+                f"{other.handler.name} and {push.handler.name} both go to {push.repo}, but a repo holds one handler.",
                 "Give each its own `repo` in endpoint.toml.",
             )
 
 
-def _require_adoptable(jobs: Sequence[Job], adopt: Sequence[str]) -> None:
+def _require_adoptable(pushes: Sequence[Push], adopt: Sequence[str]) -> None:
     known: set[str] = set()
-    for job in jobs:
-        known |= job.adoptable
+    for push in pushes:
+        known |= push.adoptable
     for named in adopt:
-        kind = _protected_kind(jobs, named, known)
+        kind = _protected_kind(pushes, named, known)
         if kind and is_plain_path(named):
             problem = f"--adopt {named}: that is {kind}, which this flag never writes or deletes."
             fix = "Use --replace for a model's file. For the handler's own, name it in `include` under `[bundle]`."
@@ -100,10 +102,10 @@ def _require_adoptable(jobs: Sequence[Job], adopt: Sequence[str]) -> None:
             )
 
 
-def _require_replaceable(jobs: Sequence[Job], replace: Sequence[str]) -> None:
+def _require_replaceable(pushes: Sequence[Push], replace: Sequence[str]) -> None:
     known: set[str] = set()
-    for job in jobs:
-        known |= job.replaceable
+    for push in pushes:
+        known |= push.replaceable
     for named in replace:
         if any(covers(named, path) for path in known):
             continue
@@ -113,11 +115,11 @@ def _require_replaceable(jobs: Sequence[Job], replace: Sequence[str]) -> None:
         raise Failure(f"--replace {named}: the bundle has no such model file.", fix, kind="not-replaceable")
 
 
-def _protected_kind(jobs: Sequence[Job], named: str, known: set[str]) -> str | None:
-    if any(named in job.included for job in jobs):
+def _protected_kind(pushes: Sequence[Push], named: str, known: set[str]) -> str | None:
+    if any(named in push.included for push in pushes):
         return None  # The plan knows whether it is the handler's own.
-    for job in jobs:
-        remote = job.plan.snapshot.files.get(named)
+    for push in pushes:
+        remote = push.plan.snapshot.files.get(named)
         if remote and remote.lfs_sha256:
             return "an LFS file"
     if any(path.startswith(f"{named}/") for path in known):
@@ -125,12 +127,12 @@ def _protected_kind(jobs: Sequence[Job], named: str, known: set[str]) -> str | N
     return protection(named)
 
 
-def _require_repos(jobs: Sequence[Job], options: Options) -> None:
-    missing = [job.repo for job in jobs if not job.exists]
+def _require_repos(pushes: Sequence[Push], options: Options) -> None:
+    missing = [push.repo for push in pushes if not push.exists]
     if not missing:
         return
     problem = f"The Hub has no {', '.join(missing)} that this token can see"
-    if not jobs[0].hub.token:
+    if not pushes[0].hub.token:
         output.note(
             f"There is no Hub token, so {', '.join(missing)} cannot be read. The plan is the one for a new repo, "
             "and cannot show conflicts."
@@ -143,67 +145,67 @@ def _require_repos(jobs: Sequence[Job], options: Options) -> None:
         raise Failure(f"{problem}.", "Check the name and the token's access, or add --create to make a private repo.")
 
 
-def _check(jobs: Sequence[Job], options: Options) -> None:
-    if not jobs:
+def _check(pushes: Sequence[Push], options: Options) -> None:
+    if not pushes:
         return
     from .. import checks  # Only here, since a push with nothing to do should not pay for the import.
     from ..checks.tokens import find_in_uploads
 
-    handlers = [job.handler for job in jobs]
+    handlers = [push.handler for push in pushes]
     if not options.check:
         checks.require_no_tokens(handlers)
-        for job in jobs:
-            require_startable(job.bundle)
-    elif jobs[0].hub.token:
-        checks.require_passing(handlers, {job.handler.name: job.repo for job in jobs if job.exists})
+        for push in pushes:
+            require_startable(push.bundle)
+    elif pushes[0].hub.token:
+        checks.require_passing(handlers, {push.handler.name: push.repo for push in pushes if push.exists})
     else:  # As on a pull request from a fork, where every gated or private model would be a false alarm.
         output.note("There is no Hub token, so only the offline checks run.")
         checks.require_passing(handlers, offline=True)
 
     secrets = []
-    for job in jobs:  # The checks pass over what only a push can know to be leaving the machine.
-        secrets += [checks.describe(job.handler, each) for each in find_in_uploads(job.bundle, job.plan.writes)]
+    for push in pushes:  # The checks pass over what only a push can know to be leaving the machine.
+        secrets += [checks.describe(push.handler, each) for each in find_in_uploads(push.bundle, push.plan.writes)]
     if secrets:
         output.note("\n".join(secrets))
         raise Failure("The files to upload hold a secret.", "Correct the errors above.", kind="checks")
 
 
-def _ask_hub(job: Job, options: Options) -> None:
-    if not job.plan.touched:
+def _ask_hub(push: Push, options: Options) -> None:
+    if not push.plan.touched:
         return
-    if job.exists and job.hub.token:
+    if push.exists and push.hub.token:
         try:
-            job.ask_how_files_are_stored(pull_request=options.pull_request)
+            push.ask_how_files_are_stored(pull_request=options.pull_request)
             return
         except ReadOnly:
             if not options.dry_run:
                 raise
-    if job.exists:
-        output.note(f"Without a token that may write to {job.repo}, its .gitignore and LFS rules are not checked.")
-    job.guess_how_files_are_stored()
+    if push.exists:
+        output.note(f"Without a token that may write to {push.repo}, its .gitignore and LFS rules are not checked.")
+    push.guess_how_files_are_stored()
 
 
-def _require_no_conflicts(jobs: Sequence[Job]) -> None:
-    stopped = [job.handler.name for job in jobs if job.plan.conflicts]
+def _require_no_conflicts(pushes: Sequence[Push]) -> None:
+    stopped = [push.handler.name for push in pushes if push.plan.conflicts]
     if stopped:
         fix = f"Resolve the conflicts above for {', '.join(stopped)}."
         raise Failure("Nothing was committed, to any repo.", fix, kind="conflict")
 
 
-def _write(jobs: Sequence[Job], options: Options) -> None:
-    for job in jobs:
-        if not job.exists:
-            job.look_at(job.hub.create_private(job.repo))
-            output.note(f"Created {job.repo}")
-            _ask_hub(job, options)
-            show_conflicts(job)
-    _require_no_conflicts(jobs)
-    for index, job in enumerate(jobs):
+def _write(pushes: Sequence[Push], options: Options) -> None:
+    for push in pushes:
+        if not push.exists:
+            push.look_at(push.hub.create_private(push.repo))
+            output.note(f"Created {push.repo}")
+            _ask_hub(push, options)
+            show_conflicts(push)
+    _require_no_conflicts(pushes)
+    for index, push in enumerate(pushes):
         try:
-            if job.plan.touched:
-                output.result(f"{job.handler.name}: {commit(job, pull_request=options.pull_request)}")
+            if push.plan.touched:
+                output.result(f"{push.handler.name}: {commit(push, pull_request=options.pull_request)}")
         except Failure:
-            rest = [each.handler.name for each in jobs[index + 1 :]]
+            rest = [each.handler.name for each in pushes[index + 1 :]]
             if rest:
-                output.note(f"Not pushed, after the failure of {job.handler.name}: {', '.join(rest)}")
+                output.note(f"Not pushed, after the failure of {push.handler.name}: {', '.join(rest)}")
             raise

@@ -16,11 +16,11 @@ from ..errors import Failure
 from . import own_server
 from .git import ignored_files
 from .handlers import Handler, find_root, real_path
+from .imports import vendored
 from .outputs import is_output
 from .protected import LFS_ABOVE_BYTES, protection
 from .selection import DEMO, Patterns, how_to_name, walk
 from .selection import NEVER_SHIPPED as NEVER_SHIPPED
-from .vendor import vendored
 
 LINK_ABOVE_BYTES = 8 * 2**20
 MOST_NAMES_SHOWN = 10

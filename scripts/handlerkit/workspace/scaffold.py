@@ -14,10 +14,10 @@ from ..errors import Failure, UsageError
 from . import baseline, reference
 from .baseline import Baseline, as_bytes
 from .handlers import PACKAGED_COMMON, Handler, find_root, how_to_refresh
+from .imports import lacking
 from .interface import describe
 from .packaged import HANDLERS, TEMPLATES, WHEEL_NAME, files_under, own_wheel
 from .starter import Starter
-from .vendor import lacking
 
 # Templates have other names, so that git, pytest and the linters do not take them for this project's own files.
 WORKSPACE_FILES = {

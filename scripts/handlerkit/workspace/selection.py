@@ -12,7 +12,7 @@ from pathspec import GitIgnoreSpec
 from ..common import manifest
 from ..errors import Failure
 from .handlers import Handler
-from .model_layout import DATA_SUFFIXES
+from .protected import DATA_SUFFIXES
 
 NEVER_SHIPPED = (".*", "__pycache__", "*.py[co]", "*.env", "*.egg-info", "node_modules", "*~", "Thumbs.db")
 DEMO = "demo.py"

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from handlerkit.hub import content
+from handlerkit.hub import snapshot
 from handlerkit.hub.receipt import FILENAME as RECEIPT
 from support import write_files
 from support.hub import STRANGER_TOKEN
@@ -198,7 +198,7 @@ def test_a_dry_run_lists_the_weights_and_neither_hashes_nor_sends_them(push, hub
 
 
 def test_a_file_is_hashed_once_until_it_changes(push, repo, hub, folder, hashed, monkeypatch):
-    monkeypatch.setattr(content, "SETTLED_SECONDS", 0)
+    monkeypatch.setattr(snapshot, "SETTLED_SECONDS", 0)
     hub.fail(COMMIT, 503)
     assert push("one", "--weights").code == 0 and "up to date" in push("one").out
     assert len(hashed) == 1

@@ -10,9 +10,9 @@ from pathlib import Path
 from ...common.hosting import runtime
 from ...container import CONTAINER
 from ..finding import Finding, Severity
-from ..packages.advice import IN_THE_LOCK, how_to_add
 from ..packages.import_names import STANDARD_LIBRARY, is_known, known_providers, provided
 from ..packages.install import is_avoided
+from ..packages.requirements import IN_THE_LOCK, how_to_add
 from ..subject import Subject
 from .import_graph import Import
 from .reading import own_modules

@@ -8,10 +8,10 @@ from dataclasses import replace
 from packaging.version import Version
 
 from ...container import CONTAINER
-from ...container.exports import exports
+from ...container.facts import exports
 from ..finding import Finding
 from ..model.architecture import class_is_too_new
-from ..packages.advice import how_to_add, how_to_upgrade
+from ..packages.requirements import how_to_add, how_to_upgrade
 from ..subject import Subject
 from .import_graph import running
 from .reading import Call, Module, own_modules

@@ -14,7 +14,7 @@ from ...common.source import HUB_ID, Source
 from ...container import moves
 from ..code.import_graph import running
 from ..finding import Finding
-from ..packages.advice import ADOPT, how_to_upgrade
+from ..packages.requirements import ADOPT, how_to_upgrade
 from ..subject import Subject
 from .headers import read_tokenizer_config
 from .needs import check_saved_quantization, check_torch

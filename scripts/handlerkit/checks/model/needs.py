@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from ...common.manifest import FILENAME, Manifest, Model, Quantization
 from ..finding import Finding
-from ..packages.advice import ADOPT, IN_THE_LOCK, how_to_add
+from ..packages.requirements import ADOPT, IN_THE_LOCK, how_to_add
 from ..subject import Subject
 
 Config = dict[str, Any]

@@ -14,8 +14,7 @@ from ... import output
 from ...common import env
 from ...common.hosting import runtime
 from ...container import CONTAINER
-from ...container.bare import BARE, create_bare_host
-from ...container.layer import without_this_python
+from ...container.layer import BARE, create_bare_host, without_this_python
 from ...container.replica import replica
 from ...container.resolver import parse_pins
 from ...workspace import Handler, own_server

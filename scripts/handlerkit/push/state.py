@@ -6,9 +6,8 @@ from pathlib import Path
 
 from ..errors import Failure
 from ..hub import SIGN_IN, Hub, receipt
-from ..hub.content import Content, LargeFile, sample_of, size_of
 from ..hub.retry import Refused
-from ..hub.snapshot import Snapshot
+from ..hub.snapshot import Content, LargeFile, Snapshot, sample_of, size_of
 from ..workspace import Handler
 from ..workspace.bundle import build_for_publishing
 from ..workspace.git import ignored_files
@@ -27,7 +26,7 @@ class ReadOnly(Failure):
     kind = "read-only"
 
 
-class Job:
+class Push:
     """`plan` is always the plan for the snapshot that was looked at last."""
 
     def __init__(
