@@ -5,6 +5,8 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
+from .errors import Busy, Refusal
+
 __all__: list[str] = []
 
 _POLL_SECONDS = 0.05
@@ -39,7 +41,7 @@ class Allowance:
             self._queue.append(ticket)
             try:
                 while self._queue[0] is not ticket or not self._fits(share):
-                    check_time()
+                    _check_waiting(check_time)
                     self._changed.wait(_POLL_SECONDS)
                 self._shares.append(share)
             finally:
@@ -48,3 +50,13 @@ class Allowance:
 
     def _fits(self, share: float) -> bool:
         return not self._shares or sum(self._shares) + share <= self.total
+
+
+def _check_waiting(check_time: Callable[[], None]) -> None:
+    """Time that runs out in the queue is no fault of the request, which may be answered if it is sent again."""
+    try:
+        check_time()
+    except Refusal as refusal:
+        if refusal.kind != "time-limit":
+            raise
+        raise Busy("other requests' media held the memory until REQUEST_TIME_LIMIT had passed.") from None

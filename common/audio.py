@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .errors import Refusal
 from .fields import show
 from .formats import sound_length
-from .media import DECODING, MAX_BYTES, media_bytes, no_deadline
+from .media import DECODING, MAX_BYTES, media_bytes, no_deadline, report_loss
 
 __all__ = ["Samples", "decode_audio"]
 
@@ -33,9 +33,11 @@ BLOCK = 32_768
 CODEC_PADDING = 4096  # Lossy encoders add up to this many samples, which must not put a sound over the limit.
 MAX_RATE = 6_144_000  # The resampler's memory grows with the rate that a header claims.
 MAX_PEAK = 4.0  # Full scale is 1, and lossy codecs overshoot it a little.
+OPPOSED = -0.5  # A channel whose correlation with the mix is below this would cancel much of it.
 _SAMPLE_BYTES = 8  # A float32 in its block, and again once the blocks are joined.
 _WRAPPED_DURATION = 2**31  # An Ogg's last packet may get a negative duration, which FFmpeg stores unsigned.
 _BIG_ENDIAN_WAV = b"RIFX"
+_MAX_PADDING = 4096  # Bytes. More zeros are the place of what a download never fetched.
 _TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN", b"ID3")
 
 
@@ -53,10 +55,9 @@ def decode_audio(
 ) -> Samples:
     """Mono float32 at `rate`. A sound over `max_seconds` is cut if `truncate`, else refused with the `too_long` fix.
 
+    A file that can be read only in part adds to `warnings`, or is refused if there is no such list.
     `check_time` is called for each packet, and stops the work by raising a `Refusal`.
     """
-    if warnings is None:
-        warnings = []
     file = _SoundFile(media_bytes(value, label, max_bytes), label, warnings, check_time)
     over_limit = Refusal(f"{label} lasts more than the limit of {max_seconds:g} s.", too_long, kind="too-long")
     try:
@@ -68,23 +69,21 @@ def decode_audio(
         raise _undecodable(file.data, label, show(value)) from None
     if goes_on and not truncate:
         raise over_limit
-    if goes_on:
+    if goes_on and warnings is not None:
         warnings.append(f"Cut {label} to its first {max_seconds:g} s.")
     if not samples.size:
         raise Refusal(f"{label} holds no sound that can be decoded.", f"Send a whole {FORMATS} file.")
     peak = np.abs(samples).max()
     if not np.isfinite(peak):
         raise Refusal(f"{label} holds samples that are NaN or infinite.", "Send finite ones, between -1 and 1.")
-    if peak > MAX_PEAK:
-        warnings.append(f"Scaled {label} down, since it peaks at {peak:g} and full scale is 1.")
+    if peak > MAX_PEAK:  # Floats on an integer scale.
         samples /= peak
     return samples
 
 
 def _undecodable(data: bytes, label: str, shown: str) -> Refusal:
     if sound_length.lacks_bytes(data):
-        problem = f"{label} is cut short, at {len(data):,} bytes, and cannot be decoded without the rest."
-        return Refusal(problem, "Send the whole file.", kind="cut-short")
+        return _cut_short(data, label)
     if data.startswith(_BIG_ENDIAN_WAV):
         problem = f"{label} is a WAV in big-endian byte order (RIFX), of a kind that cannot be decoded."
         return Refusal(problem, "Send a little-endian WAV, or FLAC.", kind="byte-order")
@@ -94,12 +93,17 @@ def _undecodable(data: bytes, label: str, shown: str) -> Refusal:
     )
 
 
+def _cut_short(data: bytes, label: str) -> Refusal:
+    return Refusal(f"{label} is cut short, at {len(data):,} bytes.", "Send the whole file.", kind="cut-short")
+
+
 @dataclass
 class _SoundFile:
     data: bytes
     label: str
-    warnings: list[str]
+    warnings: list[str] | None
     check_time: Callable[[], None]
+    _is_damaged = False
 
     def declares_more(self, seconds: float) -> bool:
         """Add up the packets without decoding them. A header's duration may be absent, or only an estimate."""
@@ -118,14 +122,28 @@ class _SoundFile:
         """The first `seconds` at `rate`, and whether the sound goes on after them."""
         with self._open() as container:
             track = _default_track(container)
-            count = len(container.streams.audio)
-            if count > 1:
-                self._warn(f"Read only the default one of the {count} audio tracks of {self.label}.")
+            self._report_other_tracks(container)
             codec = track.codec_context.codec
             padding = CODEC_PADDING
             if codec.lossless or codec.name.startswith("pcm"):
                 padding = 0
-            return _resample(self._blocks(track), rate, seconds, padding)
+            samples, goes_on = _resample(self._blocks(track), rate, seconds, padding)
+        if self._is_damaged:  # Last, since a cut shows as damage too, and has the better fix.
+            refusal = Refusal(
+                f"{self.label} has damaged parts.", "Send an intact copy, or re-encode it.", kind="damaged"
+            )
+            report_loss(self.warnings, f"Skipped parts of {self.label} that are damaged.", refusal)
+        return samples, goes_on
+
+    def _report_other_tracks(self, container: Any) -> None:
+        """One with no decoder does not count: an iPhone records the same sound again, in a spatial format."""
+        count = sum(track.codec_context is not None for track in container.streams.audio)
+        if count > 1:
+            fix = "Mix them into one, or send each as a file of its own."
+            refusal = Refusal(f"{self.label} has {count} audio tracks.", fix, kind="several-tracks")
+            report_loss(
+                self.warnings, f"Read only the default one of the {count} audio tracks of {self.label}.", refusal
+            )
 
     def _open(self) -> Any:
         return av.open(io.BytesIO(self.data), "r", options=FFMPEG_OPTIONS, metadata_errors="ignore")
@@ -138,23 +156,28 @@ class _SoundFile:
                     f"{self.label} claims {rate:,} samples a second.", f"Send a rate of at most {MAX_RATE:,}."
                 )
             to_float = av.AudioResampler(format="flt", frame_size=BLOCK)
+            mixer = _Mixer()
             for frame in itertools.chain(run, [None]):  # None flushes the last block.
                 for block in to_float.resample(frame):
-                    yield rate, _mono(block)
+                    yield rate, mixer.mono(block)
 
     def _frames(self, track: Any) -> Iterator[Any]:
         decoder = self._decoder(track)
         tally = sound_length.Tally()
-        for packet in track.container.demux(track):
+        for packet in track.container.demux():
             self.check_time()
+            tally.pass_over(packet)
+            if packet.stream is not track:
+                continue
             tally.add(packet)
             try:
                 yield from decoder.decode(packet)
             except av.FFmpegError:
                 if not _is_filler(packet):
-                    self._warn(f"Skipped parts of {self.label} that are damaged.")
+                    self._is_damaged = True
         if sound_length.is_cut_short(self.data, track, tally):
-            self._warn(f"Read what there is of {self.label}, which is cut short.")
+            warning = f"Read what there is of {self.label}, which is cut short."
+            report_loss(self.warnings, warning, _cut_short(self.data, self.label))
 
     def _decoder(self, track: Any) -> Any:
         """FFmpeg reads the header of a big-endian WAV, but then takes its samples for little-endian."""
@@ -170,10 +193,6 @@ class _SoundFile:
         decoder.layout = found.layout
         return decoder
 
-    def _warn(self, warning: str) -> None:
-        if warning not in self.warnings:
-            self.warnings.append(warning)
-
 
 def _default_track(container: Any) -> Any:
     """The one that a player would play: the first that is marked as the default, else the first."""
@@ -186,19 +205,41 @@ def _default_track(container: Any) -> Any:
 
 
 def _is_filler(packet: Any) -> bool:
-    """FFmpeg hands on the byte that pads a WAV to an even size, and an MP3's tags, as if they were sound."""
-    return packet.size == 1 or bytes(packet).startswith(_TAGS)
+    """FFmpeg hands on the byte that pads a WAV to an even size, and what trails an MP3, as if they were sound."""
+    content = bytes(packet)
+    is_padding = len(content) <= _MAX_PADDING and not content.strip(b"\0\r\n")
+    return len(content) == 1 or is_padding or content.startswith(_TAGS)
 
 
 def _frame_format(frame: Any) -> tuple[int, str, str]:
     return frame.sample_rate, frame.format.name, frame.layout.name
 
 
-def _mono(block: Any) -> Samples:
-    channels = block.to_ndarray().reshape(block.samples, -1)
-    count = channels.shape[1]
-    with np.errstate(all="ignore"):  # Samples that are not finite are refused later.
-        return channels @ np.full(count, 1 / count, np.float32)
+class _Mixer:
+    """Averages the channels, after inverting any that opposes those before it, as a miswired microphone's does."""
+
+    def __init__(self) -> None:
+        self._inverted: set[int] = set()  # Kept from block to block, since a pause does not show a polarity.
+
+    def mono(self, block: Any) -> Samples:
+        channels = block.to_ndarray().reshape(block.samples, -1).T
+        mix = channels[0].copy()
+        with np.errstate(all="ignore"):  # Samples that are not finite are refused later.
+            for index in range(1, len(channels)):
+                channel = channels[index]
+                if index in self._inverted:
+                    channel = -channel
+                if _correlation(mix, channel) < OPPOSED:
+                    self._inverted ^= {index}
+                    channel = -channel
+                mix += channel
+        return mix / len(channels)
+
+
+def _correlation(one: Samples, other: Samples) -> float:
+    """NaN if either is silent."""
+    one, other = one - one.mean(), other - other.mean()
+    return float(one @ other / (np.linalg.norm(one) * np.linalg.norm(other)))
 
 
 def _resample(blocks: Iterable[tuple[int, Samples]], rate: int, seconds: float, padding: int) -> tuple[Samples, bool]:

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 from .errors import Refusal
 from .fields import show
 from .formats import image_colour, jpeg_end, pillow_limit
-from .media import DECODING, MAX_BYTES, MAX_PIXELS, media_bytes, no_deadline
+from .media import DECODING, MAX_BYTES, MAX_PIXELS, media_bytes, no_deadline, report_loss
 
 __all__ = ["decode_image"]
 
@@ -34,6 +34,8 @@ UPRIGHT = {
 }
 _PIXEL_BYTES = 4  # As Pillow keeps a colour image.
 _PACKED_READ = 8192  # Bytes of a PNG or GIF to decode at once. They can hold a thousand times as many.
+_REDUCED = 1  # The bit that marks a TIFF's frame as a smaller copy of another.
+_MAX_THUMBNAILS = 32
 _TIFF_SAMPLES = {1: "unsigned", 2: "signed", 3: "floating-point"}
 
 
@@ -49,10 +51,9 @@ def decode_image(
 ) -> Image.Image:
     """A new RGB image. One over `shrink_to` pixels is scaled down to about that many.
 
+    A file with several frames or pages adds to `warnings`, or is refused if there is no such list.
     `check_time` is called between the steps of the work, and stops it by raising a `Refusal`.
     """
-    if warnings is None:
-        warnings = []
     reader = _Reader(label, max_pixels, warnings, check_time)
     try:
         with reader.memory, pillow_limit.replaced_by(reader.admit):
@@ -86,7 +87,7 @@ class _TimedFile(io.BytesIO):
 
 
 class _Reader:
-    def __init__(self, label: str, max_pixels: int, warnings: list[str], check_time: Callable[[], None]) -> None:
+    def __init__(self, label: str, max_pixels: int, warnings: list[str] | None, check_time: Callable[[], None]) -> None:
         self.label = label
         self.max_pixels = max_pixels
         self.warnings = warnings
@@ -123,8 +124,12 @@ class _Reader:
 
     def load(self, image: Image.Image) -> Image.Image:
         self.admit(image.size)
-        if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO: a photo with its preview.
-            self.warnings.append(f"Read only one of the frames or pages of {self.label}.")
+        if _has_more_pictures(image):
+            problem = f"{self.label} is a {image.format} with several frames or pages."
+            refusal = Refusal(problem, "Send each one that matters as an image of its own.", kind="several-frames")
+            report_loss(self.warnings, f"Read only one of the frames or pages of {self.label}.", refusal)
+        if image.format == "TIFF":
+            _mend_byte_order(image)
         self.check_time()
         image.load()
         return image
@@ -157,8 +162,6 @@ class _Reader:
             raise
         if image.format in ("PNG", "GIF"):
             image.decodermaxblock = _PACKED_READ
-        if image.format == "TIFF":
-            _mend_byte_order(image)
         return image
 
     def _unreadable_tiff(self, data: bytes) -> Refusal:
@@ -191,21 +194,33 @@ class _Reader:
     def _levels(self, image: Image.Image) -> image_colour.Levels | None:
         if not image_colour.Levels.needed(image):
             return None
-        levels = image_colour.Levels(image, self._strips(image))
-        if levels.stretched:
-            self.warnings.append(
-                f"Spread the values of {self.label}, {levels.black:g} to {levels.white:g}, over the greys, "
-                "since they fit no usual range."
-            )
-        return levels
+        return image_colour.Levels(image, self._strips(image))
 
     def _transform(self, image: Image.Image) -> Any:
         if not image.info.get("icc_profile") or image.mode == "LAB":  # Lab values mean the same on any device.
             return None
-        transform = image_colour.srgb_transform(image)
-        if transform is None:
-            self.warnings.append(f"Ignored the colour profile of {self.label}, which is broken or does not fit it.")
-        return transform
+        return image_colour.srgb_transform(image)
+
+
+def _has_more_pictures(image: Any) -> bool:
+    """A phone's MPO or HEIC is one photo, with previews, depth maps or other exposures. A TIFF may hold thumbnails."""
+    if image.format in ("MPO", "HEIF") or not getattr(image, "is_animated", False):
+        return False
+    if image.format != "TIFF":
+        return True
+    shown = image.tell()
+    try:
+        for index in range(1, _MAX_THUMBNAILS):
+            image.seek(index)
+            if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _REDUCED:
+                break
+    except EOFError:
+        return False
+    except Exception:  # A later page that cannot be read is lost like any other.
+        return True
+    finally:
+        image.seek(shown)
+    return True
 
 
 def _first(tag: Any) -> Any:

@@ -86,6 +86,14 @@ def _require_size(size: int, label: str, max_bytes: int) -> None:
         )
 
 
+def report_loss(warnings: list[str] | None, warning: str, refusal: Refusal) -> None:
+    """Part of a file was left unread. The reply says so if it has `warnings`, and else there must be no reply."""
+    if warnings is None:
+        raise refusal
+    if warning not in warnings:
+        warnings.append(warning)
+
+
 def no_deadline() -> None:
     """The decoders' default `check_time`."""
 

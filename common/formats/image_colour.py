@@ -22,7 +22,6 @@ class Levels:
     def __init__(self, image: Image.Image, strips: Iterable[Image.Image]) -> None:
         tags = getattr(image, "tag_v2", {})
         self.inverted = tags.get(PHOTOMETRIC_INTERPRETATION) == WHITE_IS_ZERO
-        self.stretched = False
         self.black: float = 0
         self.white: float = 255
         self.dtype: Any = None
@@ -81,7 +80,6 @@ class Levels:
                 return
             if high <= white:  # It is the negative values that do not fit, and a wider range would only hide them.
                 break
-        self.stretched = True
         self.black = min(low, 0)
         self.white = high if high > self.black else 0
 

@@ -1,6 +1,7 @@
 """Whether a sound file stops before its own structure says that it should. FFmpeg reads such a file without a word.
 
-A recorder that writes to a stream cannot go back to fill in a length, and its files count as whole.
+A recorder that writes to a stream cannot go back to fill in a length. Its files count as whole, unless they stop
+inside a packet.
 """
 
 import re
@@ -16,6 +17,7 @@ OGG_HEADER = 27
 MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 MAX_MP3_FRAME = 1441
 XING_FRAMES = re.compile(rb"(?:Xing|Info)\0\0\0[\x01\x03\x05\x07\x09\x0b\x0d\x0f](....)", re.DOTALL)
+BLOCK_FRAMING = 32  # Bytes that may follow the last packet of a whole WebM that was streamed.
 MP4_BOXES = (b"moov", b"moof", b"mdat")  # Those that the sound needs.
 
 
@@ -27,6 +29,10 @@ class Tally:
     ticks: int = 0
     first: Any = None
     last: Any = None
+    reached: int = 0  # The byte at which the last packet of any track ends.
+
+    def pass_over(self, packet: Any) -> None:
+        self.reached = max(self.reached, packet.pos or 0) + packet.size  # Packets of one block share a position.
 
     def add(self, packet: Any) -> None:
         if not packet.size:  # It only flushes the decoder.
@@ -46,6 +52,10 @@ def is_cut_short(data: bytes, track: Any, tally: Tally) -> bool:
     if container == "mp3" and tally.packets:
         # Encoders differ on whether the header's own frame counts.
         return tally.packets + 1 < _stated_frames(data, tally.first) or _is_part_of_a_frame(tally.last)
+    if container == "matroska,webm" and not track.container.duration:  # Streamed, so no index follows the packets.
+        return len(data) - tally.reached > BLOCK_FRAMING
+    if container == "w64" or (container == "caf" and track.frames):
+        return bool(tally.packets) and tally.last.is_corrupt
     return lacks_bytes(data)
 
 

@@ -83,6 +83,9 @@ class VoiceChat:
         """Of the frames that follow those of the task's continuation."""
         request = task.request
         first = len(task.state.text_ids)
+        if stop == "time_limit" and len(exchange.text_ids) <= first:
+            problem = "REQUEST_TIME_LIMIT passed before the first frame of the reply."
+            raise Refusal(problem, "Send less, or raise that limit.", kind="time-limit")
         rate = self.parts.voice.sample_rate
         events = condense(EventFeed(task, exchange, with_audio=False).take(stop))
         calls = tool_calls(events)
@@ -124,20 +127,11 @@ class VoiceChat:
     def _begin(self, task: Task) -> Exchange:
         request, state = task.request, task.state
         speak = "audio" in request.modalities
-        exchange = Exchange(self.parts, request, task.prompt, self._sound(task), state.seed, speak=speak)
+        exchange = Exchange(self.parts, request, task.prompt, task.sound.get(), state.seed, speak=speak)
         if task.result:
             exchange.replay(state.text_ids, state.function_ids)
             exchange.answer(task.result)
         return exchange
-
-    def _sound(self, task: Task) -> Samples:
-        """A large batch is decoded a second time. If time runs out then, the exchange reports it, with no frames."""
-        try:
-            return task.sound.get()
-        except Refusal as refusal:
-            if refusal.kind != "time-limit":
-                raise
-            return self._silent_frame()
 
     def _silent_frame(self) -> Samples:
         return np.zeros(self.parts.hearing.frame_samples, np.float32)

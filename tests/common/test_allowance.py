@@ -26,7 +26,7 @@ def test_a_wait_ends_at_the_deadline_and_leaves_the_queue():
         with pytest.raises(Refusal) as caught, allowance.take(5, time_runs_out(after=1)):
             pass
         with allowance.take(4, must_not_wait):
-            assert caught.value.kind == "time-limit"
+            assert caught.value.kind == "busy"
 
 
 def test_small_shares_cannot_keep_a_large_one_waiting():

@@ -82,6 +82,24 @@ def test_channels_are_averaged(channels, encoding):
     np.testing.assert_allclose(decode(sound_file(samples, 16_000, *encoding)), tone() / channels, atol=1e-4)
 
 
+@pytest.mark.parametrize("encoding", [("wav", "pcm_s16le"), ("ogg", "libopus")])
+@pytest.mark.parametrize("gains", [(1, -1), (-1, 1), (1, -0.6), (1, 1, 1, -1, -1, -1)])
+def test_channels_of_opposite_polarity_do_not_cancel(gains, encoding):
+    samples = decode(sound_file(tone(5)[:, None] * gains, 16_000, *encoding))
+    assert samples.std() == pytest.approx(tone().std() * np.abs(gains).mean(), rel=0.2)
+
+
+def test_polarity_may_change_midway():
+    left = tone(8.192)
+    right = left * np.repeat([1, -1, -1, 1], 32_768)
+    np.testing.assert_allclose(decode(sound_file(np.stack([left, right], axis=1))), left, atol=1e-4)
+
+
+def test_unrelated_channels_keep_their_polarity():
+    channels = np.stack([tone(5), tone(5, hertz=700)], axis=1) + np.array([0.45, -0.45])
+    np.testing.assert_allclose(decode(sound_file(channels)), channels.mean(axis=1), atol=1e-4)
+
+
 def test_joined_files_may_change_rate():
     bare = {"id3v2_version": "0", "write_xing": "0"}
     data = b"".join(sound_file(tone(rate=rate), rate, "mp3", "libmp3lame", options=bare) for rate in (44_100, 32_000))
@@ -106,7 +124,7 @@ def test_samples_must_be_finite(bad, rate):
 def test_floats_on_an_integer_scale_are_scaled_down():
     warnings = []
     assert_is_the_tone(decode(sound_file(tone() * 32_768, codec="pcm_f32le"), warnings=warnings), gain=2)
-    assert "Scaled audio down" in warnings[0]
+    assert warnings == []
 
 
 def pcm(samples, rate):
@@ -170,6 +188,18 @@ def test_the_default_track_is_read(container, defaults, heard):
     samples, warnings = with_warnings(buffer.getvalue())
     assert np.abs(np.fft.rfft(samples[:16_000])).argmax() == pitches[heard]
     assert len(warnings) == 1
+    with pytest.raises(Refusal, match="3 audio tracks"):
+        decode(buffer.getvalue())
+
+
+def test_a_second_track_that_nothing_decodes_is_no_loss():
+    """As the spatial sound that an iPhone records beside the stereo."""
+    with av.open(buffer := io.BytesIO(), "w", format="mp4") as output:
+        for track in [output.add_stream(codec, rate=16_000, layout="mono") for codec in ("aac", "alac")]:
+            frame = av.AudioFrame.from_ndarray(tone()[None], format="flt", layout="mono")
+            frame.sample_rate, frame.pts = 16_000, 0
+            output.mux(track.encode(frame) + track.encode(None))
+    assert with_warnings(buffer.getvalue().replace(b"alac", b"apac"))[1] == []
 
 
 def wav(samples, tag, bits, *, order="<", channels=1, rate=16_000, block=None, extra=b""):
@@ -222,6 +252,9 @@ WHOLE["rf64"] = sound_file(tone(4), options={"rf64": "always"})
 WHOLE["aiff"] = sound_file(tone(4), 16_000, "aiff", "pcm_s16be")
 WHOLE["mp3 with no Xing header"] = sound_file(tone(4, 44_100), 44_100, "mp3", "libmp3lame", options=NO_XING)
 WHOLE["fragmented mp4"] = sound_file(tone(4), 16_000, "mp4", "aac", options=FRAGMENTS)
+WHOLE["live webm"] = sound_file(tone(4, 48_000), 48_000, "webm", "libopus", options={"live": "1"}, b="128000")
+WHOLE["caf"] = sound_file(tone(4), 16_000, "caf")
+WHOLE["w64"] = sound_file(tone(4), 16_000, "w64")
 
 
 @pytest.mark.parametrize("share", [0.55, 0.7, 0.9])
@@ -231,6 +264,13 @@ def test_a_cut_file_gives_what_is_there_with_a_warning(name, share, tmp_path):
     samples, warnings = with_warnings(data[: int(len(data) * share)])
     assert 12_000 < len(samples) < 63_000
     assert "Read what there is of audio, which is cut short." in warnings
+    with pytest.raises(Refusal, match=r"^audio is cut short.* Send the whole file") as caught:
+        decode(data[: int(len(data) * share)])
+    assert caught.value.kind == "cut-short"
+
+
+def test_a_cut_that_was_asked_for_is_not_refused():
+    assert len(decode(WHOLE["mp3"], max_seconds=1, truncate=True)) == 16_000
 
 
 @pytest.mark.parametrize("name", ["mp3", "flac", "wav 16-bit"])
@@ -280,6 +320,9 @@ INTACT = WHOLE | {
     "joined mp3": WHOLE["mp3"] * 2,
     "mp3 with an ID3v1 tag": WHOLE["mp3"] + b"TAG" + bytes(125),
     "mp3 with an APE tag": WHOLE["mp3"] + APE_FOOTER,
+    "mp3 padded with zeros": WHOLE["mp3"] + bytes(2000),
+    "mp3 with a form's line end": WHOLE["mp3"] + b"\r\n",
+    "a browser's webm so far": WHOLE["live webm"] + b"\xa3",  # Chrome ends each slice with the next block's first byte.
     "ogg with a tag": WHOLE["ogg opus"] + b"TAG" + bytes(125),
     "m4a with a tag": WHOLE["m4a"] + b"TAGSomeTitle" + bytes(116),
 }
@@ -307,6 +350,8 @@ def test_damage_is_reported():
     data[5_000:6_000] = b"\xff" * 1_000
     assert len(decode(data, warnings=warnings)) > 40_000
     assert warnings == ["Skipped parts of audio that are damaged."]
+    with pytest.raises(Refusal, match="damaged"):
+        decode(data)
 
 
 @pytest.mark.parametrize(
@@ -334,7 +379,7 @@ FILES = [sound_file(tone(0.2, rate), rate, *encoding) for rate, *encoding in ENC
 @given(st.sampled_from(FILES), st.integers(0, 700), st.binary(min_size=1, max_size=4), st.integers(1, 9_000))
 def test_a_corrupt_file_is_decoded_or_refused(data, at, junk, end):
     try:
-        samples = decode((data[:at] + junk + data[at + len(junk) :])[:end], max_seconds=5)
+        samples = decode((data[:at] + junk + data[at + len(junk) :])[:end], max_seconds=5, warnings=[])
     except ValueError as error:
         assert str(error).startswith("audio ")
     else:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
 from common import image as image_module
 from common.errors import Refusal
@@ -98,7 +98,9 @@ GREYS = np.array([[54, 127, 255, 18]])
 
 def greys_of(data):
     warnings = []
-    return np.asarray(decode_image(data, warnings=warnings))[0, :, 0].tolist(), len(warnings)
+    image = decode_image(data, warnings=warnings)
+    assert warnings == []
+    return np.asarray(image)[0, :, 0].tolist()
 
 
 @pytest.mark.parametrize("deflate", [False, True])
@@ -119,26 +121,26 @@ def greys_of(data):
 def test_grey_tiff_of_every_depth(dtype, white, options, deflate):
     greys = 255 - GREYS if options.get("white_is_zero") else GREYS
     data = grey_tiff((greys / 255 * white).astype(dtype), deflate=deflate, **options)
-    assert greys_of(data) == (GREYS[0].tolist(), 0)
+    assert greys_of(data) == GREYS[0].tolist()
 
 
 @pytest.mark.parametrize(
-    ("dtype", "values", "greys", "warnings"),
+    ("dtype", "values", "greys"),
     [
-        ("<u4", [0, 2**30, 2**31], [0, 64, 128], 0),
-        ("<u4", [0, 20_000, 100_000], [0, 51, 255], 1),
-        ("i1", [-128, 0, 127], [0, 128, 255], 1),
-        ("<i2", [-1000, 0, 4000], [0, 51, 255], 1),
-        ("<i4", [-(2**31), 0, 2**31 - 1], [0, 128, 255], 1),
-        ("<i4", [-5, -5], [0, 0], 1),
-        ("<f4", [-1, -0.6, 1], [0, 51, 255], 1),
-        ("<f4", [-0.001, 0.2, 1.001], [0, 51, 255], 0),
-        ("<f4", [np.nan, 0.2, np.inf, -np.inf], [0, 51, 255, 0], 0),
-        ("<f4", [np.nan], [0], 0),
+        ("<u4", [0, 2**30, 2**31], [0, 64, 128]),
+        ("<u4", [0, 20_000, 100_000], [0, 51, 255]),
+        ("i1", [-128, 0, 127], [0, 128, 255]),
+        ("<i2", [-1000, 0, 4000], [0, 51, 255]),
+        ("<i4", [-(2**31), 0, 2**31 - 1], [0, 128, 255]),
+        ("<i4", [-5, -5], [0, 0]),
+        ("<f4", [-1, -0.6, 1], [0, 51, 255]),
+        ("<f4", [-0.001, 0.2, 1.001], [0, 51, 255]),
+        ("<f4", [np.nan, 0.2, np.inf, -np.inf], [0, 51, 255, 0]),
+        ("<f4", [np.nan], [0]),
     ],
 )
-def test_values_with_no_fixed_range(dtype, values, greys, warnings):
-    assert greys_of(grey_tiff(np.array([values], dtype))) == (greys, warnings)
+def test_values_with_no_fixed_range(dtype, values, greys):
+    assert greys_of(grey_tiff(np.array([values], dtype))) == greys
 
 
 @pytest.mark.parametrize(
@@ -197,7 +199,7 @@ def test_a_colour_profile_is_applied(mode, format):
 def test_a_broken_colour_profile_is_ignored(mode, profile):
     image, warnings = PICTURE.convert(mode), []
     assert_same(decode_image(image_file(image, "JPEG", icc_profile=profile), warnings=warnings), image)
-    assert len(warnings) == 1
+    assert warnings == []
 
 
 def test_a_grey_profile_does_not_take_a_palettes_colours():
@@ -252,10 +254,26 @@ def test_the_deadline_is_checked_while_a_small_file_expands(monkeypatch):
     assert sum(during) >= 7 and steps.calls - sum(during) >= 16
 
 
-@pytest.mark.parametrize(("format", "warned"), [("GIF", 1), ("PNG", 1), ("TIFF", 1), ("WEBP", 1), ("MPO", 0)])
+@pytest.mark.parametrize(
+    ("format", "warned"), [("GIF", 1), ("PNG", 1), ("TIFF", 1), ("WEBP", 1), ("MPO", 0), ("HEIF", 0)]
+)
 def test_only_the_first_frame_is_read(format, warned):
     data, warnings = image_file(PICTURE, format, save_all=True, append_images=[ImageOps.invert(PICTURE)]), []
     assert_same(decode_image(data, warnings=warnings))
+    assert len(warnings) == warned
+    if warned:
+        with pytest.raises(Refusal, match="frames or pages"):
+            decode_image(data)
+
+
+@pytest.mark.parametrize(("kinds", "warned"), [([1], 0), ([1, 1], 0), ([1, 0], 1), ([2], 1)])
+def test_a_tiffs_thumbnails_are_no_pages(kinds, warned):
+    with TiffImagePlugin.AppendingTiffWriter(buffer := io.BytesIO()) as file:
+        for kind in [0, *kinds]:
+            PICTURE.save(file, "TIFF", tiffinfo={ExifTags.Base.NewSubfileType: kind})
+            file.newFrame()
+    warnings = []
+    assert_same(decode_image(buffer.getvalue(), warnings=warnings))
     assert len(warnings) == warned
 
 

@@ -99,7 +99,7 @@ def test_the_time_limit_holds_while_a_decode_waits_for_memory(decode):
     decode(alone)
     with DECODING.take(DECODING.total, no_deadline), pytest.raises(Refusal) as caught:
         decode(time_runs_out(after=alone.calls))
-    assert caught.value.kind == "time-limit"
+    assert caught.value.kind == "busy"
 
 
 def test_sounds_decode_together_as_they_do_alone(threads):

@@ -41,6 +41,7 @@ async def transcribe(request: Request) -> Response:
     replies = await service.answer(request, {"inputs": inputs, "parameters": fields})
 
     text = _text(replies)
+    _require_no_warning(replies)
     if not granularities:
         return PlainTextResponse(text + "\n") if form == "text" else json_response({"text": text})
     timed = {each: _cues(reply) for each, reply in zip(granularities, replies, strict=True)}
@@ -92,6 +93,14 @@ def _text(replies: Any) -> str:
         case [{"text": str(text)}, *_]:
             return text.strip()
     raise bad_reply(PATH, "text")
+
+
+def _require_no_warning(replies: list[dict[str, Any]]) -> None:
+    """None of the formats has a place to say that part of the sound went unheard."""
+    for reply in replies:
+        if reply.get("warnings"):
+            problem = f"Refused, since a transcription cannot carry the warning: {reply['warnings'][0]}"
+            raise HttpError(400, problem, "Change the request so that it draws none.", kind="unsent-warning")
 
 
 def _cues(reply: dict[str, Any]) -> list[subtitles.Cue]:

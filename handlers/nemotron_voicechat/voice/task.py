@@ -54,7 +54,7 @@ def prepare_task(request: Request, parts: Parts, fingerprint: str, settings: Set
     responses = tool_protocol.tool_responses(request.tool_results or [], state.call_ids, check_time)
     result = _encode(responses, "tool_results", request, vocabulary, settings)
 
-    def decode(warnings: list[str] | None = None) -> Samples:
+    def decode(warnings: list[str]) -> Samples:
         return decode_audio(
             request.audio_base64,
             parts.hearing.sample_rate,
@@ -78,7 +78,7 @@ def prepare_task(request: Request, parts: Parts, fingerprint: str, settings: Set
             "Send less.",
         )
     frame_limit = input_frames + _silent_frames(request, parts, room)
-    return Task(request, state, Decoded(sound, sound.nbytes, decode), prompt, result, frame_limit)
+    return Task(request, state, Decoded(sound, sound.nbytes, lambda: decode([])), prompt, result, frame_limit)
 
 
 def _encode(texts: list[str], label: str, request: Request, vocabulary: Vocabulary, settings: Settings) -> list[int]:

@@ -79,6 +79,8 @@ class Listener(Endpoint[Settings, Sound]):
 
     def predict(self, item):
         chunks = [{"text": " a <b>\n\n--> c", "timestamp": [0.5, 3661.0004]}, {"text": " ", "timestamp": [1, 2]}]
+        if item.language == "la":
+            item.warnings.append("Heard only the start.")
         if item.times == "word":
             chunks = [{"text": " a", "timestamp": [0.5, 1]}]
         return {"text": f" {item.audio.hex()}", "chunks": chunks, "duration": 4.0, "language": item.language}
@@ -230,6 +232,11 @@ def test_a_transcription_in_each_format(listener):
     assert transcribe(listener, response_format="srt") == "1\n00:00:00,500 --> 01:01:01,000\na <b> -> c\n\n"
     vtt = "WEBVTT\n\n00:00:00.500 --> 01:01:01.000\na &lt;b&gt; --&gt; c\n\n"
     assert transcribe(listener, response_format="vtt") == vtt
+
+
+@pytest.mark.parametrize("form", ["json", "srt"])
+def test_a_transcription_has_no_place_for_a_warning(listener, form):
+    assert "Heard only the start" in refused(transcribe, listener, language="la", response_format=form).message
 
 
 def test_segments_and_words_together(listener):

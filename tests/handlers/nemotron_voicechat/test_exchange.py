@@ -110,13 +110,21 @@ def test_max_new_tokens_counts_words_and_not_pads(voice):
     assert (reply["finish_reason"], reply["usage"]["frames"], len(reply["generated_text"].split())) == ("length", 6, 3)
 
 
-@pytest.mark.parametrize("looks", [0, 30])
-def test_the_time_limit_gives_what_there_is(voice, looks):
+def ask_with_time_for(voice, looks):
     clock = mock.Mock(**{"monotonic.side_effect": [0] * looks + [float("inf")] * 9})
     with mock.patch("voice.frame_loop.time", clock):
-        reply = ask(voice)
-    assert reply["finish_reason"] == "time_limit"
-    assert bool(pcm(reply)) == bool(looks)
+        return ask(voice)
+
+
+def test_the_time_limit_gives_what_there_is(voice):
+    reply = ask_with_time_for(voice, 30)
+    assert reply["finish_reason"] == "time_limit" and pcm(reply)
+
+
+def test_no_frame_in_time_is_no_reply(voice):
+    with pytest.raises(Refusal, match="first frame") as caught:
+        ask_with_time_for(voice, 0)
+    assert caught.value.kind == "time-limit"
 
 
 def test_text_alone_has_the_same_words_and_turns_and_never_runs_the_voice(voice):
@@ -187,7 +195,7 @@ def test_bad_requests_are_refused(voice, fields, message):
 
 
 def test_the_time_limit_holds_while_the_sound_is_decoded(voice, monkeypatch):
-    """In `prepare` it refuses. When a large batch is decoded again, the items before keep their replies."""
+    """In `prepare`, and when a large batch is decoded again."""
     monkeypatch.setattr(Decoded, "budget_bytes", 0)
     (request,), _ = voice._parser.parse(body())
     task = voice.prepare(request)
@@ -195,8 +203,8 @@ def test_the_time_limit_holds_while_the_sound_is_decoded(voice, monkeypatch):
     with mock.patch("voice.task._encode", return_value=[]), pytest.raises(Refusal, match="audio_base64") as caught:
         voice.prepare(request)
     assert caught.value.kind == "time-limit"
-    reply = voice.predict(task)
-    assert (reply["finish_reason"], reply["usage"]["frames"]) == ("time_limit", 0)
+    with pytest.raises(Refusal, match="audio_base64"):
+        voice.predict(task)
 
 
 def test_the_context_cuts_the_silence_with_a_warning(voice):

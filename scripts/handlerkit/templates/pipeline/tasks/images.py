@@ -24,7 +24,6 @@ class ImageTask(Task):
                 request.image,
                 max_pixels=self.settings.max_pixels,
                 max_bytes=self.settings.max_media_bytes,
-                warnings=request.warnings,
                 check_time=lambda: request.require_time("Decoding the images"),
             )
 
