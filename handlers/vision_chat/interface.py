@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from common.chat_request import ReplyRequest
 from common.env import EngineSettings
@@ -20,11 +20,16 @@ class Settings(ImageSettings, EngineSettings):
     )
     max_images: int = field(16, "Most images in one item.", ge=1)
     max_message_parts: int = field(10_000, "Most messages and parts of messages, together, in one item.", ge=2)
-    shrink_megapixels: float = field(4.2, "A larger image is scaled down to this for the model.", ge=0.001, le=1e6)
-    image_splitting: bool | None = field(
-        None,
-        "How SmolVLM and Idefics tile an image. Unset: only as far as it has pixels. "
-        "True: as the processor does, which scales a small image up. False: one tile.",
+    shrink_megapixels: float = field(
+        16.8, "A larger image is scaled down to this, which is as much as Qwen3-VL reads.", ge=0.001, le=1e6
+    )
+    max_total_megapixels: float = field(
+        67.2, "What the model reads of one item's images together. Each has an equal share.", ge=0.001, le=1e6
+    )
+    image_splitting: bool | Literal["fit"] = field(
+        True,
+        "How SmolVLM and Idefics tile an image. True: as the processor does, which scales a small image up. "
+        "`fit`: only as far as it has pixels, which is faster and misreads more. False: one tile.",
     )
 
 

@@ -33,30 +33,38 @@ class VisionChat:
         self.chat = Chat(model, plan_stack(model, repo, settings=settings), settings)
         self.tiling = Tiling(self.chat.processor, settings.image_splitting)
         # However many requests are prepared at once, their pixels take no more memory than the largest one's may.
-        self._pictures = Allowance(settings.max_images)
+        self._pixels = Allowance(settings.max_total_megapixels * 1e6)
         self._require_sight()
         self._warm_up()
 
     def prepare(self, request: Request) -> Turn:
         messages = read_conversation(request, self.settings)
+        count = len(media_in(messages, Picture))
+        megapixels = min(self.settings.shrink_megapixels, self.settings.max_total_megapixels / max(count, 1))
 
         def decode(warnings: list[str]) -> Messages:
-            return decoded(messages, lambda picture: self._image_part(request, picture, warnings))
+            return decoded(messages, lambda picture: self._image_part(request, picture, megapixels, warnings))
 
-        count = len(media_in(messages, Picture))
-        with self._pictures.take(count, lambda: request.require_time("Waiting for other requests' images")):
+        with self._pixels.take(
+            count * megapixels * 1e6, lambda: request.require_time("Waiting for other requests' images")
+        ):
             return self.chat.prepare(request, decode, request.min_p)
 
-    def _image_part(self, request: Request, part: Picture, warnings: list[str]) -> dict[str, Any]:
+    def _image_part(self, request: Request, part: Picture, megapixels: float, warnings: list[str]) -> dict[str, Any]:
+        most_pixels = math.ceil(megapixels * 1e6)
         image = decode_image(
             part.value,
             label=part.label,
             max_pixels=self.settings.max_pixels,
             max_bytes=self.settings.max_media_bytes,
-            shrink_to=round(self.settings.shrink_megapixels * 1e6),
+            shrink_to=most_pixels,
             warnings=warnings,
             check_time=lambda: request.require_time(f"Decoding {part.label}", "Send fewer or smaller images."),
         )
+        if megapixels < self.settings.shrink_megapixels and image.width * image.height >= most_pixels:
+            warnings.append(
+                f"Scaled {part.label} down to {megapixels:.3g} megapixels, its share of MAX_TOTAL_MEGAPIXELS."
+            )
         if max(image.size) > MAX_ASPECT * min(image.size):
             warnings.append(f"Stretched the short side of {part.label}, which is too narrow for the model.")
             image.thumbnail((4096, 4096))

@@ -1,6 +1,6 @@
 """How many tiles SmolVLM and Idefics3 cut a picture into. Each tile is a pass of the vision model."""
 
-from typing import Any
+from typing import Any, Literal
 
 from PIL import Image
 
@@ -8,14 +8,14 @@ from PIL import Image
 class Tiling:
     """Sets up the image processor once, at start-up, so that no request changes it.
 
-    Left alone, it scales every picture to one long side, up as well as down, and then cuts it. With that step off, it
-    only rounds each picture up to whole tiles. `fit` then does the scaling down.
+    Left alone, it scales every picture to one long side, up as well as down, and then cuts it. That reads best. With
+    that step off, it only rounds each picture up to whole tiles. `fit` then does the scaling down.
     """
 
-    def __init__(self, processor: Any, splitting: bool | None) -> None:
+    def __init__(self, processor: Any, splitting: bool | Literal["fit"]) -> None:
         self._longest_side: int | None = None
         images = getattr(processor, "image_processor", None)
-        if images is None or splitting or not getattr(images, "do_image_splitting", False):
+        if images is None or splitting is True or not getattr(images, "do_image_splitting", False):
             return
         if splitting is False:
             images.do_image_splitting = False

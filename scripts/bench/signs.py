@@ -42,11 +42,13 @@ class Drawing:
 
 def run(args: argparse.Namespace) -> None:
     drawn = drawings(args.pictures)
+    greedy = {"BASE_MODEL": SMOLVLM, "TEMPERATURE": "0"}
     with (
         LocalEndpoint(BASELINE, variables={"BASELINE": "chat", "BASE_MODEL": SMOLVLM}) as plain,
-        LocalEndpoint(handler("vision_chat"), variables={"BASE_MODEL": SMOLVLM, "TEMPERATURE": "0"}) as ours,
+        LocalEndpoint(handler("vision_chat"), variables=greedy) as ours,
+        LocalEndpoint(handler("vision_chat"), variables={**greedy, "IMAGE_SPLITTING": "fit"}) as fit,
     ):
-        sides = interleave({"Plain": plain, "Ours": ours}, [each.body() for each in drawn])
+        sides = interleave({"Plain": plain, "Ours": ours, "Ours, fit": fit}, [each.body() for each in drawn])
     rows = []
     for name, side in sides.items():
         scores = [_score(kind, drawn, side) for kind in ("sign", "receipt")]

@@ -14,7 +14,7 @@ from common.chat import literal_text
 from common.literal import MARK
 from common.vocab import control_token_ids, encode_text
 from support import ROOT
-from support.media import b64, image_file, orientation, sign
+from support.media import b64, image_file, in_process, orientation, sign
 from support.own_server import openai_client
 from support.serving import serving
 from support.vision_models import byte_tokenizer
@@ -97,3 +97,20 @@ def test_a_control_token_that_is_matched_after_normalising_stays_text_too():
     ids = tokenizer.encode(escape(f"<eos> <sound> <{MARK}sound> <|im_end|>"))
     assert not set(ids) & {*control_token_ids(tokenizer), processor.audio_token_id}
     assert tokenizer.decode(ids).replace("\u200b", "") == "<eos> <sound> <sound> <|im_end|>"
+
+
+@pytest.fixture(scope="module")
+def by_default():
+    return in_process("vision_chat", BASE_MODEL=SMOLVLM)
+
+
+@pytest.mark.parametrize("size", [(200, 90), (512, 256), (4032, 2016)])
+def test_by_default_the_model_is_given_what_the_processor_alone_gives_it(by_default, size):
+    picture = sign("ZONE 666").resize(size)
+    content = [{"type": "image", "image": picture}, {"type": "text", "text": QUESTION}]
+    expected = transformers.AutoProcessor.from_pretrained(SMOLVLM).apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True, return_dict=True
+    )
+    turn = by_default.prepare(by_default.request_type(image=image_file(picture), text=QUESTION))
+    assert turn.job.prompt_ids == expected["input_ids"][0]
+    assert np.array_equal(turn.tensors.get()["pixel_values"], expected["pixel_values"])

@@ -25,7 +25,7 @@ def encode(processor, tiling, *sizes):
 
 @pytest.mark.parametrize(
     ("splitting", "tiles"),
-    [(None, [1, 1, 1, 3, 7, 13, 5]), (True, [17, 9, 17, 9, 13, 13, 5]), (False, [1] * 7)],
+    [("fit", [1, 1, 1, 3, 7, 13, 5]), (True, [17, 9, 17, 9, 13, 13, 5]), (False, [1] * 7)],
 )
 def test_tiles_by_size(processor, splitting, tiles):
     tiling = Tiling(processor, splitting)
@@ -34,7 +34,7 @@ def test_tiles_by_size(processor, splitting, tiles):
 
 
 def test_each_picture_of_a_request_is_tiled_by_its_own_size_and_the_processor_stays_as_it_is(processor):
-    tiling = Tiling(processor, None)
+    tiling = Tiling(processor, "fit")
     before = processor.image_processor.to_dict()
     sizes = [(50, 25), (1000, 700), (65, 30)]
     together = encode(processor, tiling, *sizes)
@@ -46,11 +46,11 @@ def test_each_picture_of_a_request_is_tiled_by_its_own_size_and_the_processor_st
 @pytest.mark.parametrize("size", [(256, 128), (1024, 512), (768, 1024)])
 def test_a_large_picture_reaches_the_model_as_the_processor_alone_gives_it(processor, size):
     alone = encode(processor, Tiling(processor, True), size)
-    torch.testing.assert_close(dict(encode(processor, Tiling(processor, None), size)), dict(alone), atol=0, rtol=0)
+    torch.testing.assert_close(dict(encode(processor, Tiling(processor, "fit"), size)), dict(alone), atol=0, rtol=0)
 
 
 def test_a_checkpoint_that_does_not_tile_is_left_alone(processor):
     processor.image_processor.do_image_splitting = False
     image = Image.new("RGB", (999, 999))
-    Tiling(processor, None).fit(image)
+    Tiling(processor, "fit").fit(image)
     assert processor.image_processor.do_resize and image.size == (999, 999)

@@ -10,7 +10,7 @@ import torch
 import transformers
 from PIL import Image
 
-from common.errors import Refusal
+from common.errors import Busy, Refusal
 from common.media import Decoded
 from support.media import b64, image_file, in_process, sign
 from support.vision_models import reference_answer, save_mllama
@@ -137,13 +137,20 @@ def test_many_threads_prepare_what_one_does(endpoint):
     torch.testing.assert_close(together, [prepared(index) for index in range(16)], atol=0, rtol=0)
 
 
-def test_images_wait_while_other_requests_hold_max_images_and_text_does_not(endpoint):
+def test_images_wait_while_other_requests_hold_all_the_pixels_and_text_does_not(endpoint):
     (seeing, blind), _ = endpoint._parser.parse({"inputs": [{"image": IMAGE}, {"messages": [user("Hello.")]}]})
     seeing.deadline = 0
-    with endpoint.model._pictures.take(3, lambda: None):
+    with endpoint.model._pixels.take(10**9, lambda: None):
         assert endpoint.prepare(blind).job.prompt_ids
-        with pytest.raises(Refusal, match="Waiting"):
+        with pytest.raises(Busy):
             endpoint.prepare(seeing)
+
+
+def test_images_that_pass_the_total_share_it_and_the_reply_says_so(endpoint, monkeypatch):
+    monkeypatch.setattr(endpoint.model.settings, "max_total_megapixels", 0.15)
+    assert endpoint({"inputs": {"images": [IMAGE]}})["warnings"] == []
+    (warning,) = endpoint({"inputs": {"images": [IMAGE, OTHER]}})["warnings"]
+    assert "images[0]" in warning and "MAX_TOTAL_MEGAPIXELS" in warning
 
 
 def test_sampling_follows_the_seed_and_min_p(endpoint):
