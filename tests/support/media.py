@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import struct
 import sys
 import zlib
@@ -12,8 +13,9 @@ import pillow_heif
 import pytest
 from PIL import ExifTags, Image, ImageDraw, ImageFont
 
+from common.audio import decode_audio
 from common.errors import Refusal
-from support import import_file
+from support import ROOT, import_file
 
 pillow_heif.register_heif_opener()
 
@@ -24,6 +26,25 @@ def b64(data):
 
 def tone(seconds=1.0, rate=16_000, hertz=440):
     return (0.5 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype(np.float32)
+
+
+def speech():
+    """A synthetic voice that says one sentence, which has "morning" in it, in 2.9 s."""
+    example = ROOT / "scripts/handlerkit/templates/pipeline/examples/automatic-speech-recognition.json"
+    return decode_audio(json.loads(example.read_text())["inputs"], 16_000, max_seconds=9)
+
+
+def hiss(seconds, level):
+    return np.random.default_rng(0).normal(0, level, round(seconds * 16_000)).astype(np.float32)
+
+
+def placed(samples, starts, seconds):
+    """Silence of that length, with the samples at each of the `starts`, in seconds."""
+    sound = np.zeros(round(seconds * 16_000), np.float32)
+    for start in starts:
+        at = round(start * 16_000)
+        sound[at : at + len(samples)] = samples
+    return sound
 
 
 def sound_file(samples, rate=16_000, container="wav", codec="pcm_s16le", *, repeat=1, options=None, **codec_options):

@@ -14,12 +14,11 @@ from sentence_transformers import SentenceTransformer
 from handlerkit.workspace.packaged import TEMPLATES
 from support.own_server import openai_client
 from support.serving import serving
-from support.starters import copy_starter, example_file
+from support.starters import copy_starter
 
 pytestmark = pytest.mark.model
 
 MINI = "sentence-transformers/all-MiniLM-L6-v2"
-SPEECH = "automatic-speech-recognition"
 
 
 @contextmanager
@@ -92,15 +91,3 @@ def test_embeddings_are_those_of_sentence_transformers(tmp_path):
     expected = SentenceTransformer(MINI).encode(texts, truncate_dim=128, normalize_embeddings=True)
     np.testing.assert_allclose([each.embedding for each in reply.data], expected, atol=1e-5)
     assert reply.usage.prompt_tokens == 6 + 256 and reply.warnings[0].startswith("input[1]")
-
-
-def test_whisper_transcribes_with_times(tmp_path):
-    folder = copy_starter("pipeline", tmp_path / "mine", "openai/whisper-tiny", SPEECH, "AutoModelForSpeechSeq2Seq")
-    call = {"model": "whisper-1", "file": ("hello", example_file(SPEECH))}
-    with served(folder) as server:
-        plain = server.openai.audio.transcriptions.create(**call, language="en")
-        both = {"response_format": "verbose_json", "timestamp_granularities": ["segment", "word"]}
-        timed = server.openai.audio.transcriptions.create(**call, **both)
-
-    assert "morning" in plain.text and "morning" in timed.segments[0].text and timed.language == "english"
-    assert [word.word for word in timed.words] == timed.text.split() and timed.words[-1].end <= timed.duration + 0.1

@@ -3,23 +3,20 @@
 import io
 
 import httpx2
-import numpy as np
 import pytest
 from huggingface_hub.errors import BadRequestError
 from PIL import Image
 from sentence_transformers import CrossEncoder
 from transformers import pipeline
 
-from common.audio import decode_audio
 from handlerkit.local import StartFailed
-from support.media import b64, image_file, sound_file
+from support.media import b64, image_file
 from support.starters import close_to, copy_starter, example, example_file, fields, new_handler, served
 
 pytestmark = pytest.mark.model
 
-SPEECH, SEQUENCES = "automatic-speech-recognition", "AutoModelForSequenceClassification"
+SEQUENCES = "AutoModelForSequenceClassification"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-GREEDY = {"num_beams": 1}
 
 
 class Served:
@@ -164,57 +161,6 @@ class TestImageClassification(Served):
         images = [Image.open(io.BytesIO(example_file(self.task))), Image.new("RGB", (1, 1), "red")]
         assert post(server, [b64(image_file(each)) for each in images]) == close_to(reference(images))
         assert "50 times" in refusal(server, b64(image_file(Image.new("RGB", (1, 60_000)))))
-
-
-def speech(repeat=1):
-    """The samples, and a file that holds them exactly."""
-    samples = np.tile(np.pad(decode_audio(example_file(SPEECH), 16_000, max_seconds=9), (0, 80_000)), repeat)
-    return samples, sound_file(samples, codec="pcm_f32le")
-
-
-class TestWhisper(Served):
-    task, model, auto_class = SPEECH, "openai/whisper-tiny", "AutoModelForSpeechSeq2Seq"
-
-    def test_the_client_with_a_raw_file(self, server, reference, tmp_path):
-        samples, file = speech()
-        (tmp_path / "hello.wav").write_bytes(file)
-        heard = server.client.automatic_speech_recognition(tmp_path / "hello.wav")
-        assert fields(heard) == reference(samples, generate_kwargs=GREEDY) and "morning" in heard.text
-
-    @pytest.mark.parametrize("timestamps", [True, "word"])
-    def test_timestamps_alone_and_in_a_batch(self, server, reference, timestamps):
-        samples, file = speech()
-        heard = server.client.automatic_speech_recognition(file, extra_body={"return_timestamps": timestamps})
-        assert fields(heard) == close_to(reference(samples, return_timestamps=timestamps, generate_kwargs=GREEDY))
-        short = b64(sound_file(samples[:18_000]))
-        assert post(server, [b64(file), short], return_timestamps=timestamps) == [
-            fields(heard),
-            post(server, short, return_timestamps=timestamps),
-        ]
-
-    def test_a_long_sound_beside_a_short_one(self, server, reference):
-        samples, file = speech(5)
-        expected = reference(samples, return_timestamps=True, generate_kwargs=GREEDY | {"language": "en"})
-        long, short = post(server, [b64(file), b64(speech()[1])], generate_kwargs={"language": "English"})
-        assert long == {"text": expected["text"]} and long["text"].count("morning") > short["text"].count("morning")
-        assert len(samples) > 30 * 16_000
-
-    def test_what_cannot_be_heard_is_refused(self, server):
-        assert "never opened" in refusal(server, f"{server.url}/hello.wav")
-        assert "language" in refusal(server, b64(speech()[1]), generation_parameters={"language": "Elvish"})
-
-
-class TestCTC(Served):
-    task, model, auto_class = SPEECH, "facebook/wav2vec2-base-960h", "AutoModelForCTC"
-
-    def test_a_long_sound_with_timestamps(self, server, reference):
-        samples, file = speech(4)
-        heard = server.client.automatic_speech_recognition(file, extra_body={"return_timestamps": True})
-        assert fields(heard) == close_to(reference(samples, return_timestamps="word", chunk_length_s=30))
-        assert len(samples) > 30 * 16_000 and heard.chunks[-1].timestamp[1] > 25
-
-    def test_a_sound_of_a_few_samples(self, server):
-        assert post(server, b64(sound_file(np.zeros(10)))) == {"text": ""}
 
 
 @pytest.mark.parametrize(("task", "message"), [("zero-shot-classification", "entailment"), ("dancing", "model.task")])

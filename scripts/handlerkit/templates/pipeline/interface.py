@@ -101,9 +101,13 @@ class SpeechRecognition(Request):
         False, "True times each phrase, or each word if the model knows no phrases. `word` times each word."
     )
     details: bool = field(False, "Add the sound's `duration` in seconds, and its `language` if the model tells.")
+    vad_filter: bool = field(
+        True, "Hear only where a voice detector finds speech. Turn it off for singing.", env="VAD_FILTER"
+    )
     generation_parameters: WhisperOptions | None = field(
         None,
-        "For Whisper: `language` (unset: detected), `task` (`transcribe` or `translate`) and `num_beams` (1).",
+        "For Whisper: `language` (such as `fr` or `pt-BR`; unset: detected), `task` (`transcribe` or `translate`) "
+        "and `num_beams` (1).",
         aliases=("generate_kwargs",),
     )
 

@@ -1,0 +1,126 @@
+"""Speech to text, for a sound of any length. The model hears only the clips in which a voice detector finds speech."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from .audio import Samples
+from .media import Decoded
+from .one_pass import in_batches, require_time_for_any
+from .request import Request
+from .speech.clips import WINDOW, Clip, Cue, Heard, cut_into_clips
+from .speech.models import Options, Pipelined, Whisper, language_name
+from .stack import Stack
+from .vad import Span, VoiceDetector
+
+__all__ = ["Options", "Recording", "Transcriber", "Transcript"]
+
+LEAST_DIVIDED_SECONDS = 6  # Nobody says too much for the model in less. If it stops early there, it would again.
+
+
+@dataclass
+class Recording:
+    """One sound to transcribe."""
+
+    request: Request
+    sound: Decoded[Samples]
+    duration: float
+    speech: list[Span]
+    options: Options
+
+    length = 0  # For `in_batches`. Lengths need not be alike, since Whisper pads every clip to the same one.
+
+    @property
+    def kind(self) -> Hashable:
+        """A long one is alone in memory, and fills batches with its own clips."""
+        if self.duration > WINDOW:
+            return id(self)
+        return None
+
+
+@dataclass
+class Transcript:
+    text: str
+    cues: list[Cue]  # Each has `text`, `start` and `end`. Empty unless timestamps were asked for.
+    duration: float
+    language: str | None  # Its English name, if the model tells.
+
+
+@dataclass
+class _Job:
+    clip: Clip
+    options: Options
+
+    length = 0
+
+    @property
+    def kind(self) -> Hashable:
+        return self.options
+
+
+class Transcriber:
+    """For Whisper, Moonshine or a CTC model. One thread at a time may `transcribe`."""
+
+    def __init__(self, stack: Stack, batch_size: int = 8) -> None:
+        extractor = getattr(stack.processor, "feature_extractor", stack.processor)
+        self.rate: int = extractor.sampling_rate
+        self._batch_size = batch_size
+        self._detector = VoiceDetector()
+        self._model: Whisper | Pipelined
+        if stack.model.config.model_type == "whisper":
+            self._model = Whisper(stack, extractor)
+        else:
+            self._model = Pipelined(stack, extractor)
+        self._under_way = [Request()]
+        stack.model.register_forward_pre_hook(lambda *_: require_time_for_any(self._under_way, "Transcribing"))
+
+    def prepare(self, request: Request, decode: Callable[[], Samples], options: Options) -> Recording:
+        """`decode` gives the sound at `rate`. It is called again later if the sound is too large to keep."""
+        options = self._model.checked(options)
+        samples = decode()
+        duration = len(samples) / self.rate
+        speech = [Span(0, duration)]
+        if options.vad_filter:
+            check_time = functools.partial(request.require_time, "Finding the speech")
+            speech = self._detector.find_speech(samples, self.rate, check_time)
+        return Recording(request, Decoded(samples, samples.nbytes, decode), duration, speech, options)
+
+    def transcribe(self, recordings: list[Recording]) -> list[Transcript]:
+        try:
+            return in_batches(recordings, self._transcribe_together, self._batch_size)
+        finally:
+            self._under_way = [Request()]
+
+    def _transcribe_together(self, recordings: list[Recording]) -> list[Transcript]:
+        self._under_way = [recording.request for recording in recordings]
+        plans = []
+        for recording in recordings:
+            clips = cut_into_clips(recording.sound.get(), self.rate, recording.speech)
+            clips = list(filter(self._model.holds_speech, clips))
+            options = self._model.with_language(recording.options, clips)
+            plans.append((recording, options, [_Job(clip, options) for clip in clips]))
+        results = iter(self._hear([job for _, _, jobs in plans for job in jobs]))
+        transcripts = []
+        for recording, options, jobs in plans:
+            heard = self._joined([next(results) for _ in jobs])
+            transcripts.append(Transcript(heard.text, heard.cues, recording.duration, language_name(options)))
+        return transcripts
+
+    def _hear(self, jobs: list[_Job]) -> list[Heard]:
+        """With times that count from the recording's start."""
+        results = []
+        for job, heard in zip(jobs, in_batches(jobs, self._run, self._batch_size), strict=True):
+            seconds = job.clip.span.seconds
+            if heard.stopped_early and seconds > LEAST_DIVIDED_SECONDS:
+                parts = [_Job(clip, job.options) for clip in job.clip.divided(seconds / 2)]
+                results.append(self._joined(self._hear(parts)))
+            else:
+                results.append(Heard(heard.text, job.clip.place(heard.cues)))
+        return results
+
+    def _run(self, jobs: list[_Job]) -> list[Heard]:
+        return self._model.hear([job.clip for job in jobs], jobs[0].options)
+
+    def _joined(self, parts: list[Heard]) -> Heard:
+        text = self._model.separator.join(part.text for part in parts if part.text)
+        return Heard(text, [cue for part in parts for cue in part.cues])
