@@ -22,7 +22,7 @@ def copy_source(folder):
     """The working tree, with its uncommitted changes, so that a build leaves nothing in the checkout."""
     for name in ("common", "docs", "handlers", "scripts"):
         shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in (".gitignore", "LICENSE", "README.md", "pyproject.toml"):
+    for name in (".gitignore", "CHANGELOG.md", "LICENSE", "README.md", "pyproject.toml"):
         shutil.copy(ROOT / name, folder)
     return folder
 

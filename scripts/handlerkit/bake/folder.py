@@ -9,10 +9,11 @@ from pathlib import Path
 
 from .. import output
 from ..common.errors import Fault
+from ..common.loading.baked import BAKE_RECORD, read_bake_record
 from ..common.source import Source
-from ..common.sources import BAKE_RECORD, read_bake_record
 from ..errors import Failure, UsageError
 from ..workspace import Handler, shipped
+from ..workspace.baseline import require_current
 from ..workspace.bundle import build_bundle
 from ..workspace.environment import announce_demo, handler_environ, require_packages, run_python
 from ..workspace.handlers import real_path
@@ -37,6 +38,7 @@ def require_baked(out: Path) -> None:
 
 
 def bake(handler: Handler, out: Path, *, demo: bool, dtype: str | None, merge: Sequence[str]) -> None:
+    require_current(handler)
     _require_stack(handler, merge)
     require_packages(handler, {"HANDLER_RUNTIME": "auto"})
     variables = _variables(handler, demo)
@@ -81,8 +83,3 @@ def _require_stack(handler: Handler, merge: Sequence[str]) -> None:
     for name in merge:
         if name not in names:
             raise UsageError(f"{handler.name} has no adapter {name!r}.", f"Its adapters: {', '.join(names) or 'none'}.")
-    try:
-        shipped.require_readable_manifest(handler)
-    except Fault as error:
-        if error.kind != shipped.NO_ANSWER:  # The bake's own process may import more, and gives the full cause.
-            raise Failure(error.problem, error.fix, kind=error.kind) from error

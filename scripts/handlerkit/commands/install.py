@@ -8,6 +8,7 @@ from .. import output
 from ..common.hosting import runtime
 from ..errors import Failure
 from ..workspace import Handler, own_server, select_handlers
+from ..workspace.baseline import require_current
 from ..workspace.environment import install_command
 
 FIX = (
@@ -34,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _packages(handler: Handler) -> list[str]:
+    require_current(handler)
     if own_server.is_chosen(handler):
         return [*handler.manifest.runtime.packages, *own_server.packages(handler)]
     return handler.manifest.runtime.packages

@@ -11,6 +11,7 @@ from ..container.resolver import parse_pins
 from ..deploy.pinning import pin_models
 from ..errors import Failure
 from ..workspace import Handler, own_server, select_handlers
+from ..workspace.baseline import require_current
 from ..workspace.lock import make_lock, write_if_changed
 
 
@@ -31,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
     failed = False
     for handler in select_handlers(args.names):
         try:
+            require_current(handler)
             for line in _lock(handler, args.upgrade, bool(args.server)):
                 output.result(f"{handler.name}: {line}")
             for line in pin_models(handler, update=args.update_models):

@@ -16,7 +16,7 @@ from ..container.instances import Instance, fitting_instance
 from ..deploy.pinning import pin_models
 from ..errors import UsageError
 from ..workspace import Handler, sampling_defaults
-from ..workspace.baseline import Baseline
+from ..workspace.baseline import Baseline, require_current
 from ..workspace.scaffold import new_handler, require_root
 from ..workspace.several_adapters import attach_all
 from ..workspace.starter import Starter
@@ -48,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if args.adapter and not args.model:
         raise UsageError("--adapter speaks of a model's files.", "Name the model with --model.")
     root = require_root()
+    require_current(Handler(root / "handlers" / args.name))
     recorded = Baseline.read(root)
     starter = None
     if args.model:

@@ -38,9 +38,6 @@ def pin_models(handler: Handler, *, update: bool = False) -> list[str]:
     bundle = build_bundle(handler)
     if not hub_sources.loads_through_common(bundle.files):
         return []
-    if not hub_sources.reads_pins(bundle.files):
-        _warn(handler, f"No model was pinned. {hub_sources.how_to_pin(bundle)}")
-        return []
 
     old = read_pins(handler.folder)
     found = _find_sources(bundle, ignore_pins=update)
@@ -70,7 +67,7 @@ def _find_sources(bundle: Bundle, *, ignore_pins: bool) -> _Found:
             survey = hub_sources.survey(bundle, own.folder, environ)
     except Fault as error:
         return _Found([], [error], complete=False)
-    obstacles = [_with_repo_name(each.error, own.folder, repo or ".") for each in survey.obstacles]
+    obstacles = [_with_repo_name(each, own.folder, repo or ".") for each in survey.obstacles]
     repo_is_unread = manifest.repo and not repo  # An adapter there would name a base.
     return _Found(survey.names, obstacles, complete=not obstacles and not repo_is_unread)
 

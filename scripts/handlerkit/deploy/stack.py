@@ -10,12 +10,13 @@ from ..checks.model.own_repo import OwnRepo, folders_in_use, lay_under, quiet_hu
 from ..common import manifest
 from ..common.errors import Explained, Fault
 from ..common.loading.pins import MODELS_LOCK, PIN_VANISHED, read_pins
-from ..common.source import MISSING_FILE, Source
-from ..common.sources import Plan, plan_stack
+from ..common.source import MISSING_FILE, Source, SourceError
+from ..common.sources import Plan, adapter_role, plan_stack
 from ..errors import Failure
 from ..hub import Hub
 from ..hub.snapshot import Snapshot
-from ..workspace import Handler, hub_sources, shipped
+from ..workspace import Handler, hub_sources
+from ..workspace.baseline import OLD_COMMON
 from ..workspace.bundle import Bundle, build_bundle
 from .release import some
 from .settings import Settings
@@ -77,11 +78,10 @@ class _Commit:
     def examine(self, review: Review) -> None:
         self._download(manifest.FILENAME)
         model = manifest.load_manifest(self.folder).model
-        review.faults += self._manifest_faults()
         if model is None:
             return
         pins = {}
-        if MODELS_LOCK in self.snapshot.files and hub_sources.reads_pins(self.snapshot.files):
+        if MODELS_LOCK in self.snapshot.files and self._reads_pins:
             self._download(MODELS_LOCK)
             pins = read_pins(self.folder)
         survey = self._survey(model)
@@ -89,7 +89,7 @@ class _Commit:
             if self._stops_the_start(obstacle, model):
                 review.faults.append(self._failure(obstacle))
             else:
-                review.warnings.append(self.not_checked(obstacle.error))
+                review.warnings.append(self.not_checked(obstacle))
         unpinned = survey.unpinned(pins)
         if unpinned and hub_sources.loads_through_common(self.snapshot.files):
             review.warnings.append(self._unpinned_warning(unpinned))
@@ -97,18 +97,13 @@ class _Commit:
     def not_checked(self, error: Exception) -> str:
         return self._with_label(f"The model stack of {self.settings.label} was not checked in full. {error}")
 
+    @property
+    def _reads_pins(self) -> bool:
+        """A commit that an older release pushed may have a models.lock, and no code that reads it."""
+        return "common/loading/pins.py" in self.snapshot.files
+
     def _download(self, name: str) -> None:
         (self.folder / name).write_bytes(self.hub.read(self.snapshot, name))
-
-    def _manifest_faults(self) -> Iterator[Failure]:
-        """An older `common/` refuses newer keys. The local copy is asked, where it is the commit's."""
-        if not self._has_same("common/manifest.py", self.handler.common / "manifest.py"):
-            return
-        try:
-            shipped.require_readable_manifest(self.handler, self.folder)
-        except Fault as error:
-            if error.kind == shipped.OLD_COMMON:
-                yield Failure(error.problem, f"{error.fix} Then push again.", kind=error.kind)
 
     def _survey(self, model: manifest.Model) -> hub_sources.Survey:
         environ = _lay_out(self.hub, self.snapshot, self.settings, model, self.folder)
@@ -118,7 +113,12 @@ class _Commit:
         names = [name for name in SETTINGS_FILES if name in self.snapshot.files]
         if not all(self._has_same(name, self.handler.folder / name) for name in names):
             return None
-        return build_bundle(self.handler.at_stage(None))
+        try:
+            return build_bundle(self.handler.at_stage(None))
+        except Failure as error:
+            if error.kind != OLD_COMMON:
+                raise
+            return None  # The commit is judged by its variables, so a workspace need not be refreshed for this.
 
     def _has_same(self, name: str, local: Path) -> bool:
         remote = self.snapshot.files.get(name)
@@ -126,20 +126,18 @@ class _Commit:
             return False
         return self.snapshot.entry(local.read_bytes()).oid == remote.oid
 
-    def _stops_the_start(self, obstacle: hub_sources.Obstacle, model: manifest.Model) -> bool:
-        kind = obstacle.error.kind
-        if kind == PIN_VANISHED:
+    def _stops_the_start(self, error: Fault, model: manifest.Model) -> bool:
+        if error.kind == PIN_VANISHED:
             return True
-        if obstacle.adapter is None:
+        declared = {adapter_role(adapter.name): adapter.source for adapter in model.adapters}
+        if not isinstance(error, SourceError) or error.source.role not in declared:
             return False
-        if kind == "not-found":  # Unless it is a folder that was never pushed, the endpoint's token may see more.
-            sources = {adapter.name: adapter.source for adapter in model.adapters}
-            source = sources[obstacle.adapter]
+        if error.kind == "not-found":  # Unless it is a folder that was never pushed, the endpoint's token may see more.
+            source = declared[error.source.role]
             return source != "." and (self.handler.folder / source).is_dir()
-        return kind in (MISSING_FILE, "unknown-revision")
+        return error.kind in (MISSING_FILE, "unknown-revision")
 
-    def _failure(self, obstacle: hub_sources.Obstacle) -> Failure:
-        error = obstacle.error
+    def _failure(self, error: Fault) -> Failure:
         problem = self._with_label(f"{self.settings.label} would not start. {error.problem}")
         if error.kind == PIN_VANISHED:
             return Failure(problem, error.fix, kind=error.kind)
@@ -148,7 +146,7 @@ class _Commit:
 
     def _unpinned_warning(self, names: list[str]) -> str:
         fix = f"`handlerkit lock {self.handler.name}` pins those of the next push."
-        if not hub_sources.reads_pins(self.snapshot.files):
+        if not self._reads_pins:
             fix = f"Its common/ is older than {MODELS_LOCK}. After `handlerkit refresh`, {fix}"
         return (
             f"{self.settings.label} does not pin {some(names)}, so each start loads the newest commit there, "

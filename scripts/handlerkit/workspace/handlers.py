@@ -78,12 +78,6 @@ class Handler:
         return sorted(path for path in found if path.suffix in (".json", ".jsonl") and not path.name.startswith("."))
 
 
-def how_to_refresh(handler: Handler) -> str:
-    if handler.common.parent == handler.folder:
-        return "`handlerkit refresh` updates only a workspace's common/. Delete this folder's, to be given a newer one."
-    return "Run `handlerkit refresh`, which updates common/ and keeps your edits."
-
-
 def real_path(path: Path) -> Path:
     """Like `Path.resolve`, which before Python 3.13 raises RuntimeError for a loop of links."""
     return Path(os.path.realpath(path))

@@ -7,7 +7,7 @@ from ..common import manifest
 from ..common.files import read_text
 from ..common.hosting import runtime
 from ..errors import Failure
-from .handlers import Handler, how_to_refresh
+from .handlers import Handler
 from .selection import how_to_name
 
 ENTRY = "server.py"
@@ -60,7 +60,5 @@ def _part_of_common(handler: Handler, name: str) -> Path:
     path = handler.common / name
     if path.is_file():
         return path
-    if (handler.common / "endpoint.py").is_file():
-        raise Failure(f"{handler.common} is older than the server.", how_to_refresh(handler), kind="old-common")
-    problem = f"{handler.common} is not handlerkit's, and the server needs that name."
+    problem = f"{handler.common} is not handlerkit's: it has no {name}, which the server needs."
     raise Failure(problem, "Rename the folder, and its imports.", kind="name-taken")

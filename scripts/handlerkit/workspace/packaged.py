@@ -16,6 +16,7 @@ from .selection import is_clutter
 PACKAGE = Path(__file__).resolve().parents[1]
 TEMPLATES = PACKAGE / "templates"
 HANDLERS = PACKAGED_COMMON.parent / "handlers"
+CHANGELOG = PACKAGED_COMMON.parent / "CHANGELOG.md"
 WHEEL_NAME = f"handlerkit-{__version__}-py3-none-any.whl"
 
 
@@ -30,7 +31,7 @@ def files_under(folder: Path) -> Iterator[tuple[str, bytes]]:
 def own_wheel() -> bytes:
     """The installed tool, packed again. Its first source may be gone, private, or a path that a CI runner lacks."""
     folders = {"handlerkit": PACKAGE, "handlerkit/common": PACKAGED_COMMON, "handlerkit/handlers": HANDLERS}
-    files = {}
+    files = {f"handlerkit/{CHANGELOG.name}": CHANGELOG.read_bytes()}
     for prefix, folder in folders.items():
         for name, data in files_under(folder):
             files[f"{prefix}/{name}"] = data

@@ -9,13 +9,15 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from ..common.files import read_text
 from ..errors import Failure
 from . import baseline
 from .baseline import Baseline, as_bytes, as_text
 from .handlers import real_path
-from .packaged import WHEEL_NAME, own_wheel
+from .packaged import CHANGELOG, WHEEL_NAME, own_wheel
 
 CONFLICT = "conflict"
+DROPPED = "kept, though handlerkit dropped it"
 MARKER = re.compile(r"^(<{7} yours|>{7} handlerkit)$", re.MULTILINE)
 
 
@@ -26,19 +28,25 @@ class Change:
     text: str | None  # What the file is to hold. None: there is to be no file.
 
 
-def plan_refresh(root: Path, new: Baseline) -> list[Change]:
-    old = Baseline.read(root)
-    if old is None:
+def read_baseline(root: Path) -> Baseline:
+    recorded = Baseline.read(root)
+    if recorded is None:
         raise Failure(
             f"{root / baseline.PATH} is missing, so your edits cannot be told from updates.",
             "Restore it from version control; or move common/ away, run `handlerkit init .` and make your edits again.",
         )
-    if Version(old.version) > Version(new.version):
-        raise Failure(
-            f"common/ is from handlerkit {old.version}, and this is {new.version}.",
-            f"Install the workspace's own: pip install {baseline.FOLDER}/*.whl",
-        )
-    changes = []
+    return recorded
+
+
+def changelog_since(version: str) -> str:
+    """The sections of CHANGELOG.md for the releases after `version`."""
+    sections = re.split(r"^(?=## \d)", read_text(CHANGELOG), flags=re.MULTILINE)[1:]
+    return "".join(each for each in sections if Version(each.split()[1]) > Version(version))
+
+
+def plan_refresh(root: Path, old: Baseline, new: Baseline) -> list[Change]:
+    old.require_no_newer_than(new.version)
+    changes = {}
     for name in sorted({*old.files, *new.files}):
         path = root / "common" / name
         yours = _read(path)
@@ -47,14 +55,16 @@ def plan_refresh(root: Path, new: Baseline) -> list[Change]:
             raise Failure(problem, "Settle it between its <<<<<<< marks.", kind=CONFLICT)
         change = _change(name, old.files.get(name), yours, new.files.get(name))
         if change:
-            changes.append(change)
-    return changes
+            changes[name] = change
+    for dropped in [change for change in changes.values() if change.verb == DROPPED]:
+        changes |= _follow_move(dropped, old.files[dropped.name], changes)
+    return list(changes.values())
 
 
 def apply_refresh(root: Path, changes: list[Change], new: Baseline) -> None:
     """The baseline is written after the files, so that an interrupted refresh can be run again."""
     common = root / "common"
-    for change in changes:
+    for change in sorted(changes, key=lambda each: each.text is None):  # A moved edit is written before it is removed.
         path = common / change.name
         if change.text is None:
             _remove(path, common)
@@ -98,11 +108,25 @@ def _change(name: str, old: str | None, yours: str | None, new: str | None) -> C
     if new == old:
         return Change(name, "kept", yours)
     if new is None:
-        return Change(name, "kept, though handlerkit dropped it", yours)
+        return Change(name, DROPPED, yours)
     if "\0" in f"{old}{yours}{new}":  # Not text, so there are no lines to merge.
         return Change(name, "kept, though handlerkit changed it", yours)
     text, clean = _merge(old or "", yours, new)
     return Change(name, "merged" if clean else CONFLICT, text)
+
+
+def _follow_move(dropped: Change, original: str, changes: dict[str, Change]) -> dict[str, Change]:
+    """Carry a dropped file's edits into the new file that has over half of its lines, as git finds a rename."""
+    lines = set(original.splitlines())
+    added = {name: change.text or "" for name, change in changes.items() if change.verb == "added"}
+    shared = {name: len(lines.intersection(text.splitlines())) for name, text in added.items()}
+    successor = max(shared, key=shared.__getitem__, default=None)
+    if successor is None or shared[successor] <= len(lines) / 2:
+        return {}
+    merged = _change(successor, original, dropped.text, added[successor])
+    if merged is None:  # The release has made the same edits.
+        return {dropped.name: Change(dropped.name, "removed", None)}
+    return {successor: merged, dropped.name: Change(dropped.name, f"moved to {successor}, with your edits", None)}
 
 
 def _update_verb(old: str | None, new: str | None) -> str:

@@ -29,7 +29,7 @@ def of_plan(plan: Plan) -> Values:
 
 def not_applied(plan: Plan) -> list[str]:
     """The keys that would change what transformers writes, and that a request has no field for."""
-    changed = set()
+    changed: set[str] = set()
     for applied in _applied(plan).values():
         changed.update(key for key, value in applied.items() if value != decoding.UNSET[key])
     return sorted(changed - FIELDS.keys())

@@ -11,10 +11,9 @@ from ..common import manifest
 from ..common.fields import nearest
 from ..common.files import read_text
 from ..errors import Failure, UsageError
-from . import baseline, reference
+from . import baseline, reference, starter_hashes
 from .baseline import Baseline, as_bytes
-from .handlers import PACKAGED_COMMON, Handler, find_root, how_to_refresh
-from .imports import lacking
+from .handlers import Handler, find_root
 from .interface import describe
 from .packaged import HANDLERS, TEMPLATES, WHEEL_NAME, files_under, own_wheel
 from .starter import Starter
@@ -62,7 +61,7 @@ def new_handler(root: Path, name: str, original: str | None = None, *, starter: 
             "Use up to 32 lower-case letters and digits, starting with a letter, "
             "with single _ or - between words, such as my_model.",
         )
-    source = TEMPLATES / "starter"
+    source = starter_hashes.CHAT_STARTER
     if original:
         source = _packaged_handler(original)
     elif starter:
@@ -72,19 +71,17 @@ def new_handler(root: Path, name: str, original: str | None = None, *, starter: 
         raise Failure(f"{folder} already exists.", "Choose another name, or remove it.")
     files = dict(files_under(source))
     files[manifest.FILENAME] = _retarget(read_text(source / manifest.FILENAME), name).encode()
+    if source == starter_hashes.CHAT_STARTER:
+        files[starter_hashes.FILENAME] = starter_hashes.new_record()
     # Drafted under a hidden name, so that a failure leaves no half-made handler.
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".draft-") as drafts:
         draft = Handler(Path(drafts, name))
         _write_missing(draft.folder, files)
-        _require_modules(draft)
         if starter:
             starter.tailor(draft.folder)
-        try:
-            interface = describe(draft)
-            if interface:
-                (draft.folder / reference.FILENAME).write_bytes(reference.render(draft, interface).encode())
-        except Failure as error:
-            raise Failure(str(error), "If common/ is older than this tool, run `handlerkit refresh`.") from None
+        interface = describe(draft)
+        if interface:
+            (draft.folder / reference.FILENAME).write_bytes(reference.render(draft, interface).encode())
         draft.folder.rename(folder)
     return Handler(folder)
 
@@ -94,14 +91,6 @@ def require_root() -> Path:
     if root:
         return root
     raise UsageError(f"There is no workspace in or above {Path.cwd()}.", "Make one with `handlerkit init DIR`.")
-
-
-def _require_modules(draft: Handler) -> None:
-    sources = {path.relative_to(draft.folder).as_posix(): path for path in draft.folder.rglob("*.py")}
-    absent = lacking(sources, draft.common.parent, PACKAGED_COMMON.parent)
-    if absent:
-        problem = f"This workspace's common/ is older than the new handler, which imports {absent[0]}.py."
-        raise Failure(problem, how_to_refresh(draft), kind="old-common")
 
 
 def _packaged_handler(name: str) -> Path:

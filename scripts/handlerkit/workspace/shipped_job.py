@@ -1,225 +1,147 @@
-"""The far side of `shipped.py`. It runs as a script on a `common/` of any release, and imports nothing of the tool."""
+"""The child process of `shipped.ask`: `shipped_job.py ROOT QUESTION`. It imports nothing of the tool.
+
+The functions import `common` themselves, since only `main` learns where it is, and can report one that is broken.
+"""
 
 import dataclasses
 import importlib
-import importlib.util
-import json
 import os
+import pickle
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-Table = dict[str, Any]
-
 
 def main() -> None:
-    job = json.load(sys.stdin)
+    root, question = sys.argv[1:]
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # A handler may print as it is imported.
     sys.modules["torch"] = None  # type: ignore[assignment]  # Importing it fails at once, so the answer is quick.
-    questions = {
-        "manifest": read_manifest,
-        "settings": read_settings,
-        "plan": plan_stack,
-        "base": select_base,
-        "sources": find_sources,
-    }
     try:
-        _import_common(Path(job["common"]))
-        answer = questions[job["question"]](job)
+        sys.path.insert(0, root)
+        importlib.import_module("common")
+        sys.path.pop(0)  # The endpoint has nothing else of that folder.
+        reply = "answered", globals()[question](*pickle.load(sys.stdin.buffer))
     except ValueError as error:
-        answer = {"error": _error_table(error)}
+        reply = "refused", error
     except ImportError as error:
-        answer = {"unavailable": f"it imports {error.name or error}"}
+        reply = "unavailable", error.name or str(error)
     except Exception as error:
-        answer = {"crash": f"{type(error).__name__}: {error}"}
-    Path(sys.argv[1]).write_text(json.dumps(answer))
+        reply = "crashed", f"{type(error).__name__}: {error}"
+    with replies:
+        _WithErrors(replies).dump(reply)
 
 
-def read_manifest(job: Table) -> Table:
-    _manifest(job)
-    return {}
+def stack_variables(folder: Path, environ: dict[str, str]) -> dict[str, str]:
+    from common import sources
 
-
-def read_settings(job: Table) -> Table:
-    os.environ.update(job["environ"])
-    handler_class = _handler_class(job["folder"])
-    if not hasattr(handler_class, "settings_type"):
-        return {"variables": {}}
-    settings = _common("env").load_settings(handler_class.settings_type)
+    os.environ.update(environ)
+    _, settings = _handler_and_settings(folder)
     variables = {"QUANTIZATION": str(getattr(settings, "quantization", None) or "")}
-    # An older planner takes no settings, and reads the variables as they are.
-    if importlib.util.find_spec("common.sources") and hasattr(_common("sources"), "declared_variables"):
-        variables |= _common("sources").declared_variables(_manifest(job).model, settings)
-    return {"variables": variables}
+    return variables | sources.declared_variables(_manifest(folder).model, settings)
 
 
-def plan_stack(job: Table) -> Table:
-    model = _manifest(job).model
-    adapters = [adapter for adapter in model.adapters if adapter.name in job["adapters"]]
-    model = dataclasses.replace(model, adapters=adapters, tokenizer=job["tokenizer"])
-    plan = _common("sources").plan_stack(model, Path(job["folder"]), job["environ"])
-    return {
-        "base": _source_table(plan.base),
-        "adapters": [_adapter_table(adapter) for adapter in plan.adapters],
-        "tokenizer": _source_table(plan.tokenizer),
-        "baked": plan.baked,
-        "tokenizer_is_named": getattr(plan, "tokenizer_is_named", False),
-    }
+def plan_stack(repo: Path, environ: dict[str, str], adapters: list[str], tokenizer: str | None) -> Any:
+    """With only these of the manifest's adapters, and this tokenizer."""
+    from common import sources
+
+    model = _manifest(repo).model
+    kept = [adapter for adapter in model.adapters if adapter.name in adapters]
+    return sources.plan_stack(dataclasses.replace(model, adapters=kept, tokenizer=tokenizer), repo, environ)
 
 
-def select_base(job: Table) -> Table:
-    sources = _common("sources")
-    if not hasattr(sources, "select_base"):
-        return {}
-    return {"base": _source_table(sources.select_base(_manifest(job).model, Path(job["folder"]), job["environ"]))}
+def select_base(repo: Path, environ: dict[str, str]) -> Any:
+    from common import sources
+
+    return sources.select_base(_manifest(repo).model, repo, environ)
 
 
-def find_sources(job: Table) -> Table:
-    """Only a `common/` that has `pins.py` is asked this. An obstacle hides no more of the stack than it must."""
+def survey(repo: Path, environ: dict[str, str], code: Path | None) -> tuple[list[str], list[ValueError]]:
+    """The names of the Hub sources that the endpoint would read, and the errors that hid any others."""
+    from common import sources
+    from common.loading import pins
+
     os.environ.clear()
-    os.environ.update(job["environ"])
-    os.chdir(job["folder"])  # A folder beside the user's shell is not on the endpoint.
-    manifest, repo = _manifest(job), Path(job["folder"])
-    errors: list[ValueError] = []
-    handler_class: Any = None
-    settings = None
+    os.environ.update(environ)
+    os.chdir(repo)  # A folder beside the user's shell is not on the endpoint.
+    manifest = _manifest(repo)
+    handler_class, settings, errors, named = None, None, [], []
     try:
-        handler_class, settings = _handler_and_settings(job["code"])
+        if code:
+            handler_class, settings = _handler_and_settings(code)
     except Exception as error:  # Such as for a secret or a package that only the endpoint has.
         errors.append(ValueError(f"The handler's settings were not read: {error}"))
-    environ = {**os.environ, **_common("sources").declared_variables(manifest.model, settings)}
+    environ = {**os.environ, **sources.declared_variables(manifest.model, settings)}
 
-    named = []
     try:
-        _read_stack(manifest.model, repo, environ)
+        if manifest.model.auto_class == "custom":
+            sources.require_whole_model(sources.select_base(manifest.model, repo, environ))
+        else:
+            sources.plan_stack(manifest.model, repo, environ)
     except ValueError as error:
-        adapters = _declared_adapters(manifest.model, repo, environ)
-        named = [*adapters, _named_tokenizer(manifest.model, repo, environ)]
         errors.append(error)
-        if _rules_out_a_baked_base(error, manifest.model, repo, environ):
-            errors += _missing_from_folders(adapters)
-    if hasattr(handler_class, "other_sources"):
+        with suppress(ValueError):
+            _plan_past(error, sources._Planner(manifest.model, repo, environ), errors)
+    if handler_class and hasattr(handler_class, "other_sources"):
         try:
-            named += handler_class.other_sources(manifest, repo, settings)
+            named = handler_class.other_sources(manifest, repo, settings)
         except ValueError as error:
-            if not errors:  # Otherwise it has met the same obstacle.
-                errors.append(error)
-    names = {source.pin_name for source in named if not source.local} | _common("loading.pins").looked_up
-    return {"names": sorted(names), "obstacles": [_obstacle_table(error, manifest.model) for error in errors]}
+            errors = errors or [error]  # Otherwise it has met the same obstacle.
+    return sorted({source.pin_name for source in named if not source.local} | pins.looked_up), errors
 
 
-def _handler_and_settings(folder: str | None) -> tuple[Any, Any]:
-    if folder is None:
-        return None, None
-    handler_class = _handler_class(folder)
+def _plan_past(error: ValueError, planner: Any, errors: list[ValueError]) -> None:
+    """Take the planner's steps that need no base, so that one error hides no more of the stack than it must."""
+    from common import sources
+    from common.loading import pins
+
+    # A baked base needs none of its adapters. A gated one is its publisher's, and so is the one an adapter names.
+    base = sources.select_base(planner.model, planner.repo, planner.environ)
+    adapters = planner.declared_adapters(base)
+    of_adapter = getattr(error, "source", None) in [adapter.source for adapter in adapters]
+    is_gated = getattr(error, "kind", None) == "gated" and not of_adapter
+    is_named = planner.model.base or planner.base_is_chosen or "bake.json" in planner.own.files
+    in_base = [adapter.name for adapter in planner.model.adapters if adapter.source == "@base"]
+    for adapter in adapters:
+        if not adapter.source.local:
+            pins.looked_up.add(adapter.source.pin_name)
+        elif (is_gated or not is_named) and adapter.name not in in_base:
+            try:
+                adapter.source.require(*adapter.files)
+            except ValueError as missing:
+                errors.append(missing)
+    planner.named_tokenizer(base, baked=False)  # It looks the name up, even if it then fails.
+
+
+def _handler_and_settings(folder: Path) -> tuple[Any, Any]:
+    from common import env
+
+    sys.path.insert(0, str(folder))
+    handler_class = importlib.import_module("handler").EndpointHandler
     if not hasattr(handler_class, "settings_type"):
         return None, None
-    return handler_class, _common("env").load_settings(handler_class.settings_type)
+    return handler_class, env.load_settings(handler_class.settings_type)
 
 
-def _read_stack(model: Any, repo: Path, environ: dict[str, str]) -> None:
-    sources = _common("sources")
-    if model.auto_class == "custom":
-        sources.require_whole_model(sources.select_base(model, repo, environ))
-    else:
-        sources.plan_stack(model, repo, environ)
+def _manifest(folder: Path) -> Any:
+    from common import manifest
+
+    return manifest.load_manifest(folder)
 
 
-def _declared_adapters(model: Any, repo: Path, environ: dict[str, str]) -> list[Any]:
-    """Their sources, which a plan that stopped early has not come to."""
-    found = []
-    for adapter in model.adapters:
-        chosen = _common("env").read(adapter.env, environ) if adapter.env else None
-        role = _common("sources").adapter_role(adapter.name)
-        if not chosen and adapter.source != "@base":
-            found.append(_source(adapter.source, repo, role, adapter.subfolder))
-        elif chosen and chosen.lower() != "none":
-            found.append(_source(chosen, repo, role))
-    return found
+class _WithErrors(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """An error goes as its nearest class that the tool has too. Its `__init__` would not take its `args`."""
+        if not isinstance(value, ValueError):
+            return NotImplemented
+        from common.errors import Fault
+        from common.source import SourceError, Unreachable
 
-
-def _named_tokenizer(model: Any, repo: Path, environ: dict[str, str]) -> Any:
-    return _source(_common("env").read("TOKENIZER", environ) or model.tokenizer or ".", repo, "The tokenizer")
-
-
-def _source(text: str, repo: Path, role: str, subfolder: str = "") -> Any:
-    return _common("source").Source.parse(text, repo, {}, role=role, fix="its source", subfolder=subfolder, pins={})
-
-
-def _rules_out_a_baked_base(error: ValueError, model: Any, repo: Path, environ: dict[str, str]) -> bool:
-    """A baked base needs none of its adapters. A gated one is its publisher's, and so is the one an adapter names."""
-    table = _obstacle_table(error, model)
-    if table["kind"] == "gated" and "adapter" not in table:
-        return True
-    return not (model.base or _common("env").read("BASE_MODEL", environ) or (repo / "bake.json").is_file())
-
-
-def _missing_from_folders(adapters: list[Any]) -> list[ValueError]:
-    errors = []
-    for source in adapters:
-        try:
-            if source.local:
-                source.require(*_common("sources").PlannedAdapter("", source).files)
-        except ValueError as error:
-            errors.append(error)
-    return errors
-
-
-def _obstacle_table(error: ValueError, model: Any) -> Table:
-    table = _error_table(error)
-    role = getattr(getattr(error, "source", None), "role", None)
-    for adapter in model.adapters:
-        if role == _common("sources").adapter_role(adapter.name):
-            table["adapter"] = adapter.name
-    return table
-
-
-def _handler_class(folder: str) -> Any:
-    sys.path.insert(0, folder)
-    return importlib.import_module("handler").EndpointHandler
-
-
-def _import_common(folder: Path) -> None:
-    """The folder around it leaves the path again, since the endpoint does not have it."""
-    sys.path.insert(0, str(folder.parent))
-    importlib.import_module("common")
-    sys.path.pop(0)
-
-
-def _common(module: str) -> Any:
-    return importlib.import_module(f"common.{module}")
-
-
-def _manifest(job: Table) -> Any:
-    return _common("manifest").load_manifest(Path(job["folder"]))
-
-
-def _adapter_table(adapter: Any) -> Table:
-    source = _source_table(adapter.source)
-    return {"name": adapter.name, "source": source, "merge": adapter.merge, "extra_weights": adapter.extra_weights}
-
-
-def _source_table(source: Any) -> Table:
-    """Without its token, and with what it has learnt from the Hub so far."""
-    names = ("location", "role", "fix", "revision", "subfolder", "repo_type", "offline")
-    table: Table = {"fields": {name: getattr(source, name) for name in names}, "commit": vars(source).get("commit")}
-    table["fields"]["pins"] = dict(getattr(source, "pins", {}))
-    if "files" in vars(source):
-        table["files"] = sorted(source.files)
-    return table
-
-
-def _error_table(error: ValueError) -> Table:
-    """An older `common/` gives no kind, and no fix apart from the problem."""
-    table: Table = {
-        "problem": getattr(error, "problem", str(error)),
-        "fix": getattr(error, "fix", ""),
-        "kind": getattr(error, "kind", None),
-    }
-    source = getattr(error, "source", None)
-    if dataclasses.is_dataclass(source):
-        table["source"] = _source_table(source)
-        table["unreachable"] = isinstance(error, _common("source").Unreachable)
-    return table
+        error = value if isinstance(value, Fault) else Fault(value)
+        known = next(each for each in (Unreachable, SourceError, Fault) if isinstance(error, each))
+        state = {name: getattr(error, name) for name in ("problem", "fix", "kind", "source") if hasattr(error, name)}
+        return Fault.__new__, (known, str(error)), state
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ class Trained:
 
     def files_to_copy(self) -> dict[Path, Path]:
         """A folder's model, without the trainer's checkpoints, logs and states. The handler's repo is to hold it."""
-        files = {}
+        files: dict[Path, Path] = {}
         for source in self.named:
             folder = self.folder_for(source)
             if folder:

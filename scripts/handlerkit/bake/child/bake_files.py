@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from newer_common import newer
 
+from common.loading import decoding, sentence_modules, turns
 from common.source import TOKENIZER_FILES, Source
 from common.sources import PlannedAdapter
 from common.stack import Stack
 
 FROM_BASE = ("generation_config.json", "chat_template.*", "LICENSE*", "NOTICE*", "USE_POLICY*")
-MODULES = "modules.json"
 OF_PROCESSOR = "*processor_config.json"
 FROM_TOKENIZER = (*TOKENIZER_FILES, "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
 # What start-up reads beside an adapter's weights.
@@ -87,21 +86,19 @@ def _copy_processor(stack: Stack, out: Path) -> None:
 
 def _copy_sentence_modules(stack: Stack, out: Path) -> None:
     """How sentence-transformers pools and projects the model's output. Each later module has a folder."""
-    part = _last_part_with(stack, MODULES)
+    part = _last_part_with(stack, sentence_modules.MODULES)
     if not part:
         return
-    modules = newer("sentence_modules")
-    if modules is None:
-        raise ValueError("This common/ is too old to list sentence-transformers' files. Run `handlerkit refresh`.")
-    _copy(part, part.matching(MODULES, "sentence_*config.json", "config_sentence_transformers.json"), out)
-    for name in modules.module_files(part):
+    _copy(
+        part, part.matching(sentence_modules.MODULES, "sentence_*config.json", "config_sentence_transformers.json"), out
+    )
+    for name in sentence_modules.module_files(part):
         (out / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(part.fetch([name]) / name, out / name)
 
 
 def _last_part_with(stack: Stack, pattern: str) -> Source | None:
-    parts = [stack.plan.base, *(adapter.source for adapter in stack.plan.adapters)]
-    for part in reversed(parts):
+    for part in reversed(stack.plan.parts):
         if part.matching(pattern):
             return part
     return None
@@ -117,18 +114,13 @@ def _write_generation_config(stack: Stack, out: Path) -> None:
     else:
         table = generation.to_diff_dict()
         table.pop("_from_model_config", None)
-    decoding = newer("decoding")
-    if decoding:
-        table = {key: value for key, value in table.items() if key not in decoding.UNSET}
-        table |= decoding.saved_decoding(stack.plan.parts)
+    table = {key: value for key, value in table.items() if key not in decoding.UNSET}
+    table |= decoding.saved_decoding(stack.plan.parts)
     _write(out / "generation_config.json", table | {"eos_token_id": generation.eos_token_id})
 
 
 def _write_templates(stack: Stack, tokenizer_config: dict[str, Any], out: Path) -> None:
     """In place of the copies, which may be of different parts of the stack."""
-    turns = newer("turns")
-    if turns is None:
-        return
     template = stack.tokenizer.chat_template
     of_processor = turns.processor_template(stack.plan) or template
     for path in out.glob("chat_template.*"):

@@ -1,7 +1,4 @@
-"""Loads the stack with the workspace's own `common`, saves it, and loads the result to compare the two.
-
-That `common` may be of any release, so only its released names and arguments are used here.
-"""
+"""Loads the stack with the workspace's own `common`, saves it, and loads the result to compare the two."""
 
 import dataclasses
 import gc
@@ -16,26 +13,20 @@ from typing import Any
 import torch
 from bake_files import copy_adapter, write_config, write_tokenizer
 from bake_probe import probe
-from newer_common import newer
 from safetensors import SafetensorError
 
+from common.errors import Fault
+from common.loading import precision, token_files, trainer_folder
+from common.loading.baked import BAKE_FORMAT, BAKE_RECORD
 from common.manifest import Model, load_manifest
 from common.source import Source
-from common.sources import BAKE_FORMAT, BAKE_RECORD, Plan, PlannedAdapter, plan_stack
+from common.sources import Plan, PlannedAdapter, plan_stack
 from common.stack import Stack, load_plan
 
 log = logging.getLogger("handlerkit")
 
 # Of the largest logit. The same weights give the same logits, but for the order in which a kernel sums.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
-
-
-class BakeFault(ValueError):
-    """Stands in for `common.errors.Fault`, which an older `common` lacks."""
-
-    def __init__(self, problem: str, fix: str, *, kind: str) -> None:
-        super().__init__(f"{problem} {fix}")
-        self.problem, self.fix, self.kind = problem, fix, kind
 
 
 def main() -> None:
@@ -59,7 +50,8 @@ def bake(handler: Path, out: Path, dtype: str | None, merge: list[str]) -> None:
     model = dataclasses.replace(model, dtype=dtype)  # type: ignore[arg-type]
     if whole.base.read_json("config.json").get("quantization_config"):
         problem = f"{whole.base.role} ({whole.base}) is quantised, so merging would change its output."
-        raise BakeFault(problem, f"Set {whole.base.fix} to {_original(whole.base)}.", kind="quantised-merge")
+        original = trainer_folder.unquantised_name(whole.base) or "the original"
+        raise Fault(problem, f"Set {whole.base.fix} to {original}.", kind="quantised-merge")
     attached = [each for each in whole.adapters if each.merge is False and each.name not in merge]
     merged = [dataclasses.replace(each, merge=True) for each in whole.adapters if each not in attached]
     for adapter in attached:
@@ -93,33 +85,25 @@ def bake(handler: Path, out: Path, dtype: str | None, merge: list[str]) -> None:
 def compare(expected_ids: list[int], expected: Any, ids: list[int], found: Any, tolerance: float) -> float:
     if ids != expected_ids:
         problem = "The baked tokenizer splits text differently from the stack's."
-        raise BakeFault(problem, "Set TOKENIZER to another copy.", kind="tokens-differ")
+        raise Fault(problem, "Set TOKENIZER to another copy.", kind="tokens-differ")
     if not expected.isfinite().all():
         fix = "Try --dtype float32, and check the adapters for NaN."
-        raise BakeFault("The stack's logits are not finite.", fix, kind="not-finite")
+        raise Fault("The stack's logits are not finite.", fix, kind="not-finite")
     difference = float("inf")
     if found.shape == expected.shape:
         difference = float((found - expected).abs().max())
     allowed = tolerance * max(1.0, float(expected.abs().max()))
     if not difference <= allowed:  # NaN fails too.
         problem = f"The baked model's logits differ from the stack's by {difference:.3g}, so it was not kept."
-        raise BakeFault(problem, "Serve the stack as it is.", kind="logits-differ")
+        raise Fault(problem, "Serve the stack as it is.", kind="logits-differ")
     return difference
 
 
 def _dtype_to_bake(model: Model, base: Source, accelerator: str) -> str:
     """On a GPU, a model that writes no text runs as it was saved. Baked in float32, it would take twice the memory."""
-    precision = newer("precision")
-    if not precision or model.dtype != "auto" or accelerator != "gpu" or precision.writes_text(model.auto_class):
+    if model.dtype != "auto" or accelerator != "gpu" or precision.writes_text(model.auto_class):
         return model.dtype
     return str(precision.saved_dtype(base.read_json("config.json")))
-
-
-def _original(base: Source) -> str:
-    folder = newer("trainer_folder")
-    if folder and folder.unquantised_name(base):
-        return str(folder.unquantised_name(base))
-    return "the original"
 
 
 def _warn_of_changed_answers(whole: Plan, attached: list[PlannedAdapter], merge: list[str]) -> None:
@@ -137,10 +121,9 @@ def _warn_of_changed_answers(whole: Plan, attached: list[PlannedAdapter], merge:
 
 def _tokenizer_to_bake(whole: Plan, merged: list[PlannedAdapter], attached: list[PlannedAdapter]) -> Source:
     """Tokens that an attached adapter added have no rows in the baked model. Start-up takes them from the adapter."""
-    token_files = newer("token_files")
-    if not token_files or str(whole.tokenizer) not in [str(adapter.source) for adapter in attached]:
+    if str(whole.tokenizer) not in [str(adapter.source) for adapter in attached]:
         return whole.tokenizer
-    without: Source = token_files.covering_tokenizer(whole.base, [adapter.source for adapter in merged])
+    without = token_files.covering_tokenizer(whole.base, [adapter.source for adapter in merged])
     if without.has_tokenizer and token_files.extends(whole.tokenizer, without):
         return without
     return whole.tokenizer

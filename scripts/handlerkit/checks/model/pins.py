@@ -15,19 +15,17 @@ def check_pins(subject: Subject, own: OwnRepo) -> Iterator[Finding]:
     bundle, deploy = subject.bundle, subject.manifest.deploy
     if subject.demo or not hub_sources.loads_through_common(bundle.files):
         return
-    fix = hub_sources.how_to_pin(bundle)
+    try:
+        pins = read_pins(own.folder)
+    except Fault:
+        return  # The plan reports it, if it has a source on the Hub.
     severity: Severity = "warning"
-    pins = {}
-    if hub_sources.reads_pins(bundle.files):
-        try:
-            pins = read_pins(own.folder)
-        except Fault:
-            return  # The plan reports it, if it has a source on the Hub.
-        if MODELS_LOCK in bundle.excluded:
-            fix = f"bundle.exclude matches {MODELS_LOCK}. Narrow that pattern."
-        if MODELS_LOCK in bundle.ignored:
-            severity = "error"  # Whoever has the file takes the models to be pinned.
-            fix = f"Git ignores {MODELS_LOCK}. To ship it, {how_to_name(bundle.handler, MODELS_LOCK, 'include')}."
+    fix = f"Run `handlerkit lock {bundle.handler.name}`, and commit {MODELS_LOCK}."
+    if MODELS_LOCK in bundle.excluded:
+        fix = f"bundle.exclude matches {MODELS_LOCK}. Narrow that pattern."
+    if MODELS_LOCK in bundle.ignored:
+        severity = "error"  # Whoever has the file takes the models to be pinned.
+        fix = f"Git ignores {MODELS_LOCK}. To ship it, {how_to_name(bundle.handler, MODELS_LOCK, 'include')}."
 
     environ = hub_sources.endpoint_environ(deploy.variables, deploy.secrets)
     if subject.offline:

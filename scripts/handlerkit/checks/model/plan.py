@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from ...common import env
 from ...common.loading import quantization
 from ...common.loading.baked import CHANGED_SINCE_BAKE
 from ...common.manifest import FILENAME, Adapter, Model
 from ...common.source import MISSING_FILE, Source, SourceError, Unreachable
-from ...common.sources import Plan, require_whole_model
-from ...workspace.shipped import NO_ANSWER
+from ...common.sources import Plan, plan_stack, require_whole_model, select_base
+from ...workspace import PACKAGED_COMMON, shipped
 from ..finding import Finding
 from ..subject import Subject
 from .needs import check_requested_bits
 from .own_repo import OwnRepo
 from .pins import check_pins
-from .shipped_plan import ShippedPlanner
 
 TOKEN_VARIABLES = {"HF_TOKEN", "HF_READ_TOKEN"}
 
@@ -35,12 +35,11 @@ def make_plan(
 def _best_plan(
     subject: Subject, model: Model, environ: dict[str, str], own: OwnRepo
 ) -> tuple[Plan | None, list[Finding]]:
-    planner = ShippedPlanner(subject.bundle.handler, own.folder, environ)
-    setting = env.read("QUANTIZATION", environ)
+    common = subject.bundle.handler.common
     try:
         if model.auto_class == "custom":
-            return None, [_custom_loader(planner.base(model))]
-        return replace(planner.plan(model), quantization=setting), []
+            return None, [_custom_loader(_shipped_base(common, model, own.folder, environ))]
+        return _shipped_plan(common, model, own.folder, environ), []
     except ValueError as error:
         kind_in_own_repo = getattr(error, "kind", None) if own.caused(error) else None
         if kind_in_own_repo == CHANGED_SINCE_BAKE and own.placeholders:
@@ -54,11 +53,31 @@ def _best_plan(
     if model.auto_class == "custom":
         return None, findings
     try:
-        return replace(planner.plan(_without_own_repo(model, environ)), quantization=setting), findings
+        return _shipped_plan(common, _without_own_repo(model, environ), own.folder, environ), findings
     except ValueError as error:
         if not own.caused(error):
             findings.append(explain(subject, error))
         return None, findings
+
+
+def _shipped_plan(common: Path, model: Model, repo: Path, environ: dict[str, str]) -> Plan:
+    """`model` is the manifest's, perhaps without some adapters or the tokenizer."""
+    if _has_own_planner(common):
+        names = [adapter.name for adapter in model.adapters]
+        plan = shipped.ask(common, "plan_stack", repo, environ, names, model.tokenizer)
+    else:
+        plan = plan_stack(model, repo, environ)
+    return replace(plan, quantization=env.read("QUANTIZATION", environ))
+
+
+def _shipped_base(common: Path, model: Model, repo: Path, environ: dict[str, str]) -> Source:
+    if _has_own_planner(common):
+        return shipped.ask(common, "select_base", repo, environ)
+    return select_base(model, repo, environ)
+
+
+def _has_own_planner(common: Path) -> bool:
+    return common.resolve() != PACKAGED_COMMON and (common / "sources.py").is_file()
 
 
 def explain(subject: Subject, error: Exception) -> Finding:
@@ -66,7 +85,7 @@ def explain(subject: Subject, error: Exception) -> Finding:
     if subject.offline and isinstance(error, SourceError) and not error.source.local:
         problem = "The model stack is on the Hub and was not checked, because of --offline."
         return Finding("unchecked", "stack", FILENAME, problem, "Run the check with the network.")
-    no_verdict = getattr(error, "kind", None) in (Unreachable.kind, NO_ANSWER)
+    no_verdict = getattr(error, "kind", None) in (Unreachable.kind, shipped.NO_ANSWER)
     return Finding.of("unchecked" if no_verdict else "error", "stack", FILENAME, error)
 
 

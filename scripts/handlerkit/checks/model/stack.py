@@ -33,11 +33,6 @@ HEADLESS = re.compile(r"((?<!Head)Model|Classification|QuestionAnswering)$")
 
 
 def check_stack(subject: Subject) -> Iterator[Finding]:
-    """Also that the shipped `common/` can read the manifest, which a handler without a stack needs as much."""
-    refusal = _manifest_refusal(subject)
-    if refusal:
-        yield refusal
-        return
     model = subject.manifest.model
     if model is None:
         return
@@ -49,21 +44,6 @@ def check_stack(subject: Subject) -> Iterator[Finding]:
                 yield _with_repo_name(finding, own, subject.repo or ".")
     except (ValueError, Failure) as error:
         yield explain(subject, error)
-
-
-def _manifest_refusal(subject: Subject) -> Finding | None:
-    handler = subject.bundle.handler
-    if not subject.bundle.handler_uses("common/manifest.py"):
-        return None
-    try:
-        _ = handler.manifest
-    except ValueError:
-        return None  # The tool refuses it too, and has said why.
-    try:
-        shipped.require_readable_manifest(handler)
-    except Fault as error:
-        return Finding.of("unchecked" if error.kind == shipped.NO_ANSWER else "error", "manifest", FILENAME, error)
-    return None
 
 
 def _with_settings(subject: Subject, environ: dict[str, str]) -> tuple[dict[str, str], list[Finding]]:
