@@ -5,7 +5,7 @@ import logging
 import platform
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from typing import Any
 
@@ -79,12 +79,15 @@ def log_bug(error: BaseException) -> None:
     log.error("The request failed. Only the client gets the message, which may quote the request.\n%s", _trace(error))
 
 
-def assignment(variables: list[str], spec: Spec, value: Any) -> str:
-    """`variables` are the names under which the value may have been given."""
-    is_secret = spec.secret or any(map(env.is_secret, variables))
-    if is_secret or (value and SOUNDS_SECRET.search(variables[0])):
-        return f"{variables[0]}={HIDDEN}"
-    return f"{variables[0]}={value!r}"
+def effective_settings(settings: env.Settings, request_type: type, defaults: Mapping[str, Any]) -> str:
+    """Every variable and its value. `defaults` are those of the request's fields that a variable has replaced."""
+    shown = []
+    for spec in specs(type(settings)):
+        shown.append(_assignment([name.upper() for name in spec.names], spec, getattr(settings, spec.name)))
+    for spec in specs(request_type):
+        if spec.env:
+            shown.append(_assignment([spec.env], spec, defaults.get(spec.name, spec.default)))
+    return ", ".join(shown)
 
 
 def versions(requirements: list[str]) -> str:
@@ -94,6 +97,14 @@ def versions(requirements: list[str]) -> str:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found.append(f"{name} {metadata.version(name)}")
     return ", ".join(found)
+
+
+def _assignment(variables: list[str], spec: Spec, value: Any) -> str:
+    """`variables` are the names under which the value may have been given."""
+    is_secret = spec.secret or any(map(env.is_secret, variables))
+    if is_secret or (value and SOUNDS_SECRET.search(variables[0])):
+        return f"{variables[0]}={HIDDEN}"
+    return f"{variables[0]}={value!r}"
 
 
 def _chain(error: BaseException) -> list[BaseException]:

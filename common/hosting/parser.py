@@ -15,13 +15,13 @@ from .. import env
 from ..errors import Busy, Refusal
 from ..fields import REQUIRED, Check, Spec, carry_on, misspelt, show, specs
 from ..request import GenerationRequest, Request
-from .tenants import TENANT_FIELDS
 
 MAX_ERROR_CHARS = 499
 MAX_UNKNOWN_WARNINGS = 10
 _COPIED_ENTRIES_A_CHAR = 10  # Times MAX_TEXT_CHARS: the entries that a batch's copies of shared lists may hold.
 # Clients of the serverless API send these by themselves, mostly inside `options`. None can change a reply.
 CLIENT_OPTIONS = frozenset({"wait_for_model", "use_cache", "use_gpu"})
+TENANT_FIELDS = ("user", "prompt_cache_key", "cache_salt")  # They say which requests may share the prefix cache.
 
 
 class Parser:

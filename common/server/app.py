@@ -1,7 +1,9 @@
-"""The routes, and the key that guards them."""
+"""The app, and its native routes: the platform's, and those for health, metrics and discovery."""
 
 import asyncio
 import functools
+import sys
+from collections.abc import AsyncIterator
 from typing import Any
 
 from starlette.applications import Starlette
@@ -12,15 +14,20 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..endpoint import Endpoint
 from ..errors import Refusal
-from ..fields import show
+from ..fields import Spec, show
+from ..hosting.worker import MODULE_NAME
+from ..piece import Piece
 from . import metrics, openai, rules
-from .events import event_response, generation_events
-from .hosts import key_refusal
+from .access import key_refusal
+from .call import HttpCall, sole_reply, text_of
 from .openapi import own_document
 from .options import HEALTH_ROUTE
-from .replies import HttpError, http_error, json_response
-from .service import Service
+from .replies import KEEP_ALIVE, HttpError, event, event_response, http_error, json_response
+from .service import Service, service_of
+
+NO_TOKEN = -1
 
 
 def create_app(service: Service) -> Starlette:
@@ -40,11 +47,6 @@ def create_app(service: Service) -> Starlette:
     return app
 
 
-def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
-
-
 async def _root(request: Request) -> Response:
     if request.method == "POST":
         return await _predict(request)
@@ -52,11 +54,11 @@ async def _root(request: Request) -> Response:
 
 
 async def _predict(request: Request) -> Response:
-    service = _service(request)
+    service = service_of(request)
     body = await _read_payload(request)
-    if service.hosted.take_stream_flag(body):
-        stream = await service.stream(request, body)
-        return event_response(generation_events(stream, functools.partial(service.error_body, request)))
+    if _take_stream_flag(service, body):
+        call = await service.stream(request, body)
+        return event_response(_events(request, call))
     reply = await service.answer(request, body)
     accept = request.headers.get("accept", "")
     if accept in rules.IMAGE_TYPES:
@@ -65,7 +67,7 @@ async def _predict(request: Request) -> Response:
 
 
 async def _read_payload(request: Request) -> Any:
-    raw = await _service(request).read(request)
+    raw = await service_of(request).read(request)
     content_type = rules.usual_spelling(request.headers.get("content-type"))
     admit = functools.partial(rules.admit, raw, content_type, dict(request.query_params))
     if content_type in rules.IMAGE_TYPES:  # A small file may hold many pixels.
@@ -73,31 +75,98 @@ async def _read_payload(request: Request) -> Any:
     return await rules.off_loop(len(raw), admit)
 
 
+def _take_stream_flag(service: Service, body: Any) -> bool:
+    """Whether the body asks for events. An `Endpoint` would refuse the field, and other handlers still get it."""
+    if not isinstance(body, dict):
+        return False
+    if not isinstance(service.handler, Endpoint):
+        layers = [body.get("parameters"), body]
+        return any(layer.get("stream") is True for layer in layers if isinstance(layer, dict))
+    if "stream" in service.field_names():
+        return False
+    inputs = body.get("inputs")
+    items = inputs if isinstance(inputs, list) else [inputs]
+    layers = [body.get("parameters"), *items[: service.queue.max_batch_items], body]
+    sent = [layer.pop("stream", None) for layer in layers if isinstance(layer, dict)]
+    for value in sent:
+        if value is not None:
+            return bool(Spec(type=bool).parse(value, "stream"))
+    return False
+
+
+async def _events(request: Request, call: HttpCall) -> AsyncIterator[str]:
+    """An event for each piece, in the form that `InferenceClient.text_generation` reads, then `reply` or `error`."""
+    index = 0
+    try:
+        async for pieces in call.pieces():
+            events = []
+            for piece in pieces:
+                if isinstance(piece, Piece):
+                    events.append(event(_token_event(index, piece)))
+                    index += 1
+                else:
+                    events.append(event(piece, "handler"))
+            yield "".join(events) or KEEP_ALIVE
+    except HttpError as error:
+        error_type = "validation" if error.status == 400 else "generation"  # It picks the client's exception.
+        body = service_of(request).error_body(request, error)
+        yield event(body | {"status": error.status, "error_type": error_type}, "error")
+    else:
+        yield event(_last_event(index, call.reply), "reply")
+
+
+def _token_event(index: int, piece: Piece) -> dict[str, Any]:
+    token_id = NO_TOKEN if piece.token is None else piece.token
+    token = {"id": token_id, "text": piece.text, "logprob": piece.logprob, "special": piece.special}
+    return {"index": index, "token": token, "generated_text": None, "details": None}
+
+
+def _last_event(index: int, body: Any) -> dict[str, Any]:
+    reply = sole_reply(body)
+    usage, details = _object(reply, "usage"), _object(reply, "details")
+    summary = {
+        "finish_reason": details.get("finish_reason", reply.get("finish_reason")),
+        "generated_tokens": usage.get("completion_tokens", index),
+        "input_length": usage.get("prompt_tokens"),
+        "seed": details.get("seed"),
+    }
+    closing = _token_event(index, Piece("", special=True))
+    return closing | {"generated_text": text_of(body), "details": summary, "reply": body}
+
+
+def _object(reply: dict[str, Any], key: str) -> dict[str, Any]:
+    value = reply.get(key)
+    if isinstance(value, dict):
+        return value
+    return {}
+
+
 async def _health(request: Request) -> Response:
-    _service(request).require_health()
+    service_of(request).require_health()
     return PlainTextResponse("Ok")
 
 
 async def _metrics(request: Request) -> Response:
-    service = _service(request)
+    service = service_of(request)
     return Response(service.metrics.text(*service.load()), media_type=metrics.CONTENT_TYPE)
 
 
 async def _info(request: Request) -> Response:
-    service = _service(request)
-    hosted = service.hosted
-    routes = ["/", "/predict", *openai.openapi_paths(hosted.handler)]
-    offer = {"streams": hosted.streams, "concurrent": hosted.concurrent, "routes": routes}
+    service = service_of(request)
+    abilities = service.queue.abilities
+    routes = ["/", "/predict", *openai.openapi_paths(service.handler)]
+    offer = {"streams": abilities.streams, "concurrent": abilities.concurrent, "routes": routes}
     return json_response({"server": "handlerkit", "name": service.name} | offer)
 
 
 async def _openapi(request: Request) -> Response:
-    service = _service(request)
+    service = service_of(request)
+    interface = None
+    if isinstance(service.handler, Endpoint):
+        interface = service.handler.describe() | {"doc": getattr(sys.modules.get(MODULE_NAME), "__doc__", None) or ""}
     more_paths = openai.openapi_paths(service.handler)
     keyed = bool(service.settings.api_key)
-    return json_response(
-        own_document(service.name, service.summary, service.hosted.interface(), more_paths, keyed=keyed)
-    )
+    return json_response(own_document(service.name, service.summary, interface, more_paths, keyed=keyed))
 
 
 async def _on_error(request: Request, raised: Exception) -> Response:
@@ -105,12 +174,12 @@ async def _on_error(request: Request, raised: Exception) -> Response:
     if request.scope["path"].startswith("/v1/"):
         response = json_response(openai.error_body(error), error.status)
     else:
-        response = json_response(_service(request).error_body(request, error), error.status)
+        response = json_response(service_of(request).error_body(request, error), error.status)
     response.headers.update(error.headers)
     if isinstance(raised, HTTPException):
         response.headers.update(raised.headers or {})
     if isinstance(raised, HttpError):
-        raised.__traceback__ = None  # Its frames hold the job, which holds it: only the collector would free them.
+        raised.__traceback__ = None  # Its frames hold the call, which holds it: only the collector would free them.
     return response
 
 

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ..engines.meter import METERS
-from .job import Job
+from .call import HttpCall
 from .replies import HttpError
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -33,15 +33,15 @@ class Metrics:
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def record(self, job: Job, reply: Any, error: HttpError | None) -> None:
-        outcome = _outcome(job, error)
+    def record(self, call: HttpCall, reply: Any, error: HttpError | None) -> None:
+        outcome = _outcome(call, error)
         self._requests.labels(outcome).inc()
-        if job.started:
-            self._queued.observe(job.started - job.arrived)
-        if job.first_piece:
-            self._first.observe(job.first_piece - job.arrived)
+        if call.started:
+            self._queued.observe(call.started - call.arrived)
+        if call.first_piece:
+            self._first.observe(call.first_piece - call.arrived)
         if outcome == "answered":
-            self._latency.observe(time.monotonic() - job.arrived)
+            self._latency.observe(time.monotonic() - call.arrived)
         for usage in _usages(reply):
             for name in self._usage:
                 if isinstance(usage.get(name), int):
@@ -67,8 +67,8 @@ class Metrics:
         yield GaugeMetricFamily("handlerkit_generations_running", "Generations decoded together.", running)
 
 
-def _outcome(job: Job, error: HttpError | None) -> str:
-    if job.left:
+def _outcome(call: HttpCall, error: HttpError | None) -> str:
+    if call.left:
         return "abandoned"
     if error is None:
         return "answered"

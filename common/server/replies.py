@@ -1,12 +1,13 @@
-"""Reading a body, and sending JSON or an error."""
+"""Reading a body, and sending JSON, server-sent events or an error."""
 
 import io
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
 import orjson
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from ..errors import Busy, Explained, Fault, Refusal
 from ..hosting.worker import crash_of
@@ -14,6 +15,7 @@ from .rules import JSON
 
 CLIENT_LEFT = 499  # Nobody receives it. The metrics show it, as nginx's logs do.
 RETRY_AFTER_SECONDS = 1
+KEEP_ALIVE = ": keep-alive\n\n"
 
 
 class HttpError(Explained):
@@ -79,6 +81,18 @@ def json_response(value: Any, status: int = 200) -> Response:
         # A message may quote half a surrogate pair, and its backslash form is also its JSON form.
         body = json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
     return Response(body, status, media_type=JSON)
+
+
+def event(data: Any, name: str | None = None) -> str:
+    line = f"data: {json.dumps(data)}\n\n"  # In ASCII, since some clients also split lines at U+2028 and U+0085.
+    if name:
+        return f"event: {name}\n{line}"
+    return line
+
+
+def event_response(events: AsyncIterator[str]) -> Response:
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events, media_type="text/event-stream", headers=headers)
 
 
 def _too_large(most: int) -> HttpError:

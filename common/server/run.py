@@ -20,8 +20,8 @@ from ..errors import Fault
 from ..hosting import logs, worker
 from ..manifest import load_manifest
 from . import options
+from .access import guard_hosts
 from .app import create_app
-from .hosts import guard_hosts
 from .service import Service
 
 log = logging.getLogger("handlerkit")
@@ -82,7 +82,7 @@ class Process:
 
     def load(self, folder: Path) -> None:
         self._service.open(worker.load_handler(str(folder), str(folder)))
-        machine.dismiss_torch_threads()  # From here on, the model runs on the workers' threads.
+        machine.dismiss_torch_threads()  # From here on, the model runs on the queue's threads.
         gc.collect()
         gc.freeze()  # Or each full collection would stop every stream while it walks the libraries' objects.
         self._loaded = True
@@ -97,7 +97,7 @@ class Process:
             _exit(0)
         log.info("Stopping once %d requests are answered. A second signal stops at once.", sum(self._service.load()))
         self._service.stopping = True
-        self._server.config.timeout_graceful_shutdown = round(self._service.hosted.patience)
+        self._server.config.timeout_graceful_shutdown = round(self._service.queue.stuck_after)
         self._server.should_exit = True
 
 

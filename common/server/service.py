@@ -2,19 +2,18 @@
 
 import asyncio
 import hashlib
-import time
 from collections.abc import Callable
 from typing import Any
 
 from starlette.requests import Request
 
 from ..engines.meter import METERS
-from .hosted import Hosted
-from .job import Job, Stream
+from ..fields import specs
+from .call import HttpCall
 from .metrics import Metrics
 from .options import MAX_BODY_BYTES, ServerSettings
+from .queue import Queue
 from .replies import HttpError, read_body, wants_crash
-from .workers import Workers
 
 Locate = Callable[[dict[str, Any]], dict[str, Any] | None]
 
@@ -28,27 +27,31 @@ class Service:
         self.locate: Locate | None = None  # `handlerkit serve` sets it, to tell the playground where a bug is.
         self.stopping = False
         self._max_body_bytes = max_body_bytes
-        self._loaded: tuple[Hosted, Workers] | None = None
+        self._queue: Queue | None = None
         self._watchers: set[asyncio.Task[None]] = set()  # The event loop keeps no task alive.
 
     def open(self, handler: Any) -> None:
-        hosted = Hosted(handler)
-        self._loaded = hosted, Workers(hosted, self.settings, self.metrics)
+        self._queue = Queue(handler, self.settings, self.metrics)
 
     @property
-    def hosted(self) -> Hosted:
-        return self._require_loaded()[0]
+    def queue(self) -> Queue:
+        if self._queue is None:
+            raise HttpError(503, "The model is loading.", "Try again shortly.", kind="loading")
+        return self._queue
 
     @property
     def handler(self) -> Any:
-        return self.hosted.handler
+        return self.queue.handler
+
+    def field_names(self) -> set[str]:
+        """Those of an `Endpoint`'s request, with their aliases."""
+        return {name for spec in specs(self.handler.request_type) for name in spec.names}
 
     def load(self) -> tuple[int, int]:
         """The requests that wait, and those that run."""
-        if self._loaded is None:
+        if self._queue is None:
             return 0, 0
-        _, workers = self._loaded
-        return len(workers.waiting), len(workers.running)
+        return len(self._queue.waiting), len(self._queue.running)
 
     def require_health(self) -> None:
         if self.stopping:
@@ -62,23 +65,13 @@ class Service:
         return await read_body(request, self._max_body_bytes)
 
     async def answer(self, request: Request, body: Any) -> Any:
-        job = await self.run(request, body)
-        return job.reply
+        return await self._submit(request, body, streamed=False).result()
 
-    async def run(self, request: Request, body: Any) -> Job:
-        """The finished job, for a route that needs more than its reply."""
-        job = self._submit(request, body, streamed=False)
-        while not job.done:
-            await job.wait()
-        if job.error:
-            raise job.error
-        return job
-
-    async def stream(self, request: Request, body: Any) -> Stream:
+    async def stream(self, request: Request, body: Any) -> HttpCall:
         """It returns at the first piece, so that a refusal still has its own status."""
-        stream = Stream(self._submit(request, body, streamed=True))
-        await stream.begin()
-        return stream
+        call = self._submit(request, body, streamed=True)
+        await call.begin_stream()
+        return call
 
     def error_body(self, request: Request, error: HttpError) -> dict[str, Any]:
         body: dict[str, Any] = {"error": str(error), "kind": error.kind}
@@ -86,34 +79,30 @@ class Service:
             body["crash"] = self.locate(error.crash)
         return body
 
-    def _submit(self, request: Request, body: Any, *, streamed: bool) -> Job:
-        workers = self._require_working()
-        job = workers.submit(body, streamed=streamed, credential=_credential(request))
-        watcher = asyncio.create_task(_watch_client(request, job, workers))
+    def _submit(self, request: Request, body: Any, *, streamed: bool) -> HttpCall:
+        call = self._require_working().submit(body, streamed=streamed, credential=_credential(request))
+        watcher = asyncio.create_task(self._watch_client(request, call))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        return job
+        return call
 
-    def _require_loaded(self) -> tuple[Hosted, Workers]:
-        if self._loaded:
-            return self._loaded
-        raise HttpError(503, "The model is loading.", "Try again shortly.", kind="loading")
+    async def _watch_client(self, request: Request, call: HttpCall) -> None:
+        """After the body, the only message is the disconnect. It also comes once the response is complete."""
+        await request.receive()
+        self.queue.withdraw(call)
 
-    def _require_working(self) -> Workers:
+    def _require_working(self) -> Queue:
         """One stuck thread of many fails health, but the others go on answering."""
-        hosted, workers = self._require_loaded()
-        meters = list(METERS)
-        for failure in (hosted.failure, *(meter.failure for meter in meters)):
+        queue, meters = self.queue, list(METERS)
+        for failure in (queue.failure, *(meter.failure for meter in meters)):
             if failure:
                 raise HttpError(503, f"The model has failed for good: {failure}", "Restart the server.", kind="died")
-        too_early = time.monotonic() - hosted.patience
-        starts = [meter.busy_since for meter in meters]
-        if workers.all_stuck() or any(start is not None and start < too_early for start in starts):
+        if queue.stuck_threads() >= queue.threads or any(queue.is_overdue(meter.busy_since) for meter in meters):
             raise self._stuck()
-        return workers
+        return queue
 
     def _stuck(self) -> HttpError:
-        problem = f"A request has run for more than {self.hosted.patience:g} s, so the handler seems stuck."
+        problem = f"A request has run for more than {self.queue.stuck_after:g} s, so the handler seems stuck."
         return HttpError(503, problem, "Restart the server, or raise REQUEST_TIME_LIMIT.", kind="stuck")
 
 
@@ -125,7 +114,6 @@ def _credential(request: Request) -> str:
     return hashlib.sha256(ascii(sent).encode()).hexdigest()
 
 
-async def _watch_client(request: Request, job: Job, workers: Workers) -> None:
-    """After the body, the only message is the disconnect. It also comes once the response is complete."""
-    await request.receive()
-    workers.withdraw(job)
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service

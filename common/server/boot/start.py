@@ -1,25 +1,33 @@
 """From a bare Python to the server: open the port, install the lock, and start again on its packages."""
 
 import argparse
+import contextlib
+import json
 import logging
 import os
 import signal
 import socket
 import sys
+import threading
+from collections.abc import Iterator
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from socketserver import ThreadingTCPServer
 from typing import NoReturn
 
 from ... import env
 from ...errors import Explained
 from ...hosting import runtime
 from .. import options
-from .placeholder import answering_503
 
 __all__: list[str] = []
 
 log = logging.getLogger("handlerkit")
 
 LISTENER = "HANDLERKIT_LISTENER"  # The descriptor of the open port, for the second start.
+BODY = json.dumps({"error": "The server is installing its packages. Try again shortly."}).encode()
+PATIENCE_SECONDS = 2  # With a slow client, which must not delay the start.
 
 
 def main(folder: str) -> None:
@@ -64,7 +72,7 @@ def _start_again_on_the_lock(folder: Path, listener: socket.socket) -> NoReturn:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.info("Answering 503 on %s until the model is ready", options.url(listener))
-    with answering_503(listener):
+    with _answering_503(listener):
         packages = runtime.install(folder, None, runtime.SERVER_LOCK)
     search = [str(packages)]
     if os.environ.get("PYTHONPATH"):
@@ -72,3 +80,47 @@ def _start_again_on_the_lock(folder: Path, listener: socket.socket) -> NoReturn:
     changes = {"PYTHONPATH": os.pathsep.join(search), "HANDLER_RUNTIME": "host", LISTENER: str(listener.fileno())}
     listener.set_inheritable(True)
     os.execve(sys.executable, [sys.executable, "-u", str(folder / "server.py"), *sys.argv[1:]], os.environ | changes)
+
+
+class _Unavailable(BaseHTTPRequestHandler):
+    timeout = PATIENCE_SECONDS
+
+    def handle(self) -> None:
+        with contextlib.suppress(OSError):  # The client left, or is too slow.
+            super().handle()
+            # Closing with a body unread would reset the connection, and the client would never see the status.
+            self.connection.shutdown(socket.SHUT_WR)
+            while self.connection.recv(2**16):
+                pass
+
+    def do_HEAD(self) -> None:
+        self.send_response(HTTPStatus.SERVICE_UNAVAILABLE)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(BODY)))
+        self.send_header("Retry-After", "5")
+        self.end_headers()
+
+    def do_GET(self) -> None:
+        self.do_HEAD()
+        self.wfile.write(BODY)
+
+    do_POST = do_GET
+
+    def log_message(self, *_: object) -> None:
+        """Health is probed every second."""
+
+
+@contextlib.contextmanager
+def _answering_503(listener: socket.socket) -> Iterator[None]:
+    """`listener` stays open afterwards, so that a client who comes during the hand-over waits and is not refused."""
+    server = ThreadingTCPServer(listener.getsockname(), _Unavailable, bind_and_activate=False)
+    server.socket.close()
+    server.socket = listener.dup()
+    threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+    try:
+        yield
+    finally:
+        server.shutdown()
+        closing = threading.Thread(target=server.server_close, daemon=True)  # It waits for the replies under way.
+        closing.start()
+        closing.join(PATIENCE_SECONDS)

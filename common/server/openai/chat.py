@@ -6,10 +6,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ...fields import show
-from ...hosting.tenants import TENANT_FIELDS
+from ...hosting.parser import TENANT_FIELDS
 from ...request import GenerationRequest
-from ..events import event_response
-from ..replies import json_response
+from ..replies import event_response, json_response
 from .completion import Completion
 from .errors import BadParameter
 from .models import choose

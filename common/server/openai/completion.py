@@ -6,9 +6,8 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from ...piece import Piece
-from ..events import KEEP_ALIVE, event
-from ..job import Stream, sole_reply, text_of
-from ..replies import HttpError
+from ..call import HttpCall, sole_reply, text_of
+from ..replies import KEEP_ALIVE, HttpError, event
 from .errors import bad_reply, error_body
 
 DONE = "data: [DONE]\n\n"
@@ -27,10 +26,10 @@ class Completion:
         completion = self._head | {"object": "chat.completion", "choices": [choice], "usage": _usage(reply)}
         return _other_keys(reply) | completion
 
-    async def events(self, stream: Stream, *, with_usage: bool) -> AsyncIterator[str]:
+    async def events(self, stream: HttpCall, *, with_usage: bool) -> AsyncIterator[str]:
         yield event(self._delta({"role": "assistant", "content": ""}))
         try:
-            async for pieces in stream:
+            async for pieces in stream.pieces():
                 text = "".join(piece.text for piece in pieces if isinstance(piece, Piece))
                 if text:
                     yield event(self._delta({"content": text}))

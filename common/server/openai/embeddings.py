@@ -20,7 +20,7 @@ METHOD = "embedding_inputs"
 async def embed(request: Request) -> Response:
     service = service_offering(request, METHOD)
     parameters = await read_json(request)
-    texts = _texts(parameters.require("input"), service.hosted.most_items)
+    texts = _texts(parameters.require("input"), service.queue.max_batch_items)
     encoding = parameters.take("encoding_format", Literal["float", "base64"])
     parameters.ignore(["model", "user"])
     fields = parameters.fields(declared_fields(service.handler))

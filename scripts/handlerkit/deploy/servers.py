@@ -7,8 +7,8 @@ from ..checks.endpoint import read_vllm_args
 from ..common import env
 from ..common.hosting import runtime
 from ..common.manifest import Deploy
-from ..common.server.hosted import Abilities
 from ..common.server.options import HEALTH_ROUTE, PORT, ServerSettings
+from ..common.server.queue import Abilities
 from ..errors import Failure
 from ..hub.snapshot import Snapshot
 from ..workspace import Handler, own_server

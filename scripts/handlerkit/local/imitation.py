@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from ..common.server.hosts import guard_hosts
+from ..common.server.access import guard_hosts
 from .playground import guard_key, playground_routes
 from .reloader import Host, Served
 from .routes import Backend, create_app

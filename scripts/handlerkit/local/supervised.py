@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..common import env
-from ..common.endpoint import stop_after
 from ..common.hosting import worker
+from ..common.hosting.call import stop_after
 from ..common.hosting.child import Child, Parts
 
 PROBE_SECONDS = 3

@@ -214,7 +214,7 @@ def test_a_hung_handler_fails_health_until_it_returns():
         hung = pool.submit(server.post, "wait")
         server.await_load(waiting=0, running=1)
         assert server.client.get("/health").status_code == 200
-        server.service.hosted.patience = 0
+        server.service.queue.stuck_after = 0
         assert server.client.get("/health").json()["kind"] == server.post("next").json()["kind"] == "stuck"
         handler.go.set()
         assert hung.result().status_code == server.client.get("/health").status_code == 200

@@ -69,7 +69,7 @@ def server():
 
 @pytest.fixture
 def quick_keep_alives(monkeypatch):
-    monkeypatch.setattr("common.server.job.KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr("common.server.call.KEEP_ALIVE_SECONDS", 0.01)
 
 
 def events_of(server, inputs):
@@ -195,7 +195,7 @@ def test_a_client_that_reads_nothing_holds_up_nobody(server):
 
 def test_a_stream_that_ignores_the_time_limit_is_ended(monkeypatch):
     monkeypatch.setenv("REQUEST_TIME_LIMIT", "0.01")
-    monkeypatch.setattr("common.endpoint.GRACE_SECONDS", 1)
+    monkeypatch.setattr("common.hosting.call.GRACE_SECONDS", 1)
     with own_server(Speller()) as server:
         name, error = events_of(server, "~")[-1]
     assert (name, error["kind"]) == ("error", "time-limit")

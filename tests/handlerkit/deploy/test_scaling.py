@@ -119,8 +119,8 @@ def test_deploy_and_the_server_agree_on_who_shares_the_model(project, push, load
     push(definition)
     assert threshold(project) == (BATCH / 2 if shares else 1.5)
     with own_server(load()) as server:
-        hosted = server.service.hosted
-        assert bool(hosted.concurrent or hosted.gathering_key({"inputs": "a"})) == shares
+        queue = server.service.queue
+        assert bool(queue.abilities.concurrent or queue._batch_key({"inputs": "a"})) == shares
 
 
 @pytest.mark.parametrize("base", ["Threaded", "Batched"])

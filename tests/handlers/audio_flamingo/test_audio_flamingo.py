@@ -80,7 +80,7 @@ def ask(endpoint, **fields):
 
 
 def turn_of(endpoint, **fields):
-    (request,), _ = endpoint._parser.parse({"inputs": {"audio_base64": AUDIO, **fields}})
+    (request,), _ = endpoint.__handlerkit__.parser.parse({"inputs": {"audio_base64": AUDIO, **fields}})
     return endpoint.prepare(request).turn
 
 
@@ -323,7 +323,7 @@ def test_truncating_keeps_the_start(checkpoint):
 
 def test_ten_minutes_fit_and_single_mode_warns_of_them(endpoint):
     body = {"inputs": sound_file(np.zeros(700), rate=1), "truncate": True, "think_mode": False}
-    (request,), _ = endpoint._parser.parse(body)
+    (request,), _ = endpoint.__handlerkit__.parser.parse(body)
     assert endpoint.prepare(request).turn.job.prompt_ids.count(demo.make_processor().audio_token_id) == 15_000
     assert "first 600 s" in request.warnings[0] and "up to 150 s" in request.warnings[1]
 
@@ -392,7 +392,7 @@ def test_the_demo_takes_a_raw_body_and_says_what_it_is(load_endpoint, endpoint, 
 
 
 def test_the_time_limit_holds_while_the_sound_is_decoded(endpoint, monkeypatch):
-    (request,), _ = endpoint._parser.parse({"inputs": AUDIO})
+    (request,), _ = endpoint.__handlerkit__.parser.parse({"inputs": AUDIO})
     open_sound = av.open
 
     def slow_open(*arguments, **options):

@@ -197,7 +197,7 @@ def test_bad_requests_are_refused(voice, fields, message):
 def test_the_time_limit_holds_while_the_sound_is_decoded(voice, monkeypatch):
     """In `prepare`, and when a large batch is decoded again."""
     monkeypatch.setattr(Decoded, "budget_bytes", 0)
-    (request,), _ = voice._parser.parse(body())
+    (request,), _ = voice.__handlerkit__.parser.parse(body())
     task = voice.prepare(request)
     request.deadline = 0
     with mock.patch("voice.task._encode", return_value=[]), pytest.raises(Refusal, match="audio_base64") as caught:
@@ -314,7 +314,7 @@ def test_a_call_that_the_frame_limit_cuts_is_reported(voice):
 
 
 def stream(voice, sent):
-    (request,), _ = voice._parser.parse(sent)
+    (request,), _ = voice.__handlerkit__.parser.parse(sent)
     return request, voice.stream(voice.prepare(request))
 
 

@@ -128,7 +128,9 @@ def test_a_batch_equals_its_items_even_when_they_are_decoded_again(endpoint, mon
 def test_many_threads_prepare_what_one_does(endpoint):
     def prepared(index):
         images = [image_file(sign(f"GATE {index}")), OTHER, IMAGE][: 1 + index % 3]
-        (request,), _ = endpoint._parser.parse({"inputs": {"images": images, "text": f"<|image|> {index}?"}})
+        (request,), _ = endpoint.__handlerkit__.parser.parse(
+            {"inputs": {"images": images, "text": f"<|image|> {index}?"}}
+        )
         turn = endpoint.prepare(request)
         return turn.job.prompt_ids, dict(turn.tensors.get())
 
@@ -138,7 +140,9 @@ def test_many_threads_prepare_what_one_does(endpoint):
 
 
 def test_images_wait_while_other_requests_hold_all_the_pixels_and_text_does_not(endpoint):
-    (seeing, blind), _ = endpoint._parser.parse({"inputs": [{"image": IMAGE}, {"messages": [user("Hello.")]}]})
+    (seeing, blind), _ = endpoint.__handlerkit__.parser.parse(
+        {"inputs": [{"image": IMAGE}, {"messages": [user("Hello.")]}]}
+    )
     seeing.deadline = 0
     with endpoint.model._pixels.take(10**9, lambda: None):
         assert endpoint.prepare(blind).job.prompt_ids
@@ -221,7 +225,7 @@ def test_a_flood_of_empty_messages_or_parts_is_refused_unread(endpoint, messages
 
 
 def test_the_time_limit_holds_between_the_images_of_one_item(endpoint, monkeypatch):
-    (request,), _ = endpoint._parser.parse({"inputs": {"images": [IMAGE] * 3}})
+    (request,), _ = endpoint.__handlerkit__.parser.parse({"inputs": {"images": [IMAGE] * 3}})
     opened, open_image = [], Image.open
 
     def slow_open(*arguments, **options):

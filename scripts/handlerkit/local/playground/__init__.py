@@ -8,7 +8,7 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ...common.server.hosts import key_refusal
+from ...common.server.access import key_refusal
 from ..openapi import openapi_document
 from ..reloader import Served
 from ..routes import json_response

@@ -1,4 +1,4 @@
-"""One request on its way between the event loop and a thread of the handler's."""
+"""One HTTP request on its way between the event loop and a thread of the handler's."""
 
 import asyncio
 import contextlib
@@ -15,31 +15,58 @@ from .replies import HttpError, client_left
 
 KEEP_ALIVE_SECONDS = 10.0
 
-Part = Piece | dict[str, Any]
 
-
-class Job:
+class HttpCall(Call):
     """The handler's thread only appends and signals, so it never waits for a client, however slowly that reads."""
 
-    def __init__(self, body: Any, *, streamed: bool, credential: str = "") -> None:
+    def __init__(self, body: Any, *, streamed: bool, credential: str) -> None:
+        super().__init__(self._append if streamed else None, credential)
         self.body = body
-        self.call = Call(self._emit if streamed else None, credential)
         self.arrived = time.monotonic()
         self.started: float | None = None
         self.first_piece: float | None = None
-        self.company: Sequence[Job] = ()  # All the jobs of its `predict_batch`, where it shares one.
+        self.batch: Sequence[HttpCall] = ()  # All the calls of its `predict_batch`, where it shares one.
         self.left = False
         self.done = False
         self.reply: Any = None
         self.error: HttpError | None = None
-        self._pieces: deque[Part] = deque()
+        self._pieces: deque[Piece | dict[str, Any]] = deque()
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
         self._signalled = False
 
-    def finish(self, reply: Any = None, error: HttpError | None = None) -> None:
-        self.body, self.company = None, ()
-        self.call.take_emit()  # It refers to this job, which could then be freed only by the garbage collector.
+    async def result(self) -> Any:
+        while not self.done:
+            await self._wait(None)
+        if self.error:
+            raise self.error
+        return self.reply
+
+    async def begin_stream(self) -> None:
+        """Wait until a status is due. The platform scales by the requests that have none, so a queued call has none."""
+        while not (self.done or self.first_piece or self._needs_keep_alive()):
+            await self._wait(KEEP_ALIVE_SECONDS)
+        if self.error and not self.first_piece:
+            raise self.error
+
+    async def pieces(self) -> AsyncIterator[list[Piece | dict[str, Any]]]:
+        """In lists of those that came together. An empty list says that none came for a while."""
+        while not self.done:
+            yield self._take_pieces()
+            if not self.done:
+                await self._wait(KEEP_ALIVE_SECONDS)
+        rest = self._take_pieces()
+        text = text_of(self.reply)
+        if text and not self.first_piece:
+            rest.append(Piece(text))
+        if rest:
+            yield rest
+        if self.error:
+            raise self.error
+
+    def finish(self, reply: Any, error: HttpError | None) -> None:
+        self.body, self.batch = None, ()
+        self.take_emit()  # It refers to this call, which could then be freed only by the garbage collector.
         self.reply, self.error = reply, error
         self.done = True
         self._signal()
@@ -47,13 +74,13 @@ class Job:
     def leave(self) -> None:
         """The client has left. A shared `predict_batch` may heed any one item's deadline, so it ends with the last."""
         self.left = True
-        company = self.company or [self]
-        if all(job.left for job in company):
-            for job in company:
-                job.call.abandon()
+        batch = self.batch or [self]
+        if all(call.left for call in batch):
+            for call in batch:
+                call.abandon()
         self._changed.set()
 
-    async def wait(self, seconds: float | None = None) -> None:
+    async def _wait(self, seconds: float | None) -> None:
         """Until something has changed, or at most so long."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -63,10 +90,15 @@ class Job:
         if self.left:
             raise client_left()
 
-    def take_pieces(self) -> list[Part]:
+    def _needs_keep_alive(self) -> bool:
+        if self.started is None or time.monotonic() - self.started < KEEP_ALIVE_SECONDS:
+            return False
+        return not any(meter.waiting for meter in list(METERS))  # It may still be in a scheduler's queue.
+
+    def _take_pieces(self) -> list[Piece | dict[str, Any]]:
         return [self._pieces.popleft() for _ in range(len(self._pieces))]
 
-    def _emit(self, piece: Any) -> None:
+    def _append(self, piece: Any) -> None:
         if isinstance(piece, dict):
             piece = to_json(piece)
         elif not isinstance(piece, Piece):
@@ -82,46 +114,6 @@ class Job:
             self._signalled = True
             with contextlib.suppress(RuntimeError):  # The server has stopped.
                 self._loop.call_soon_threadsafe(self._changed.set)
-
-
-class Stream:
-    """A job's pieces, in lists of those that came together. An empty list says that none came for a while."""
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-
-    @property
-    def reply(self) -> Any:
-        return self._job.reply
-
-    async def begin(self) -> None:
-        """Wait until a status is due. The platform scales by the requests that have none, so a queued job has none."""
-        job = self._job
-        while not (job.done or job.first_piece or self._is_long_at_work()):
-            await job.wait(KEEP_ALIVE_SECONDS)
-        if job.error and not job.first_piece:
-            raise job.error
-
-    async def __aiter__(self) -> AsyncIterator[list[Part]]:
-        job = self._job
-        while not job.done:
-            yield job.take_pieces()
-            if not job.done:
-                await job.wait(KEEP_ALIVE_SECONDS)
-        rest = job.take_pieces()
-        text = text_of(job.reply)
-        if text and not job.first_piece:
-            rest.append(Piece(text))
-        if rest:
-            yield rest
-        if job.error:
-            raise job.error
-
-    def _is_long_at_work(self) -> bool:
-        started = self._job.started
-        if started is None or time.monotonic() - started < KEEP_ALIVE_SECONDS:
-            return False
-        return not any(meter.waiting for meter in list(METERS))
 
 
 def sole_reply(body: Any) -> dict[str, Any]:

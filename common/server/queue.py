@@ -1,0 +1,246 @@
+"""The queue, and the threads that take calls from it into the handler: one, unless the handler is `concurrent`."""
+
+import contextlib
+import logging
+import sys
+import threading
+import time
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import orjson
+
+from .. import env
+from ..endpoint import Endpoint
+from ..hosting import logs, private
+from ..hosting.call import Prepared, stop_after
+from ..hosting.child import Picture
+from ..hosting.worker import is_image, to_json
+from .call import HttpCall
+from .metrics import Metrics
+from .options import ServerSettings
+from .replies import HttpError, client_left, http_error
+
+log = logging.getLogger("handlerkit")
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """How a handler's class lets requests be answered. `deploy` asks this too, to know when to add a replica."""
+
+    concurrent: bool
+    gathers: bool
+    streams: bool
+
+    @classmethod
+    def of(cls, handler_class: type) -> Self:
+        concurrent = getattr(handler_class, "concurrent", False) is True
+        if issubclass(handler_class, private.Forwarder):  # The private runtime takes one request at a time.
+            concurrent = False
+        if not issubclass(handler_class, Endpoint):
+            return cls(concurrent, gathers=False, streams=False)
+        return cls(concurrent, not concurrent and _can_gather(handler_class), _stream_is_current(handler_class))
+
+
+class Queue:
+    def __init__(self, handler: Any, settings: ServerSettings, metrics: Metrics) -> None:
+        self.handler, self._settings, self._metrics = handler, settings, metrics
+        self.abilities = Abilities.of(type(handler))
+        self._runner: Any = getattr(handler, "__handlerkit__", None)  # A hand-written handler has none.
+        limits = self._runner.settings if self._runner else private.read_settings(env.Settings)
+        self.stuck_after = stop_after(limits.request_time_limit)
+        self.max_batch_items: int = limits.max_batch_items
+        self.failure: str | None = None  # Why the handler can never answer again.
+        self.waiting: dict[HttpCall, Hashable] = {}  # In order of arrival, each with its batch key.
+        self.running: set[HttpCall] = set()
+        self._arrival = threading.Condition()  # It guards both.
+        self.threads = settings.max_concurrent_requests if self.abilities.concurrent else 1
+        for _ in range(self.threads):
+            threading.Thread(target=self._work, name="handler", daemon=True).start()
+
+    def require_room(self) -> None:
+        idle = max(0, self.threads - len(self.running))
+        most = self._settings.max_queued_requests
+        if len(self.waiting) >= most + idle:
+            problem = f"The server is busy, and its queue holds {most:,} requests (MAX_QUEUED_REQUESTS)."
+            raise HttpError(429, problem, "Try again shortly.", kind="queue-full")
+
+    def submit(self, body: Any, *, streamed: bool, credential: str) -> HttpCall:
+        streamed = streamed and self.abilities.streams
+        key = None if streamed else self._batch_key(body)
+        with self._arrival:
+            self.require_room()
+            call = HttpCall(body, streamed=streamed, credential=credential)
+            self.waiting[call] = key
+            self._arrival.notify()
+        return call
+
+    def withdraw(self, call: HttpCall) -> None:
+        with self._arrival:
+            call.leave()
+            if call in self.waiting:
+                del self.waiting[call]
+                self._finish(call, error=client_left())
+
+    def stuck_threads(self) -> int:
+        """How many have been on one call for longer than any should take."""
+        with self._arrival:
+            return sum(self.is_overdue(call.started) for call in self.running)
+
+    def is_overdue(self, started: float | None) -> bool:
+        return started is not None and time.monotonic() - started > self.stuck_after
+
+    def _batch_key(self, body: Any) -> Hashable:
+        """Bodies with the same key may share a `predict_batch`. One with None shares none."""
+        if not self.abilities.gathers or not isinstance(body, dict):
+            return None
+        if self.handler.gathers:
+            return True
+        # Its `predict_batch` may compare a request's items, or read what they share from the first.
+        if _count_items(body) != 1:
+            return None
+        try:
+            return orjson.dumps({**body, "inputs": None}, option=orjson.OPT_SORT_KEYS)
+        except orjson.JSONEncodeError:
+            return None
+
+    def _work(self) -> None:
+        while True:
+            self._answer(self._take())  # In a frame of its own, so that an idle thread holds on to no call.
+
+    def _take(self) -> list[HttpCall]:
+        """The oldest call, and those already waiting that may share its batch. It never waits for more."""
+        with self._arrival:
+            self._arrival.wait_for(lambda: self.waiting)
+            batch = self._next_batch()
+            for call in batch:
+                del self.waiting[call]
+                call.batch = batch
+                self.running.add(call)
+            self._metrics.batch_size.observe(len(self.running))
+        return batch
+
+    def _next_batch(self) -> list[HttpCall]:
+        oldest, key = next(iter(self.waiting.items()))
+        if key is None:
+            return [oldest]
+        batch: list[HttpCall] = []
+        items = 0
+        for call, its_key in self.waiting.items():
+            if its_key != key:
+                continue
+            items += _count_items(call.body)
+            is_full = len(batch) == self._settings.max_concurrent_requests or items > self.max_batch_items
+            if batch and is_full:
+                break
+            batch.append(call)
+        return batch
+
+    def _answer(self, batch: list[HttpCall]) -> None:
+        if len(batch) == 1:
+            self._answer_alone(batch[0])
+        else:
+            self._answer_together(batch)
+
+    def _answer_alone(self, call: HttpCall) -> None:
+        call.started = time.monotonic()
+        with self._failing_alone(call), call.entered():
+            call.require_client()
+            self._send(call, self.handler(call.body))
+
+    def _answer_together(self, batch: list[HttpCall]) -> None:
+        bodies: dict[HttpCall, Prepared] = {}
+        for call in batch:
+            call.started = time.monotonic()
+            with self._failing_alone(call), logs.log_failure():
+                bodies[call] = self._runner.prepare(call.body, call)
+        if not bodies:
+            return
+        items = [item for prepared in bodies.values() for item in prepared.items]
+        try:
+            replies = [reply for _, reply in zip(items, self.handler.predict_batch(items), strict=True)]
+        except BaseException:
+            replies = None
+        if replies is None:  # Outside the `except`, whose traceback holds on to the batch's memory.
+            self._retry_each_alone(list(bodies))
+            return
+        for call, prepared in bodies.items():
+            own, replies = replies[: len(prepared.items)], replies[len(prepared.items) :]
+            with self._failing_alone(call), logs.log_failure():
+                self._send(call, self._runner.finish(prepared, own))
+
+    def _retry_each_alone(self, batch: list[HttpCall]) -> None:
+        """Nothing says whose item failed the batch."""
+        for call in batch:
+            call.batch, call.started = (), None
+            if call.left:
+                call.abandon()
+        for call in batch:
+            self._answer_alone(call)
+
+    @contextlib.contextmanager
+    def _failing_alone(self, call: HttpCall) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as raised:  # Even SystemExit ends only its request.
+            if not self._runner and not isinstance(raised, ValueError):  # An `Endpoint` logs its own.
+                logs.log_bug(raised)
+            error = http_error(raised)
+            if error.status == 500:
+                self.failure = self.failure or _device_failure()
+            self._finish(call, error=error)
+
+    def _send(self, call: HttpCall, reply: Any) -> None:
+        try:
+            plain = to_json(reply)
+        except TypeError as error:
+            log.error("%s", error)
+            self._finish(call, error=HttpError(500, str(error), kind="bad-reply"))
+            return
+        self._finish(call, Picture(plain) if is_image(reply) else plain)
+
+    def _finish(self, call: HttpCall, reply: Any = None, error: HttpError | None = None) -> None:
+        with self._arrival:
+            self.running.discard(call)
+        self._metrics.record(call, reply, error)
+        call.finish(reply, error)
+
+
+def _count_items(body: Any) -> int:
+    inputs = body.get("inputs")
+    if isinstance(inputs, list):
+        return len(inputs)
+    return 1
+
+
+def _definer(cls: type, name: str) -> int:
+    """How far up the bases a method is defined."""
+    return next(depth for depth, base in enumerate(cls.__mro__) if name in vars(base))
+
+
+def _overrides(cls: type, name: str) -> bool:
+    return getattr(cls, name) is not getattr(Endpoint, name)
+
+
+def _stream_is_current(cls: type) -> bool:
+    """An inherited `stream` would bypass what a subclass does to the reply, such as a filter."""
+    if not _overrides(cls, "stream"):
+        return False
+    return all(_definer(cls, "stream") <= _definer(cls, name) for name in ("__call__", "predict", "predict_batch"))
+
+
+def _can_gather(cls: Any) -> bool:
+    return cls.gathers is not False and _overrides(cls, "predict_batch") and not _overrides(cls, "__call__")
+
+
+def _device_failure() -> str | None:
+    """After some CUDA errors, every later call fails until the process ends."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return None
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None
