@@ -2,7 +2,8 @@
 
 import argparse
 
-from ..deploy.power import pause
+from .. import output
+from ..deploy.rollout import PAUSED
 from ..deploy.target import add_target_arguments, find_target
 
 
@@ -11,5 +12,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    pause(find_target(args))
+    target = find_target(args)
+    if target.endpoint.status != PAUSED:
+        target.rollout().pause()
+    output.note(f"{target.label} is paused, and not billed. `handlerkit resume {target.arguments}` starts it again.")
     return 0

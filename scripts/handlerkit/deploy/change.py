@@ -1,6 +1,7 @@
-"""One change to an endpoint: shown, agreed to, made, and undone if it does not work."""
+"""One change to an endpoint: print the plan, ask, apply it, and undo it if it does not work."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,16 +10,14 @@ from huggingface_hub import InferenceEndpoint
 from .. import output
 from ..common.manifest import Hardware
 from ..errors import Failure
-from . import plan
-from .consent import require_consent
-from .container import Container
-from .incumbent import Verdict, judge
-from .logs import explain_failure
-from .record import deployed_release, transition, ways_back
-from .rollout import ASLEEP, FAILED, PAUSED, WORKING, NotWorking, Rollout, just_updated
-from .settings import Settings
-from .trial import examples_for
+from .cost import Quote
+from .record import VARIABLE, deployed_release, read_record, transition, ways_back
+from .rollout import ASLEEP, FAILED, PAUSED, RUNNING, UPDATING, WORKING, Rollout, just_updated
+from .settings import DEFAULT_SCALING, SCALARS, Container, Settings, access_row, place
+from .target import require_consent
+from .trial import NotWorking, examples_for
 
+TRIAL_SECONDS = 30.0  # A release that hangs must not hold up its replacement.
 _TRY_AGAIN = "Correct the cause, push and deploy again."
 
 
@@ -47,7 +46,7 @@ class Change:
 
     @cached_property
     def wanted(self) -> Settings:
-        """As planned. `make` keeps it at the settings that it last put on the endpoint."""
+        """As planned. `_apply` keeps it at the settings that it last put on the endpoint."""
         return transition(self.current, self.release, working=self.state in WORKING)
 
     @property
@@ -55,20 +54,50 @@ class Change:
         """A secret may have been rotated, and there is no reading the old value to find out."""
         return self.wanted != self.current or bool(self.rollout.secrets) or self.state in FAILED
 
-    def show(self, price_rows: Sequence[tuple[str, str]] = ()) -> None:
+    def carry_out(self, price: Quote, warnings: list[str], *, dry_run: bool, ask: bool) -> None:
         output.result(self._title())
-        current = self.current or self.wanted
-        rows = [
-            plan.access_row(self.audience),
-            *plan.setting_rows(current, self.wanted),
-            *plan.container_rows(current, self.wanted),
-            *plan.variable_rows(current, self.wanted, ours=self.release.env),
-            *plan.secret_rows(self.wanted, sent=self.rollout.secrets),
-            *price_rows,
-        ]
-        output.table([("", name, self.rollout.hide(value)) for name, value in rows])
+        output.table([("", name, self.rollout.hide(value)) for name, value in [*self._plan(), *price.rows]])
+        for warning in [*warnings, *price.warnings]:
+            output.note(f"warning: {warning}")
+        if dry_run:
+            output.note("Dry run: nothing was changed.")
+            return
+        if ask:
+            self._confirm()
+        url = self._apply()
+        output.note(f"{self.rollout.label} serves {self.wanted.label}")
+        output.result(url)
 
-    def confirm(self) -> None:
+    def _title(self) -> str:
+        label = self.rollout.label
+        if self.endpoint is None:
+            return f"Create {label} on {place(self.hardware)}"
+        state = self.state
+        if state == PAUSED:
+            state = f"{state}, to be resumed"
+        if self.sends_settings:
+            return f"Update {label} ({state})"
+        return f"Nothing to change in {label} ({state})"
+
+    def _plan(self) -> Iterator[tuple[str, str]]:
+        current, wanted = self.current or self.wanted, self.wanted
+        yield access_row(self.audience)
+        for name in SCALARS:
+            if getattr(wanted, name) is not None:
+                yield name.replace("_", " "), _step(getattr(current, name), getattr(wanted, name))
+        before = _describe(current.container or Container())
+        for name, value in _describe(wanted.container or Container()).items():
+            if value or before[name]:
+                yield name, _step(before[name], value or "unset")
+        for name in sorted((wanted.env.keys() | current.env.keys()) - {VARIABLE}):
+            if name in self.release.env:
+                yield f"variable {name}", _step(current.env.get(name), wanted.env.get(name))
+            else:  # A value from the dashboard may be sensitive.
+                yield f"variable {name}", "kept" if name in wanted.env else "removed"
+        for name in sorted(wanted.secrets):
+            yield f"secret {name}", "from this environment" if name in self.rollout.secrets else "kept"
+
+    def _confirm(self) -> None:
         wanted = self.wanted
         until = f"it has been idle for {wanted.scale_to_zero_timeout} minutes"
         if wanted.min_replica:
@@ -83,7 +112,7 @@ class Change:
             raise Failure(f"{self.rollout.label} has changed since that plan was made.", "Run the command again.")
         self.endpoint = endpoint  # Its state may have moved on while the question stood.
 
-    def make(self) -> str:
+    def _apply(self) -> str:
         """Returns the URL of the working endpoint."""
         label, send = self.rollout.label, self.sends_settings
         if self.endpoint and self.endpoint.url and self.state == ASLEEP and not send:
@@ -96,30 +125,43 @@ class Change:
             try:
                 return self._put_first_that_works(self.endpoint, self.alternatives, send=send)
             except NotWorking as error:
-                self._explain(error)
+                self.rollout.explain(error)
                 raise self._undo(same_release) from None
         except KeyboardInterrupt:
             output.note(f"{label} carries on, and may be billed. Deploy again to finish, or roll back.")
             raise
 
-    def _title(self) -> str:
-        label = self.rollout.label
-        if self.endpoint is None:
-            return f"Create {label} on {plan.place(self.hardware)}"
-        state = self.state
-        if state == PAUSED:
-            state = f"{state}, to be resumed"
-        if self.sends_settings:
-            return f"Update {label} ({state})"
-        return f"Nothing to change in {label} ({state})"
-
     def _record_the_way_back(self) -> None:
-        """The deploy that put the current settings there may have been cut short, so they are tested first."""
-        if self.endpoint is None or self.current is None:
-            return
-        verdict = judge(self.rollout, self.endpoint)
-        current = replace(self.current, passed=verdict is Verdict.PASSED)
-        self.wanted = transition(current, self.release, working=verdict is not Verdict.FAILED)
+        """The deploy that put the current settings there may have been interrupted, so they are tested first."""
+        if self.endpoint and self.current:
+            passed = self._passes(self.endpoint, self.current)
+            current = replace(self.current, passed=passed is True)
+            self.wanted = transition(current, self.release, working=passed is not False)
+
+    def _passes(self, endpoint: InferenceEndpoint, current: Settings) -> bool | None:
+        """None if it cannot be tested. An endpoint that is not running is not started for this."""
+        if endpoint.status in (*FAILED, UPDATING):
+            return False
+        rollout, record = self.rollout, read_record(current)
+        if not current.env.keys() >= set(record.variables):
+            output.note(f"{current.label} lacks variables that its deploy set, so it is not kept as the way back.")
+            return False
+        if endpoint.status != RUNNING or not endpoint.url or just_updated(endpoint) or current.lacks_key:
+            return None
+        try:
+            examples = examples_for(rollout.hub, replace(current, first_only=record.first_only))
+            trial = rollout.trial(current, examples, was_live=True)
+            for example in examples:
+                trial.ask(endpoint.url, example, min(rollout.timeout, TRIAL_SECONDS))
+        except NotWorking:
+            if record.revision is None:  # Made in the dashboard, so there is nothing else to return to.
+                return None
+            output.note(f"{current.label} fails an example, so it is not kept as the way back.")
+            return False
+        except (Failure, ValueError) as error:
+            output.note(f"{current.label} could not be tested: {getattr(error, 'problem', error)}")
+            return None
+        return True
 
     def _put_first_that_works(
         self, endpoint: InferenceEndpoint | None, alternatives: Sequence[Settings], *, send: bool = True
@@ -128,16 +170,10 @@ class Change:
             try:
                 return self._put(endpoint, send=send)
             except NotWorking as error:
-                self._explain(error)
+                self.rollout.explain(error)
             self._turn_to(alternative)
             endpoint, send = self.rollout.look(), True
         return self._put(endpoint, send=send)
-
-    def _explain(self, error: NotWorking) -> None:
-        """Before the undoing, whose start would push the cause out of the log."""
-        output.note(f"error: {error}")
-        rollout = self.rollout
-        explain_failure(rollout.hub, rollout.namespace, rollout.name, rollout.secrets.values())
 
     def _turn_to(self, release: Settings) -> None:
         output.note(f"Returning to {release.label}")
@@ -192,3 +228,29 @@ class Change:
                 f"{label} needs attention in the dashboard, and may be billed.",
                 kind="undo-failed",
             )
+
+
+def _describe(container: Container) -> dict[str, object]:
+    """Of the platform's server only the name is shown, since its command comes from the dashboard."""
+    [(metric, threshold)] = container.scaling.items()
+    rows: dict[str, object] = {
+        "server": container.server,
+        "image": container.image.get("url"),
+        "port": container.image.get("port"),
+        "health route": container.image.get("healthRoute"),
+        "command": shlex.join([*container.command, *container.args]),
+        "scales out at": f"{threshold:g} {metric} a replica",
+    }
+    if container.server == "platform":
+        rows |= dict.fromkeys(("image", "port", "health route", "command"))
+        if container.scaling == DEFAULT_SCALING:
+            rows["scales out at"] = None
+    return rows
+
+
+def _step(old: object, new: object) -> str:
+    if old == new:
+        return str(new)
+    if old is None:
+        return f"unset -> {new}"
+    return f"{old} -> {new}"

@@ -35,7 +35,7 @@ def quote(hub: Hub, namespace: str, wanted: Settings, endpoint: InferenceEndpoin
     except Failure as error:
         return Quote([("price", "unknown")], [f"{error} The instance and the quota were not checked."])
     market = _Market(namespace, offers, endpoint, manifest.hardware.region)
-    offer = offers.get((wanted.instance_type, wanted.instance_size))
+    offer = offers.get(wanted.instance)
     fault = market.obstacle(wanted, offer)
     if fault:
         advice = market.advice(wanted, _model_needs(wanted, manifest))
@@ -43,8 +43,8 @@ def quote(hub: Hub, namespace: str, wanted: Settings, endpoint: InferenceEndpoin
     if offer is None:
         return Quote([("price", "unknown")], fault=fault)
     warnings = []
-    if not fault and market.room(offer) < wanted.max_replica:
-        room = market.room(offer)
+    room = market.room(offer)
+    if not fault and room < wanted.max_replica:
         warnings.append(f"The quota of {namespace} has room for {room} of the {wanted.max_replica} replicas.")
     return Quote(_price_rows(offer.price_per_hour, wanted), warnings, fault)
 
@@ -89,8 +89,7 @@ class _Market:
         """How many replicas the quota allows this endpoint. What it holds now is its own to use again."""
         free = max(offer.max_accelerators - offer.used_accelerators, 0)
         if self.endpoint:
-            current = Settings.of(self.endpoint)
-            held = self.offers.get((current.instance_type, current.instance_size))
+            held = self.offers.get(Settings.of(self.endpoint).instance)
             if held and held.instance_type == offer.instance_type:
                 free += held.num_accelerators * replicas_of(self.endpoint)
         return free // max(offer.num_accelerators, 1)
@@ -115,10 +114,7 @@ class _Market:
 
     def _has(self, wanted: Settings) -> bool:
         """An endpoint may stay on hardware that is no longer offered to new ones."""
-        if self.endpoint is None:
-            return False
-        current = Settings.of(self.endpoint)
-        return (current.instance_type, current.instance_size) == (wanted.instance_type, wanted.instance_size)
+        return self.endpoint is not None and Settings.of(self.endpoint).instance == wanted.instance
 
     def _offered(self, offer: Offer) -> bool:
         area = self.region.partition("-")[0]  # Offers are listed by `us` and `eu`.

@@ -1,8 +1,12 @@
-"""An endpoint's log, with secrets hidden. The Hub client has no call for it."""
+"""An endpoint's log, with secrets hidden, and the troubleshooting page's fix for what it says."""
 
+import glob
 import re
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
 
 from huggingface_hub import constants
 
@@ -12,11 +16,13 @@ from ..hub import Hub
 from ..hub.endpoints import NEEDS_PERMISSION
 from ..hub.retry import Refused, Transient
 from ..redact import PRIVATE_KEY, hide_bare_settings, redact, remember
-from .symptoms import diagnose
 
 WINDOW = 1000  # Lines asked for at a time.
 LINES_AFTER_A_FAILURE = 30
 POLL_SECONDS = 2.0
+PAGE = Path(__file__).with_name("troubleshooting.md")  # The wheel carries it, so each fix is written once.
+SECTIONS = ("The endpoint does not start", "A request fails")
+LINK = re.compile(r"\[(.*?)\]\(.*?\)")
 
 
 def read_log(hub: Hub, namespace: str, name: str, lines: int = 0) -> list[str]:
@@ -45,7 +51,7 @@ def hide_in_logs(*secrets: str | None) -> None:
 
 
 def follow(hub: Hub, namespace: str, name: str, seen: list[str]) -> Iterator[list[str]]:
-    """Each run of new lines, hidden, for ever. It polls, so that it outlasts a restart and a lost connection."""
+    """Each run of new lines, hidden, for ever. It polls, so that it survives a restart and a lost connection."""
     while True:
         time.sleep(POLL_SECONDS)
         try:
@@ -94,3 +100,35 @@ def _new_positions(before: list[str], after: list[str]) -> list[int]:
             return list(range(count, len(after)))
     known = set(before)
     return [position for position, line in enumerate(after) if line not in known]
+
+
+@dataclass(frozen=True)
+class Symptom:
+    phrases: list[str]  # What the page puts in double quotes. An ellipsis stands for any text.
+    cause: str
+    fix: str
+
+    def shows_in(self, line: str) -> bool:
+        patterns = [f"*{glob.escape(phrase)}*".replace("…", "*") for phrase in self.phrases]
+        return any(fnmatchcase(line, pattern) for pattern in patterns)
+
+
+def known_symptoms() -> list[Symptom]:
+    symptoms = []
+    for section in PAGE.read_text(encoding="utf-8").split("\n## "):
+        heading, *lines = LINK.sub(r"\1", section).splitlines()
+        for line in lines:
+            if heading in SECTIONS and line.startswith("| "):
+                symptom, cause, fix = line.strip("| ").split(" | ", 2)
+                symptoms.append(Symptom(re.findall(r'"(.+?)"', symptom), cause, fix))
+    return symptoms
+
+
+def diagnose(log: str) -> Symptom | None:
+    """The symptom nearest the end, since a start may log an error that it survives."""
+    symptoms = known_symptoms()
+    for line in reversed(log.splitlines()):
+        for symptom in symptoms:
+            if symptom.shows_in(line):
+                return symptom
+    return None

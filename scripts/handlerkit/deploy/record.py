@@ -1,18 +1,17 @@
 """What a deploy remembers. It is kept in a variable of the endpoint, so that any machine can roll back.
 
-It is sent in the same request as the settings that it describes, so the two cannot part. It cannot say whether those
+It is sent in the same request as the settings that it describes, so the two always agree. It cannot say whether those
 settings then passed, since writing it again would restart the replicas. The next change tests them instead.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..common.errors import require_format
 from ..errors import Failure
-from .container import Container
-from .settings import Settings, mismatches
+from .settings import Container, Settings, mismatches
 
 VARIABLE = "HANDLERKIT_DEPLOYMENT"
 FORMAT = 2
@@ -23,22 +22,15 @@ _MAX_UNTESTED = 3
 @dataclass(frozen=True)
 class Record:
     revision: str | None = None  # The one that was deployed.
-    variables: tuple[str, ...] = ()  # Those that a deploy set. The others come from the dashboard, and are kept.
-    previous: Settings | None = None  # Its `env` holds only the variables that a rollback must set.
-    earlier: tuple[Settings, ...] = ()  # Those before it, newest first.
+    variables: Collection[str] = ()  # Those that a deploy set. The others come from the dashboard, and are kept.
+    history: Sequence[Settings] = ()  # Newest first. Each `env` holds only the variables that a rollback must set.
     first_only: bool = False  # As in `Settings`, of the one that was deployed.
-
-    @property
-    def history(self) -> list[Settings]:
-        if self.previous is None:
-            return []
-        return [self.previous, *self.earlier]
 
     def to_text(self) -> str:
         document = {
             "format": FORMAT,
             "revision": self.revision,
-            "variables": self.variables,
+            "variables": sorted(self.variables),
             "first_only": self.first_only,
             "history": [_entry(release) for release in self.history],
         }
@@ -79,11 +71,6 @@ def ways_back(current: Settings) -> list[Settings]:
         if past.passed:
             break
     return found
-
-
-def previous_release(current: Settings) -> Settings | None:
-    releases = ways_back(current)
-    return releases[0] if releases else None
 
 
 def transition(current: Settings | None, release: Settings, *, working: bool = True) -> Settings:
@@ -141,23 +128,18 @@ def _parse(document: Any, container: Container | None) -> Record:
         raise TypeError("no revision or variables")
     if not all(isinstance(release.env, dict) for release in history):
         raise TypeError("no variables in the history")
-    return _record(revision, variables, history, first_only)
-
-
-def _record(revision: str, variables: Iterable[str], history: list[Settings], first_only: bool) -> Record:
-    previous = history[0] if history else None
-    return Record(revision, tuple(sorted(variables)), previous, tuple(history[1:]), first_only)
+    return Record(revision, variables, history, first_only)
 
 
 def _recorded(release: Settings, kept: dict[str, str], history: list[Settings]) -> Settings:
-    record = _record(release.revision, release.env, history, release.first_only)
+    record = Record(release.revision, release.env, history, release.first_only)
     return replace(release, env={**kept, **release.env, VARIABLE: record.to_text()}, passed=False)
 
 
 def _history(current: Settings) -> list[Settings]:
     record = read_record(current)
     if record.revision is None or record.revision == current.revision:
-        return record.history
+        return list(record.history)
     # The revision has been changed in the dashboard since, so the one before it is the one that was deployed.
     deployed = deployed_release(replace(current, revision=record.revision))
     return [deployed, *record.history]

@@ -1,26 +1,30 @@
-"""What is to run: a handler's manifest, its secrets, and a commit of its repo."""
+"""From a handler's manifest and a commit to the settings that its endpoint should have."""
 
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
-from ..checks.endpoint import API_KEY
+from ..checks.endpoint import API_KEY, read_vllm_args
 from ..common import env, manifest
-from ..common.files import decode_text, read_text
-from ..common.loading.pins import MODELS_LOCK, parse_pins
+from ..common.files import read_text
+from ..common.hosting import runtime
+from ..common.manifest import Deploy
+from ..common.server.options import HEALTH_ROUTE, PORT, ServerSettings
+from ..common.server.queue import Abilities
 from ..errors import Failure
-from ..hub import Hub
-from ..hub.snapshot import Snapshot, differing
-from ..push.state import Push
+from ..hub.snapshot import Snapshot
 from ..redact import remember
-from ..workspace import Handler
-from ..workspace.expected import Example, examples_in
-from ..workspace.protected import CARD, HIDDEN, protection
-from .record import VARIABLE
-from .settings import SOURCE, Settings
+from ..workspace import Handler, own_server
+from .commit import Code
+from .record import VARIABLE, transition
+from .settings import CUSTOM, ENTRY, SOURCE, VLLM, Container, Settings
 
 MAX_NAMES_SHOWN = 8
+TORCH_IMAGE = "pytorch/pytorch:2.5.1-cuda12.4-cudnn9-runtime"
+VLLM_IMAGE = "vllm/vllm-openai:v0.23.0"
+VLLM_BATCH = 128
+BATCH_VARIABLE = "MAX_CONCURRENT_REQUESTS"
+QUEUE_FORMS = 1.5  # The platform's own threshold: two requests are pending.
 
 
 def read_secrets(handler: Handler) -> dict[str, str]:
@@ -40,15 +44,6 @@ def read_secrets(handler: Handler) -> dict[str, str]:
             "Export each as an environment variable, and deploy again.",
         )
     return secrets
-
-
-def pushed_commit(hub: Hub, repo: str, revision: str | None) -> Snapshot:
-    snapshot = hub.snapshot(repo, revision)
-    if snapshot is None:
-        raise Failure(f"The Hub has no {repo} that this token can see.", "Push first, with `handlerkit push --create`.")
-    if "handler.py" not in snapshot.files:
-        raise Failure(f"{repo} has no handler.py at {revision or 'main'}.", "Push first, with `handlerkit push`.")
-    return snapshot
 
 
 def release_of(handler: Handler, snapshot: Snapshot, current: Settings | None) -> Settings:
@@ -82,44 +77,86 @@ def declares_hardware(handler: Handler) -> bool:
     return not handler.plain and "hardware" in tomllib.loads(read_text(handler.folder / manifest.FILENAME))
 
 
-def unpushed_files(hub: Hub, handler: Handler, snapshot: Snapshot) -> list[str]:
-    push = Push(hub, handler.at_stage(None))
-    push.look_at(snapshot)
-    return sorted([*push.plan.touched, *push.plan.left_behind, *(conflict.path for conflict in push.plan.conflicts)])
+def with_container(
+    code: Code, declared: Deploy, audience: str, release: Settings, current: Settings | None
+) -> Settings:
+    """`audience` is the access that the endpoint has, or will have."""
+    variables = transition(current, release).env  # With those from the dashboard.
+    running = current.container if current else None
+    if declared.server == "handlerkit":
+        container = _own_container(code, declared, variables)
+    elif declared.server == "vllm":
+        container = _vllm_container(code.handler, declared, audience, release, variables)
+    elif running and running.server == "platform":
+        container = running  # Any container that loads handler.py will do.
+    else:
+        container = Container()
+    threshold = code.handler.manifest.hardware.scale_out_at
+    if threshold:
+        container = replace(container, scaling={"pendingRequests": threshold})
+    if running and not any(container.mismatches(running)):
+        container = running  # With whatever the dashboard has added.
+    return replace(release, container=container)
 
 
-def examples_at(hub: Hub, snapshot: Snapshot, *, first_only: bool = False) -> list[Example]:
-    def read(path: str) -> bytes:
-        return hub.read(snapshot, path)
-
-    if not first_only:
-        return examples_in(snapshot.files, read)
-    for path in sorted(snapshot.files):  # One by one, since a later file may be broken.
-        examples = examples_in([path], read)
-        if examples:
-            return examples[:1]
-    return []
-
-
-def first_example(hub: Hub, snapshot: Snapshot) -> tuple[str, Any] | None:
-    """Its path and body."""
-    for example in examples_at(hub, snapshot, first_only=True):
-        return example.path, example.body
-    return None
+def _own_container(code: Code, declared: Deploy, variables: Mapping[str, str]) -> Container:
+    if not {own_server.ENTRY, runtime.SERVER_LOCK} <= code.snapshot.files.keys():
+        raise Failure(
+            f"{code.snapshot.repo} has no {own_server.ENTRY} and {runtime.SERVER_LOCK} at that commit, so it cannot "
+            "start its own server.",
+            f"Run `handlerkit lock {code.handler.name} --server handlerkit`, and push again.",
+            kind="no-server",
+        )
+    return Container(
+        kind=CUSTOM,
+        image={"url": declared.image or TORCH_IMAGE, "port": PORT, "healthRoute": HEALTH_ROUTE},
+        command=["python", ENTRY, "--host", "0.0.0.0", "--port", str(PORT)],
+        scaling={"pendingRequests": _threshold(code, variables)},
+    )
 
 
-def model_differences(hub: Hub, one: Snapshot, other: Snapshot) -> Iterator[str]:
-    """What makes the other commit load different weights. Of a source that it does not pin, nothing is known."""
-    for path in differing(one.files, other.files):
-        in_lfs = any(path in each.files and each.files[path].lfs_sha256 for each in (one, other))
-        if in_lfs or protection(path) not in (None, CARD, HIDDEN):
-            yield path
-    if _model_table(hub, one) != _model_table(hub, other):
-        yield f"[model] in {manifest.FILENAME}"
-    pins = _pins(hub, one)
-    for name, commit in _pins(hub, other).items():
-        if pins.get(name) != commit:
-            yield f"{name} in {MODELS_LOCK}"
+def _threshold(code: Code, variables: Mapping[str, str]) -> float:
+    """The number of pending requests at which the platform adds a replica.
+
+    A replica takes minutes to start, so it is asked for at half a batch. But a stream is pending only until its first
+    token, so for a handler that streams, the first sign of load is a queue.
+    """
+    abilities = Abilities.of(code.handler_class())
+    if abilities.streams or not (abilities.concurrent or abilities.gathers):
+        return QUEUE_FORMS
+    return max(_most_at_once(variables) / 2, QUEUE_FORMS)
+
+
+def _vllm_container(
+    handler: Handler, declared: Deploy, audience: str, release: Settings, variables: Mapping[str, str]
+) -> Container:
+    """It scales on the hardware's usage, since vLLM gives even a queued stream its status at once."""
+    flags, given = read_vllm_args(declared.args)
+    image = {"url": declared.image or VLLM_IMAGE, "port": given.port, "healthRoute": "/health"}
+    gpus = release.instance_size.removeprefix("x")
+    if release.accelerator == "gpu" and gpus.isdigit():
+        groups = max(given.data_parallel_size * given.pipeline_parallel_size, 1)
+        image["tensorParallelSize"] = given.tensor_parallel_size or max(int(gpus) // groups, 1)
+    if given.data_parallel_size > 1:
+        image["dataParallelSize"] = given.data_parallel_size
+
+    ours = {
+        # vLLM refuses any other `model`, so it gets the names that a client of our own server is likely to send.
+        "--served-model-name": list(dict.fromkeys([handler.name, handler.manifest.repo or handler.name, "default"])),
+        "--max-num-seqs": [str(_most_at_once({BATCH_VARIABLE: str(VLLM_BATCH), **variables}))],
+        "--max-model-len": ["auto"],  # Otherwise it stops unless the model's whole context fits.
+    }
+    if audience != "private" and "--enable-prefix-caching" not in flags:
+        ours["--no-enable-prefix-caching"] = []  # A quick reply would tell one caller what another has sent.
+    args = []
+    for flag, values in ours.items():
+        if flag not in flags:
+            args += [flag, *values]
+    return Container(kind=VLLM, image=image, args=[*args, *declared.args])
+
+
+def _most_at_once(variables: Mapping[str, str]) -> int:
+    return env.load_settings(ServerSettings, variables).max_concurrent_requests
 
 
 def some(names: list[str]) -> str:
@@ -127,21 +164,3 @@ def some(names: list[str]) -> str:
     if len(names) <= MAX_NAMES_SHOWN:
         return shown
     return f"{shown} and {len(names) - MAX_NAMES_SHOWN} more"
-
-
-def _pins(hub: Hub, snapshot: Snapshot) -> dict[str, str]:
-    if MODELS_LOCK not in snapshot.files:
-        return {}
-    try:
-        return parse_pins(decode_text(hub.read(snapshot, MODELS_LOCK), MODELS_LOCK))
-    except ValueError:
-        return {}  # As for a broken manifest.
-
-
-def _model_table(hub: Hub, snapshot: Snapshot) -> Any:
-    if manifest.FILENAME not in snapshot.files:
-        return None
-    try:
-        return tomllib.loads(decode_text(hub.read(snapshot, manifest.FILENAME), manifest.FILENAME)).get("model")
-    except ValueError:
-        return None  # A broken manifest is a reason to roll back, and must not stand in the way.

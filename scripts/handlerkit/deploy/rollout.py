@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 from huggingface_hub import InferenceEndpoint
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_before_delay, wait_exponential
 
 from .. import output
 from ..call.sender import Unavailable
+from ..checks.endpoint import API_KEY
 from ..common.manifest import Hardware
 from ..errors import Failure
 from ..hub import Hub
@@ -18,12 +20,9 @@ from ..hub.endpoints import NEEDS_PERMISSION, get_endpoint
 from ..hub.retry import Refused, Transient, retry
 from ..redact import redact
 from ..workspace.expected import Example
-from .container import Container
-from .plan import GEO_REGIONS, more_open
-from .settings import Settings, mismatches
-from .trial import REPLY_CHARS_SHOWN as REPLY_CHARS_SHOWN
-from .trial import NotWorking as NotWorking
-from .trial import Trial, name_of
+from .logs import explain_failure
+from .settings import GEO_REGIONS, Container, Settings, mismatches, more_open
+from .trial import NotWorking, Trial, name_of
 
 _T = TypeVar("_T")
 
@@ -71,7 +70,7 @@ class Rollout:
             raise Failure(f"{self.label} was deleted while it was starting.", "Deploy again to make it anew.")
         return endpoint
 
-    def create(self, settings: Settings, hardware: Hardware, access: str = "private") -> InferenceEndpoint:
+    def create(self, settings: Settings, hardware: Hardware, access: str) -> None:
         arguments = settings.arguments | {
             "vendor": None if hardware.region in GEO_REGIONS else hardware.vendor,
             "region": hardware.region,
@@ -91,9 +90,8 @@ class Rollout:
                 raise
         if more_open(made.type, access):
             raise NotWorking(f"{self.label} was made {made.type}, not {access}.", "Delete it in the dashboard.")
-        return made
 
-    def update(self, settings: Settings, before: Container | None = None) -> InferenceEndpoint:
+    def update(self, settings: Settings, before: Container) -> InferenceEndpoint:
         # Secrets cannot be read, so they are sent whole or not at all.
         arguments = settings.arguments | {"secrets": dict(self.secrets) or None}
         if settings.container:
@@ -109,20 +107,16 @@ class Rollout:
     def trial(self, settings: Settings, examples: Sequence[Example], *, was_live: bool = False) -> Trial:
         return Trial(self.label, settings, examples, self.hub.token, self.secrets.values(), was_live)
 
-    def prove(
-        self, settings: Settings, example: tuple[str, Any] | None, *, before: Settings | None, stale: str | None = None
-    ) -> str:
-        """`verify`, with one example as its path and body."""
-        examples = [Example(example[0], 1, example[1], {})] if example else []
-        return self.verify(self.trial(settings, examples), before=before, stale=stale)
-
     def verify(self, trial: Trial, *, before: Settings | None, stale: str | None = None) -> str:
         """Wait, read the settings back and send the examples. Returns the URL."""
         settings = trial.release
         try:
             endpoint = self.wait(trial, stale)
             url = self._read_back(endpoint, settings, before)
-            trial.note_if_empty()
+            if settings.lacks_key:
+                output.note(f"{API_KEY} is not set here, so no example was sent.")
+            elif not trial.examples:
+                output.note(f"{settings.label} has no examples/*.json, so no request was sent.")
             for example in trial.examples:
                 reply = self.patiently(partial(trial.ask, url, example, self.timeout))
                 output.note(f"{name_of(example)} -> {reply}")
@@ -163,21 +157,13 @@ class Rollout:
 
     def patiently(self, call: Callable[[], _T]) -> _T:
         """Outlast an outage of the API or the network, since giving up would leave a change half made."""
-        deadline = time.monotonic() + min(self.timeout, _LONGEST_OUTAGE)
-        interval = FIRST_POLL
-        while True:
-            try:
-                return call()
-            except Transient as error:
-                seconds = max(interval, error.wait)
-                if time.monotonic() + seconds > deadline:
-                    raise
-            except Unavailable as error:
-                seconds = interval
-                if error.kind != "unreachable" or time.monotonic() + seconds > deadline:
-                    raise
-            time.sleep(seconds)
-            interval = min(interval * 1.5, LONGEST_POLL)
+        deadline = stop_before_delay(min(self.timeout, _LONGEST_OUTAGE))
+        return Retrying(retry=retry_if_exception(_is_outage), wait=_backoff, stop=deadline, reraise=True)(call)
+
+    def explain(self, error: NotWorking) -> None:
+        """Call it before undoing a change, since that start would push the cause out of the log."""
+        output.note(f"error: {error}")
+        explain_failure(self.hub, self.namespace, self.name, self.secrets.values())
 
     def hide(self, text: object) -> str:
         return redact(str(text), self.secrets.values())
@@ -213,9 +199,7 @@ class Rollout:
         return endpoint.status == RUNNING
 
     def _call(self, verb: str, method: Callable[..., InferenceEndpoint], **arguments: Any) -> InferenceEndpoint:
-        def send() -> InferenceEndpoint:
-            return method(self.name, namespace=self.namespace, **arguments)
-
+        send = partial(method, self.name, namespace=self.namespace, **arguments)
         # `from None`, since a server may quote the request, secrets and all.
         try:
             return self.patiently(lambda: retry(send))
@@ -229,3 +213,14 @@ class Rollout:
         except Transient as error:
             fix = f"The dashboard shows whether the request to {verb} {self.label} arrived. {error.fix}"
             raise Failure(error.problem, fix) from None
+
+
+def _is_outage(error: BaseException) -> bool:
+    return isinstance(error, Transient) or (isinstance(error, Unavailable) and error.kind == "unreachable")
+
+
+def _backoff(state: RetryCallState) -> float:
+    """At least as long as the server asked for."""
+    assert state.outcome
+    asked = getattr(state.outcome.exception(), "wait", 0)
+    return max(asked, wait_exponential(FIRST_POLL, max=LONGEST_POLL, exp_base=1.5)(state))

@@ -7,12 +7,85 @@ from typing import Any, Self
 
 from huggingface_hub import InferenceEndpoint
 
-from ..common.manifest import Server
-from .container import Container
+from ..checks.endpoint import API_KEY, AUDIENCES
+from ..common import env
+from ..common.manifest import Hardware, Server
 
 HARDWARE = ("accelerator", "instance_type", "instance_size", "min_replica", "max_replica", "scale_to_zero_timeout")
 SCALARS = ("repository", "revision", "task", *HARDWARE)
 SOURCE = "HANDLERKIT_SOURCE"  # Under vLLM, which is given the model's repo: the handler's, as `repo@commit`.
+GEO_REGIONS = ("us", "eu")  # In these the platform chooses the cloud.
+HANDLER_IMAGES = ("huggingface", "hfServe")
+CUSTOM, VLLM = "custom", "vLLM"
+OTHER_SERVERS = re.compile(
+    r"vllm|sglang|llama\.?cpp|text-(generation|embeddings)-inference|\b(tgi|tei)\b", re.IGNORECASE
+)
+ENTRY = "/repository/server.py"
+# The client cannot unset a threshold, so an unset one is read as the platform's default.
+DEFAULT_SCALING = {"hardwareUsage": 80.0}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Container:
+    """The default is the platform's default."""
+
+    kind: str = "huggingface"  # The one key of the API's `model.image`.
+    image: dict[str, Any] = field(default_factory=dict)  # Its value: `url`, `port`, `healthRoute` and so on.
+    command: list[str] = field(default_factory=list)
+    args: list[str] = field(default_factory=list)
+    scaling: dict[str, float] = field(default_factory=DEFAULT_SCALING.copy)  # One metric, and its threshold.
+
+    @classmethod
+    def of(cls, endpoint: InferenceEndpoint) -> Self:
+        model = endpoint.raw["model"]
+        [(kind, details)] = (model.get("image") or {cls.kind: {}}).items()
+        # Credentials are not returned in full, and have no place in the record.
+        image = {key: value for key, value in (details or {}).items() if value is not None and key != "credentials"}
+        measure = endpoint.raw["compute"]["scaling"].get("measure") or {}
+        scaling = {metric: threshold for metric, threshold in measure.items() if threshold is not None}
+        return cls(
+            kind=kind,
+            image=image,
+            command=model.get("command") or [],
+            args=model.get("args") or [],
+            scaling=scaling or dict(DEFAULT_SCALING),
+        )
+
+    @property
+    def server(self) -> Server | None:
+        """None for an image that would not load the handler."""
+        if self.kind == VLLM:
+            return "vllm"
+        if self.kind == CUSTOM and ENTRY in self.command:
+            return "handlerkit"
+        if self.kind == CUSTOM and not OTHER_SERVERS.search(str(self.image.get("url"))):
+            return "platform"  # Perhaps the user's own build of it.
+        if self.kind in HANDLER_IMAGES:
+            return "platform"
+        return None
+
+    def arguments(self, before: "Container | None") -> dict[str, Any]:
+        """For the client's create and update. An image that stays is not sent, which would drop its credentials."""
+        arguments: dict[str, Any] = {}
+        if before is None or (self.kind, self.image) != (before.kind, before.image):
+            arguments["custom_image"] = {self.kind: self.image}
+        if before is None or (self.command, self.args) != (before.command, before.args):
+            arguments |= {"container_command": self.command, "container_args": self.args}
+        if before is None or (self.kind, self.scaling) != (before.kind, before.scaling):
+            [(metric, threshold)] = self.scaling.items()
+            arguments |= {"scaling_metric": metric, "scaling_threshold": threshold}
+        return arguments
+
+    def mismatches(self, found: "Container") -> Iterator[str]:
+        """The service may add keys of its own to the image."""
+        if found.kind != self.kind:
+            yield f"the image is {found.kind}, not {self.kind}"
+        for key, wanted in self.image.items():
+            if found.image.get(key) != wanted:
+                yield f"the image's {key} is {found.image.get(key, 'unset')}, not {wanted}"
+        for name in ("command", "args", "scaling"):
+            if getattr(found, name) != getattr(self, name):
+                yield f"{name} is {getattr(found, name)}, not {getattr(self, name)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +102,8 @@ class Settings:
     env: Mapping[str, str] = field(default_factory=dict)
     secrets: frozenset[str] = frozenset()  # Names: the API never returns a value.
     container: Container | None = None  # None leaves the endpoint's as it is.
-    passed: bool = field(default=False, compare=False)  # Seen to run, keep its settings and answer its examples.
-    first_only: bool = field(default=False, compare=False)  # Went live on its first example, so may fail the rest.
+    passed: bool = field(default=False, compare=False)  # It started, kept its settings and answered its examples.
+    first_only: bool = field(default=False, compare=False)  # Only its first example was tested when it went live.
 
     @classmethod
     def of(cls, endpoint: InferenceEndpoint) -> Self:
@@ -62,7 +135,7 @@ class Settings:
 
     @property
     def server(self) -> Server | None:
-        """None for an image that is no deploy's doing, and would not load the handler."""
+        """None for an image that was chosen in the dashboard, and does not load the handler."""
         server = (self.container or Container()).server
         if server == "vllm" and SOURCE not in self.env:
             return None
@@ -75,6 +148,19 @@ class Settings:
             return self.repository, self.revision
         repo, _, revision = self.env[SOURCE].partition("@")
         return repo, revision
+
+    @property
+    def has_key(self) -> bool:
+        return API_KEY in self.secrets or bool(env.read(API_KEY, self.env))
+
+    @property
+    def lacks_key(self) -> bool:
+        """Whether its server wants a key that this machine does not have."""
+        return self.server == "handlerkit" and API_KEY in self.secrets and not env.read(API_KEY)
+
+    @property
+    def instance(self) -> tuple[str, str]:
+        return self.instance_type, self.instance_size
 
     @property
     def pinned(self) -> bool:
@@ -102,3 +188,21 @@ def mismatches(sent: Settings, found: Settings) -> Iterator[str]:
             yield f"the variable {name} has another value"
     for name in sorted(sent.secrets - found.secrets):
         yield f"the secret {name} is missing"
+
+
+def place(hardware: Hardware) -> str:
+    if hardware.region in GEO_REGIONS:
+        return hardware.region
+    return f"{hardware.vendor} {hardware.region}"
+
+
+def more_open(access: str, than: str) -> bool:
+    """An access that is not known, such as the former `protected`, counts as `authenticated`."""
+    ranks = {"private": 0, "public": 2}
+    return ranks.get(access, 1) > ranks.get(than, 1)
+
+
+def access_row(access: str) -> tuple[str, str]:
+    if access not in AUDIENCES:
+        return "access", access
+    return "access", f"{access} ({AUDIENCES[access]})"

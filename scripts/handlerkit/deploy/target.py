@@ -1,19 +1,24 @@
-"""The existing endpoint that `logs`, `pause`, `resume` or `delete` names."""
+"""What the commands that act on an endpoint share: their options, the endpoint that those name, and consent."""
 
 import argparse
 import shlex
+import sys
 from dataclasses import dataclass
 
 from huggingface_hub import InferenceEndpoint
 
+from .. import output
+from ..call.numbers import positive_seconds
 from ..common import env
+from ..errors import Failure
 from ..hub import Hub
 from ..hub.endpoints import add_endpoint_options, connect, find_endpoint
 from ..workspace import Handler, find_handler
-from .arguments import DEFAULT_TIMEOUT
 from .logs import hide_in_logs
 from .rollout import Rollout
 from .settings import Settings
+
+DEFAULT_TIMEOUT = 1800.0
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,23 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
     add_endpoint_options(parser)
 
 
+def add_start_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--yes", action="store_true", help="do not ask before billing starts")
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=positive_seconds,
+        default=DEFAULT_TIMEOUT,
+        help="how long the endpoint may take to start (default: %(default)g)",
+    )
+
+
+def add_change_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target_arguments(parser)
+    add_start_options(parser)
+    parser.add_argument("--dry-run", action="store_true", help="print the plan, and change nothing")
+
+
 def find_target(args: argparse.Namespace) -> Target:
     handler = find_handler(args.name).at_stage(args.stage)
     hub = connect()
@@ -60,3 +82,12 @@ def _arguments(args: argparse.Namespace) -> str:
         if getattr(args, flag):
             words += [f"--{flag}", getattr(args, flag)]
     return shlex.join(words)
+
+
+def require_consent(consequence: str) -> None:
+    output.note(f"{consequence} Go ahead? [y/N]")
+    answer = sys.stdin.readline() if sys.stdin else ""
+    if not answer:
+        raise Failure("Nothing was changed.", "To go ahead without being asked, add --yes.", kind="declined")
+    if answer.strip().lower() not in ("y", "yes"):
+        raise Failure("Nothing was changed.", kind="declined")

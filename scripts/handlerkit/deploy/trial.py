@@ -1,24 +1,30 @@
 """Whether a release works: its commit's examples, sent as its server takes them and held to their expected replies."""
 
 import json
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from .. import output
 from ..call.sender import Sender, Unavailable
 from ..checks.endpoint import API_KEY
 from ..common import env
+from ..common.chat_request import ChatRequest, ChatSettings
+from ..common.errors import Refusal
+from ..common.hosting.parser import Parser
 from ..container.request_rules import is_returned_error
 from ..errors import Failure, RequestFailed
 from ..hub import Hub
 from ..redact import redact, remember
 from ..workspace.expected import Example
-from . import chat_form
-from .release import examples_at
+from .commit import examples_at
 from .settings import Settings
 
 REPLY_CHARS_SHOWN = 300
+CHAT_ROUTE = "/v1/chat/completions"
+REPLY_KEYS = ("generated_text", "finish_reason")
+GREETING = Example("a greeting", 1, {"inputs": "Hello", "parameters": {"max_new_tokens": 8}}, {})
 
 
 class NotWorking(Failure):
@@ -27,19 +33,14 @@ class NotWorking(Failure):
     kind = "not-working"
 
 
-def lacks_key(release: Settings) -> bool:
-    """Whether its server wants a key that this machine does not have."""
-    return release.server == "handlerkit" and API_KEY in release.secrets and not env.read(API_KEY)
-
-
 def examples_for(hub: Hub, release: Settings) -> list[Example]:
     """From the commit itself: the local ones may be meant for other code."""
-    if lacks_key(release):
+    if release.lacks_key:
         return []
     snapshot = hub.snapshot(*release.source)
     examples = examples_at(hub, snapshot, first_only=release.first_only) if snapshot else []
     if release.server == "vllm":
-        return chat_form.chat_examples(examples)
+        return _chat_examples(examples)
     return examples
 
 
@@ -56,7 +57,7 @@ class Trial:
     examples: Sequence[Example]
     token: str | None
     secrets: Collection[str]  # Values, to hide.
-    was_live: bool = False  # The release is, or would be, the way back.
+    was_live: bool = False  # The release has served before, and is the rollback target.
 
     def ask(self, url: str, example: Example, timeout: float) -> str:
         """The reply, fit to show. Raises NotWorking if it is wrong, and Unavailable without one."""
@@ -82,31 +83,25 @@ class Trial:
 
     def wakes(self, url: str, timeout: float) -> bool:
         """A sleeping endpoint starts only for a request. This one does not wait, so that a failed start shows."""
-        body = self.examples[0].body if self.examples else chat_form.GREETING.body
+        body = self.examples[0].body if self.examples else GREETING.body
         try:
             self._send(url, body, wait=0, timeout=timeout)
         except Unavailable as error:
-            if error.kind == "unreachable" or (error.kind == "forbidden" and not lacks_key(self.release)):
+            if error.kind == "unreachable" or (error.kind == "forbidden" and not self.release.lacks_key):
                 raise
             return False
         except RequestFailed:
             pass  # Then it is awake, and the example proper reports the refusal.
         return True
 
-    def note_if_empty(self) -> None:
-        if lacks_key(self.release):
-            output.note(f"{API_KEY} is not set here, so no example was sent.")
-        elif not self.examples:
-            output.note(f"{self.release.label} has no examples/*.json, so no request was sent.")
-
     def _send(self, url: str, body: Any, *, wait: float, timeout: float) -> Any:
-        if self.release.server == "vllm":
-            with Sender(url, token=self.token, wait=wait, timeout=timeout) as send:
-                model = chat_form.served_name(send.get(chat_form.MODELS_ROUTE))
-            with Sender(url.rstrip("/") + chat_form.ROUTE, token=self.token, wait=wait, timeout=timeout) as send:
-                return chat_form.ask_in_chat_form(send, model, body)
-        with Sender(url, token=self.token, api_key=self._api_key(), wait=wait, timeout=timeout) as send:
-            return send(body)
+        connect = partial(Sender, token=self.token, api_key=self._api_key(), wait=wait, timeout=timeout)
+        with connect(url) as send:
+            if self.release.server != "vllm":
+                return send(body)
+            models = send.get("/v1/models")
+        with connect(url.rstrip("/") + CHAT_ROUTE) as send:
+            return _ask_as_chat(send, models, body)
 
     def _api_key(self) -> str | None:
         """It has a header of its own, since the platform's proxy takes the Hub token from `Authorization`."""
@@ -120,3 +115,80 @@ class Trial:
 
     def _hide(self, text: object) -> str:
         return redact(str(text), self.secrets)
+
+
+def _chat_examples(examples: Iterable[Example]) -> list[Example]:
+    """For vLLM: those that can be sent as chat requests, or else a greeting. Only a chat reply's keys are checked."""
+    usable = []
+    for example in examples:
+        try:
+            _translate(example.body)
+        except Refusal as error:
+            output.note(f"{example.place} is not sent to vLLM: {error.problem}")
+            continue
+        expectation = dict(example.expectation)
+        if "reply" in expectation:
+            expectation["reply"] = _chat_part(expectation["reply"])
+        usable.append(replace(example, expectation=expectation))
+    return usable or [GREETING]
+
+
+def _ask_as_chat(send: Sender, models: Any, body: Any) -> Any:
+    """vLLM's reply, in the chat starter's form."""
+    try:
+        model = models["data"][0]["id"]
+    except (LookupError, TypeError):
+        model = None  # The chat request then shows what is wrong.
+    requests, is_batch = _translate(body)
+    replies = []
+    for request in requests:
+        completion = send({"model": model, **request})
+        try:
+            choice = completion["choices"][0]
+            replies.append({"generated_text": choice["message"]["content"], "finish_reason": choice["finish_reason"]})
+        except (LookupError, TypeError):
+            raise RequestFailed(f"{CHAT_ROUTE} did not answer with a chat completion.") from None
+    if is_batch:
+        return replies
+    return replies[0]
+
+
+def _translate(body: Any) -> tuple[list[dict[str, Any]], bool]:
+    settings = ChatSettings()
+    items, is_batch = Parser(ChatRequest, settings, environ={}).parse(body)
+    requests = []
+    for item in items:
+        assert isinstance(item, ChatRequest)
+        lacking = (item.adapter, item.grammar, item.truncate, item.return_full_text, item.no_repeat_ngram_size)
+        if item.warnings or any(lacking):
+            raise Refusal("it has a field that an OpenAI request lacks.")
+        requests.append(_chat_request(item, settings))
+    return requests, is_batch
+
+
+def _chat_request(item: ChatRequest, settings: ChatSettings) -> dict[str, Any]:
+    item.settle_sampling()
+    response_format = item.response_format
+    if item.json_schema:
+        response_format = {"type": "json_schema", "json_schema": {"name": "reply", "schema": item.json_schema}}
+    request = {
+        "messages": item.conversation(settings),
+        "max_tokens": item.max_new_tokens,
+        "temperature": item.temperature,
+        "top_p": item.top_p,
+        "top_k": item.top_k or None,
+        "min_p": item.min_p or None,
+        "repetition_penalty": item.repetition_penalty,
+        "seed": item.seed,
+        "stop": item.stop,
+        "response_format": response_format,
+    }
+    return {name: value for name, value in request.items() if value is not None}
+
+
+def _chat_part(expected: Any) -> Any:
+    if isinstance(expected, list):
+        return [_chat_part(each) for each in expected]
+    if isinstance(expected, dict):
+        return {key: value for key, value in expected.items() if key in REPLY_KEYS or key.startswith("$")}
+    return expected

@@ -19,10 +19,9 @@ from ..errors import Failure
 from ..workspace import Handler, own_server, sampling_defaults
 from ..workspace.baseline import Baseline, as_bytes
 from ..workspace.packaged import TEMPLATES, files_under
-from .code import Code
+from .commit import Code
 from .record import VARIABLE, transition
-from .release import some
-from .servers import BATCH_VARIABLE
+from .release import BATCH_VARIABLE, some
 from .settings import SOURCE, Settings
 from .stack import planned_stack
 

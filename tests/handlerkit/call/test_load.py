@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from handlerkit.call import timing
+from handlerkit.call import batch as timing
 from support import write_files
 from support.serving import PLAIN
 

@@ -1,7 +1,7 @@
 import pytest
 
 from handlerkit.deploy import logs
-from handlerkit.deploy.symptoms import diagnose, known_symptoms
+from handlerkit.deploy.logs import diagnose, known_symptoms
 from handlerkit.hub.endpoints import connect
 from support import ROOT
 

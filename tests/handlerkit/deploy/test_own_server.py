@@ -7,7 +7,7 @@ import pytest
 
 from handlerkit.checks.packages.server_lock import server_recipe
 from handlerkit.deploy.record import VARIABLE
-from handlerkit.deploy.servers import TORCH_IMAGE
+from handlerkit.deploy.release import TORCH_IMAGE
 from handlerkit.workspace import Handler
 from support import write_files
 from support.hub import WRITE_TOKEN

@@ -6,7 +6,7 @@ import json
 import pytest
 from openai import OpenAI
 
-from handlerkit.deploy.servers import VLLM_IMAGE
+from handlerkit.deploy.release import VLLM_IMAGE
 from handlerkit.deploy.settings import SOURCE
 from handlerkit.workspace.packaged import TEMPLATES
 from handlerkit.workspace.sampling_defaults import add_to_interface

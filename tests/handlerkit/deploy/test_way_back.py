@@ -6,10 +6,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from handlerkit.deploy.container import Container
-from handlerkit.deploy.record import VARIABLE, previous_release, read_record, transition, ways_back
+from handlerkit.deploy.record import VARIABLE, read_record, transition, ways_back
 from handlerkit.deploy.rollout import Rollout
-from handlerkit.deploy.settings import Settings
+from handlerkit.deploy.settings import Container, Settings
 from handlerkit.hub import retry
 
 pytestmark = pytest.mark.slow
@@ -150,7 +149,7 @@ def test_untested_releases_never_push_out_the_one_that_passed():
 
 def test_format_2():
     settings = Settings(revision="new", env={VARIABLE: FROZEN_FORMAT_2}, **COMMON)
-    previous = previous_release(settings)
+    [previous] = ways_back(settings)
     image = {"url": "acme/torch", "port": 8000}
     container = Container(kind="custom", image=image, command=["python"], scaling={"pendingRequests": 16})
     assert previous == Settings(revision="old", env={"A": "1"}, container=container, **COMMON) and previous.passed

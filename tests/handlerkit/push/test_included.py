@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from handlerkit.deploy.release import unpushed_files
+from handlerkit.deploy.commit import unpushed_files
 from handlerkit.hub import Hub
 from handlerkit.hub.receipt import FILENAME as RECEIPT
 from handlerkit.hub.receipt import Receipt, parse_receipt

@@ -1,20 +1,82 @@
-"""What a commit's code declares. It is parsed and never run, since anyone may have opened it as a pull request."""
+"""Reading a pushed commit: its examples, its weights and what its code declares. None of its code is run."""
 
 import ast
 import contextlib
 import posixpath
-from functools import cached_property
+import tomllib
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import Any
 
 from ..checks.code.import_graph import ENTRY, ImportGraph, children
+from ..common import manifest
 from ..common.endpoint import Endpoint
+from ..common.files import decode_text
+from ..common.loading.pins import MODELS_LOCK, parse_pins
+from ..errors import Failure
 from ..hub import Hub
-from ..hub.snapshot import Snapshot
+from ..hub.snapshot import Snapshot, differing
+from ..push.state import Push
 from ..workspace import Handler
+from ..workspace.expected import Example, examples_in
 from ..workspace.imports import Import, source_of
+from ..workspace.protected import CARD, HIDDEN, protection
+
+
+def pushed_commit(hub: Hub, repo: str, revision: str | None) -> Snapshot:
+    snapshot = hub.snapshot(repo, revision)
+    if snapshot is None:
+        raise Failure(f"The Hub has no {repo} that this token can see.", "Push first, with `handlerkit push --create`.")
+    if "handler.py" not in snapshot.files:
+        raise Failure(f"{repo} has no handler.py at {revision or 'main'}.", "Push first, with `handlerkit push`.")
+    return snapshot
+
+
+def unpushed_files(hub: Hub, handler: Handler, snapshot: Snapshot) -> list[str]:
+    push = Push(hub, handler.at_stage(None))
+    push.look_at(snapshot)
+    return sorted([*push.plan.touched, *push.plan.left_behind, *(conflict.path for conflict in push.plan.conflicts)])
+
+
+def examples_at(hub: Hub, snapshot: Snapshot, *, first_only: bool = False) -> list[Example]:
+    read = partial(hub.read, snapshot)
+    if not first_only:
+        return examples_in(snapshot.files, read)
+    for path in sorted(snapshot.files):  # One by one, since a later file may be broken.
+        examples = examples_in([path], read)
+        if examples:
+            return examples[:1]
+    return []
+
+
+def model_differences(hub: Hub, one: Snapshot, other: Snapshot) -> Iterator[str]:
+    """What makes the other commit load different weights. Of a source that it does not pin, nothing is known."""
+    for path in differing(one.files, other.files):
+        in_lfs = any(path in each.files and each.files[path].lfs_sha256 for each in (one, other))
+        if in_lfs or protection(path) not in (None, CARD, HIDDEN):
+            yield path
+    manifests = [read_table(hub, each, manifest.FILENAME) for each in (one, other)]
+    if manifests[0].get("model") != manifests[1].get("model"):
+        yield f"[model] in {manifest.FILENAME}"
+    pins = read_table(hub, one, MODELS_LOCK, parse_pins)
+    for name, commit in read_table(hub, other, MODELS_LOCK, parse_pins).items():
+        if pins.get(name) != commit:
+            yield f"{name} in {MODELS_LOCK}"
+
+
+def read_table(hub: Hub, snapshot: Snapshot, path: str, parse: Callable[[str], Any] = tomllib.loads) -> dict[str, Any]:
+    """Empty if the file is missing or broken. A broken one is a reason to roll back, and must not prevent that."""
+    if path not in snapshot.files:
+        return {}
+    try:
+        return parse(decode_text(hub.read(snapshot, path), path))
+    except ValueError:
+        return {}
 
 
 class Code:
+    """A commit's Python files. They are only parsed, since anyone may have opened the commit as a pull request."""
+
     def __init__(self, hub: Hub, handler: Handler, snapshot: Snapshot) -> None:
         self.hub, self.handler, self.snapshot = hub, handler, snapshot
         self._modules: dict[str, dict[str, Any]] = {}
