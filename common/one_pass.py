@@ -1,18 +1,14 @@
 """What classifiers and embedders share: how much text the model reads, and which items run together."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from . import env
 from .errors import Refusal
 from .fields import Spec, specs
-from .loading import sentence_modules
 from .request import Request
 
-if TYPE_CHECKING:
-    from .stack import Stack
-
-__all__ = ["fit_tokenizer", "in_batches", "require_fit", "require_time_for_any", "saved_activation"]
+__all__ = ["fit_tokenizer", "in_batches", "require_fit", "require_time_for_any"]
 
 UNSTATED = 10**9  # A tokenizer that knows no limit gives one far above this.
 DEFAULT_LIMIT = 8192  # For a model that states none, since attention's cost still grows with the square.
@@ -74,16 +70,6 @@ def require_fit(request: Request, label: str, tokens: int, limit: int, *, trunca
         raise Refusal(problem, fix, kind="too-long")
     if not declared:
         request.warnings.append(f"Cut {label} from {tokens:,} tokens to the {limit:,} that the model reads.")
-
-
-def saved_activation(stack: "Stack") -> str | None:
-    """The `function_to_apply` of a classifier that sentence-transformers saved. One that needs more is refused."""
-    source = sentence_modules.last_with_modules(stack.plan.parts)
-    if stack.model.config.num_labels > 1 and source is not stack.plan.parts[-1]:
-        return None  # A classifier that was trained from a reranker has that one's activation left in its config.
-    source = source or stack.plan.base
-    sentence_modules.require_runnable(source, "text-classification")
-    return sentence_modules.saved_activation(source)
 
 
 def in_batches(items: Sequence[T], run: Callable[[list[T]], Sequence[Any]], size: int) -> list[Any]:

@@ -1,4 +1,4 @@
-"""One place that holds model files: a folder, or a Hub repo at a revision."""
+"""A folder or a Hub repo that holds model files, and `models.lock`, which pins each repo to a commit."""
 
 import dataclasses
 import glob
@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from . import env, machine
-from .errors import Fault
+from .errors import Fault, require_format
 from .fields import BOOLEANS
 from .files import read_text
-from .loading.pins import MODELS_LOCK, PIN_VANISHED, Pins, look_up, read_pins
 
 __all__ = ["Source", "SourceError"]
 
@@ -28,10 +27,20 @@ HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", re.ASCII)
 TYPED_ID = re.compile(r"(model|dataset|space)s/([^/@]+/[^/@]+(?:@.+)?)")  # As in the Hub's addresses.
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece*.model", "vocab.*")
+CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+MODELS_LOCK = "models.lock"
+LOCK_FORMAT = 1
+COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 # Kinds of error.
 MISSING_FILE = "missing-file"
 BAD_FILE = "bad-file"
+PIN_VANISHED = "pin-vanished"
+
+Pins = Mapping[str, str]  # A commit for each name, such as `owner/model`, `owner/model@v2` or `datasets/owner/data`.
+
+# Every name that this process has looked up. From it `lock` learns what a stack reads, even one that fails halfway.
+looked_up: set[str] = set()
 
 
 class SourceError(Fault):
@@ -113,7 +122,8 @@ class Source:
         """The pinned commit, else the one that `revision` stood for when first asked. Every file comes from it."""
         if self.local:
             return None
-        pin = look_up(self.pins, self.pin_name)
+        looked_up.add(self.pin_name)
+        pin = self.pins.get(self.pin_name)
         commit = self._snapshot(["config.json", "adapter_config.json"], pin or self.revision).name
         origin = "from" if pin else "not in"
         log.info("%s (%s) is at commit %s, %s %s", self.role, self, commit, origin, MODELS_LOCK)
@@ -175,6 +185,11 @@ class Source:
         if not isinstance(table, dict):
             raise self.error(f"has a {name} that is not a JSON object.", "Save it again.", kind=BAD_FILE)
         return table
+
+    def optional_json(self, name: str) -> dict[str, Any]:
+        if name not in self.files:
+            return {}
+        return self.read_json(name)
 
     def sha256(self, name: str) -> str:
         with self.file(name).open("rb") as file:
@@ -242,6 +257,20 @@ class Source:
         return Unreachable(self, problem, f"Retry, or set {self.fix} to a folder.")
 
 
+def require_finished(source: Source) -> None:
+    """A run that was stopped, or never called `save_model`, leaves only checkpoints. The last may not be the best."""
+    if not source.local or source.weight_files or source.adapter_file:
+        return
+    steps = {}
+    for path in Path(source.location, source.subfolder).glob("checkpoint-*/"):
+        match = CHECKPOINT.fullmatch(path.name)
+        if match:
+            steps[int(match[1])] = path
+    if steps:
+        problem = f"has no weights of its own, only {len(steps)} checkpoint folder(s)."
+        raise source.error(problem, f"Set {source.fix} to one, such as {steps[max(steps)]}.", kind=MISSING_FILE)
+
+
 def gated_error(source: Source) -> SourceError:
     return source.error("is gated.", f"Accept its terms on the Hub. {_access_fix(source)}", kind="gated")
 
@@ -269,3 +298,37 @@ def _download(repo: str, **options: Any) -> Path:
             raise
     os.environ.setdefault("HF_XET_CACHE", str(machine.cache_folder("xet")))
     return Path(snapshot_download(repo, cache_dir=machine.cache_folder("hub"), **options))
+
+
+def read_pins(folder: Path) -> dict[str, str]:
+    """There are none without the file."""
+    path = folder / MODELS_LOCK
+    if not path.is_file():
+        return {}
+    return parse_pins(read_text(path))
+
+
+def parse_pins(text: str) -> dict[str, str]:
+    try:
+        table = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise _damaged(f"is not valid JSON: {error}") from None
+    if not isinstance(table, dict) or not isinstance(table.get("format"), int):
+        raise _damaged("has no format number")
+    require_format(MODELS_LOCK, table["format"], LOCK_FORMAT)
+    commits = table.get("commits")
+    if not isinstance(commits, dict):
+        raise _damaged("has no table of commits")
+    for name, commit in commits.items():
+        if not isinstance(commit, str) or not COMMIT.fullmatch(commit):
+            raise _damaged(f"pins {name} to {commit!r}, which is not a commit's whole hash")
+    return commits
+
+
+def render_pins(pins: Pins) -> str:
+    return json.dumps({"format": LOCK_FORMAT, "commits": dict(sorted(pins.items()))}, indent=2) + "\n"
+
+
+def _damaged(problem: str) -> Fault:
+    fix = "Restore it from git, or delete it and run `handlerkit lock` to pin today's commits."
+    return Fault(f"{MODELS_LOCK} {problem}.", fix, kind="bad-models-lock")

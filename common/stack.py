@@ -16,12 +16,10 @@ from tokenizers import Tokenizer
 from . import env, machine, manifest, vocab
 from .errors import Fault, Refusal
 from .fields import show
-from .loading import quantization, turns
-from .loading.base_model import NOT_QUANTIZED as NOT_QUANTIZED
+from .loading import decoding, precision
 from .loading.base_model import Base, load_base, pick_dtype
 from .loading.pickles import guard_torch_load
 from .loading.processor import load_processor
-from .loading.view import BYTE_ORDER_MARKS as BYTE_ORDER_MARKS
 from .loading.view import readable
 from .loading.weights import token_embedding
 from .source import BAD_FILE, Source
@@ -80,21 +78,21 @@ def load_plan(model: manifest.Model, plan: Plan) -> Stack:
     guard_torch_load()
     machine.require_usable_gpu(model.device_map)  # The plan may have been made before torch was imported.
     log.info("Stack: %s", plan)
-    bits = quantization.requested_bits(model, plan, on_gpu=torch.cuda.is_available())
-    merged = quantization.adapters_to_merge(model, plan, bits)
-    turns.require_one_template(plan)
+    bits = precision.requested_bits(model, plan, on_gpu=torch.cuda.is_available())
+    merged = precision.adapters_to_merge(model, plan, bits)
+    decoding.require_one_template(plan)
     tokenizer = None
     if plan.tokenizer.has_tokenizer:
         tokenizer = load_tokenizer(plan.tokenizer)
-        turns.set_template(tokenizer, plan)
+        decoding.set_template(tokenizer, plan)
     base, switch = _load_weights(model, plan, bits, merged)
     loaded = base.model
     _require_a_row_for_each_token(loaded, tokenizer, plan)
     if tokenizer is not None and loaded.can_generate():
-        turns.add_end_tokens(loaded.generation_config, tokenizer, plan)
+        decoding.add_end_tokens(loaded.generation_config, tokenizer, plan)
     base.drop_untrained_pooler()
     form = str(loaded.dtype)
-    if bits != "none" or quantization.is_saved_quantized(plan):
+    if bits != "none" or precision.is_saved_quantized(plan):
         form += ", quantised"
     log.info("Loaded %s in %s", type(loaded).__name__, form)
     return Stack(loaded, tokenizer, plan, switch)

@@ -1,15 +1,17 @@
-"""Whether a tokenizer and a model agree. Pure functions, shared by start-up and `handlerkit check`."""
+"""A tokenizer's vocabulary, read from its files, and whether it agrees with a model. Shared with the tool."""
 
-import copy
-import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .errors import Fault
-from .literal import LiteralText
-from .literal import control_token_ids as control_token_ids
+from .files import read_text
+from .source import Source
 
 __all__ = ["require_none", "row_faults", "sentencepiece_faults", "special_token_faults"]
+
+Vocab = dict[str, int]
+# What reading JSON of another layout raises.
+MALFORMED = (KeyError, TypeError, AttributeError, IndexError)
 
 
 def row_faults(vocab: Mapping[str, int], rows: int, config_size: int | None = None) -> list[Fault]:
@@ -69,29 +71,11 @@ def sentencepiece_faults(pieces: Sequence[str], vocab: Mapping[str, int]) -> lis
     return [Fault(problem, "Delete the stale file, or save the tokenizer again.", kind="stale-tokenizer")]
 
 
-def row_problems(vocab: Mapping[str, int], rows: int, config_size: int | None = None) -> list[str]:
-    return [str(fault) for fault in row_faults(vocab, rows, config_size)]
-
-
-def special_token_problems(
-    vocab: Mapping[str, int], tokens: Mapping[str, str | None], config: Mapping[str, Any] | None = None
-) -> list[str]:
-    return [str(fault) for fault in special_token_faults(vocab, tokens, config)]
-
-
-def sentencepiece_problems(pieces: Sequence[str], vocab: Mapping[str, int]) -> list[str]:
-    return [str(fault) for fault in sentencepiece_faults(pieces, vocab)]
-
-
-def require_none(problems: Sequence[Fault | str]) -> None:
+def require_none(faults: Sequence[Fault]) -> None:
     """Raise one Fault that tells of them all."""
-    if not problems:
-        return
-    *earlier, last = problems
-    if not isinstance(last, Fault):
-        last = Fault(last)
-    lines = [*map(str, earlier), last.problem]
-    raise Fault("\n".join(lines), last.fix, kind=last.kind)
+    if faults:
+        *earlier, last = faults
+        raise Fault("\n".join([*map(str, earlier), last.problem]), last.fix, kind=last.kind)
 
 
 def id_list(ids: int | Sequence[int] | None) -> list[int]:
@@ -103,14 +87,77 @@ def id_list(ids: int | Sequence[int] | None) -> list[int]:
     return list(ids)
 
 
-def encode_text(tokenizer: Any, text: str, control_ids: Collection[int] | None = None) -> list[int]:
-    """`LiteralText.encode` as one call, which leaves the tokenizer as it is."""
-    if control_ids is None:
-        control_ids = control_token_ids(tokenizer)
-    return _literal_text(tokenizer, len(tokenizer), frozenset(control_ids)).encode(text)
+def covering_tokenizer(base: Source, adapters: Sequence[Source]) -> Source:
+    """The last adapter whose tokenizer has every token that any of them added; the base if none has a tokenizer."""
+    candidates = [adapter for adapter in reversed(adapters) if adapter.has_tokenizer]
+    if not candidates:
+        return base
+    if len(candidates) == 1:
+        return candidates[0]
+    original = _known_tokens(base)
+    vocabs = [_known_tokens(candidate) for candidate in candidates]
+    added = [_beyond(vocab, original) for vocab in vocabs]
+    for candidate, vocab in zip(candidates, vocabs, strict=True):
+        if not any(_beyond(tokens, vocab) for tokens in added):
+            return candidate
+    raise _no_cover(candidates, vocabs, added)
 
 
-@functools.lru_cache(maxsize=4)
-def _literal_text(tokenizer: Any, _size: int, control_ids: frozenset[int]) -> LiteralText:
-    """The size is in the cache's key, since a copy lacks the tokens that are added later."""
-    return LiteralText(copy.deepcopy(tokenizer), also=tokenizer.convert_ids_to_tokens(sorted(control_ids)))
+def extends(source: Source, other: Source) -> bool:
+    """Whether the first has all the tokens of the second, and more."""
+    if not source.has_tokenizer:
+        return False
+    return _known_tokens(source).items() > _known_tokens(other).items()
+
+
+def stored_vocab(source: Source) -> dict[str, Any] | None:
+    """None where it takes more than JSON or text to read."""
+    if "tokenizer.json" in source.files:
+        table = source.read_json("tokenizer.json")
+        vocab = table["model"]["vocab"]
+        if not isinstance(vocab, dict):  # Unigram's is a list of tokens with their scores.
+            vocab = {entry[0]: index for index, entry in enumerate(vocab)}
+        return vocab | {token["content"]: token["id"] for token in table.get("added_tokens") or ()}
+    if "vocab.json" in source.files:
+        return source.read_json("vocab.json")
+    if "vocab.txt" in source.files:
+        return {token: index for index, token in enumerate(read_text(source.file("vocab.txt")).split("\n")) if token}
+    return None
+
+
+def added_tokens(source: Source) -> dict[str, Any]:
+    """Those that are listed beside the vocabulary."""
+    listed = source.optional_json("tokenizer_config.json").get("added_tokens_decoder") or {}
+    tokens = {token["content"]: int(index) for index, token in listed.items()}
+    return tokens | source.optional_json("added_tokens.json")
+
+
+def special_token(source: Source, role: str) -> Any:
+    """The token that tokenizer_config.json gives a role such as "eos", or None."""
+    token = source.optional_json("tokenizer_config.json").get(f"{role}_token")
+    if isinstance(token, dict):
+        return token.get("content")
+    return token
+
+
+def _known_tokens(source: Source) -> Vocab:
+    try:
+        return added_tokens(source) | (stored_vocab(source) or {})
+    except MALFORMED:
+        return {}  # Loading it says what is wrong.
+
+
+def _beyond(tokens: Mapping[str, int], vocab: Mapping[str, int]) -> Vocab:
+    return {token: index for token, index in tokens.items() if vocab.get(token) != index}
+
+
+def _no_cover(candidates: list[Source], vocabs: list[Vocab], added: list[Vocab]) -> Fault:
+    lacking = [_beyond(tokens, vocabs[0]) for tokens in added]
+    other, tokens = max(zip(candidates, lacking, strict=True), key=lambda pair: len(pair[1]))
+    token = min(tokens, key=tokens.__getitem__)
+    return Fault(
+        f"No adapter's tokenizer has the tokens of all the others: {other} added {token!r} as id {tokens[token]}, "
+        f"and {candidates[0]} did not.",
+        "Train them with one tokenizer, or serve them apart. TOKENIZER chooses one as it is.",
+        kind="tokenizers-differ",
+    )

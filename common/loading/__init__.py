@@ -1,1 +1,1 @@
-"""The steps behind `sources`, `stack` and `adapter`. All of it is private."""
+"""The private steps behind `stack`."""

@@ -1,6 +1,8 @@
 """One PEFT adapter: its LoRA layers, and the whole tensors that come with them."""
 
+import dataclasses
 import pickle
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -8,19 +10,28 @@ from typing import Any
 import peft
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import get_pattern_key
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from ..source import BAD_FILE
 from ..sources import ADAPTER_CONFIG, PlannedAdapter
-from . import keys, trained_tokens
-from .experts import fuse_experts, stacked_parameters
-from .keys import MISMATCH_FIX as MISMATCH_FIX
-from .lora_config import RestatedConfig
+from . import keys
+from .experts import Fused, fuse_experts, neutral_alpha, stacked_parameters
 from .pickles import read_pickle
-from .weights import Tensors, Weights
+from .weights import Rows, Tensors, Weights, make_room, match_rows
 
 TOKEN_AXIS = {"embedding_A": 1, "B.weight": 0}  # Of a LoRA on the embedding, and of one on the head.
+# PEFT is asked for empty LoRA layers alone. Whole tensors, single rows and ties are seen to by `Adapter`.
+ONLY_LORA_LAYERS = {
+    "modules_to_save": None,
+    "trainable_token_indices": None,
+    "bias": "none",
+    "ensure_weight_tying": False,
+    "init_lora_weights": False,
+    "lora_dropout": 0.0,
+    "inference_mode": True,
+}
 
 
 class Adapter:
@@ -40,9 +51,9 @@ class Adapter:
             keys.require_tensors(self.source, name, {key: tensor.shape for key, tensor in tensors.items()})
             self._sort_in(tensors)
 
-    def rows(self, weights: Weights) -> list[trained_tokens.Rows]:
+    def rows(self, weights: Weights) -> list[Rows]:
         """The single rows that it replaces, to be written once `replacements` are in."""
-        rows, faults = trained_tokens.match_rows(_renamed(self.token_rows, weights), self.config, weights)
+        rows, faults = match_rows(_renamed(self.token_rows, weights), self.config, weights)
         self._require_fit(**faults)
         return rows
 
@@ -63,7 +74,7 @@ class Adapter:
         copied = [key for key in weights.parameters if keys.is_inside(key, saved_modules)]
         whole = self._for_tied_tensors(whole, copied, weights) | whole
         self._require_fit(missing=[key for key in copied if key not in whole])
-        return weights.fitted(trained_tokens.make_room(self.rows(weights), whole, weights))
+        return weights.fitted(make_room(self.rows(weights), whole, weights))
 
     def attach(self, weights: Weights) -> None:
         """Put the LoRA layers into the model."""
@@ -140,10 +151,10 @@ class Adapter:
                 peft.inject_adapter_in_model(config, weights.model, self.slot)
         except ValueError as error:
             problem = f"does not fit the base: {str(error)[:300]}"
-            raise self.source.error(problem, MISMATCH_FIX, kind=keys.MISFIT) from None
+            raise self.source.error(problem, keys.MISMATCH_FIX, kind=keys.MISFIT) from None
 
-    def _restated(self, weights: Weights) -> RestatedConfig:
-        return RestatedConfig(self.config, self.renames, list(self.lora), weights)
+    def _restated(self, weights: Weights) -> "_RestatedConfig":
+        return _RestatedConfig(self.config, self.renames, list(self.lora), weights)
 
     def _parameters_by_saved_name(self, model: Any) -> Tensors:
         parameters = {}
@@ -174,7 +185,90 @@ class Adapter:
         problems = keys.key_problems(**faults)
         if problems:
             problem = f"does not fit the base: it has {'; '.join(problems)}."
-            raise self.source.error(problem, MISMATCH_FIX, kind=keys.MISFIT)
+            raise self.source.error(problem, keys.MISMATCH_FIX, kind=keys.MISFIT)
+
+
+class _RestatedConfig:
+    """An adapter_config.json, restated for the names that the model's modules have in this version of transformers.
+
+    `saved_keys` are those of the adapter's LoRA tensors, before any module that transformers moved is followed.
+    """
+
+    def __init__(
+        self, config: Mapping[str, Any], renames: Mapping[str, str], saved_keys: list[str], weights: Weights
+    ) -> None:
+        self.saved, self.renames, self.weights = config, renames, weights
+        self.moves = {}  # From each adapted module's saved name to the model's.
+        for key in saved_keys:
+            self.moves[str(keys.lora_module(key))] = str(keys.lora_module(weights.current_name(key)))
+        options = {each.name for each in dataclasses.fields(peft.LoraConfig) if each.init} - {"runtime_config"}
+        self.table = {"r": peft.LoraConfig.r, "lora_alpha": peft.LoraConfig.lora_alpha}
+        self.table |= {key: value for key, value in config.items() if key in options}
+
+    def with_patterns(self) -> dict[str, Any]:
+        """The options, with the tables of ranks and alphas restated."""
+        return self.table | {name: self._patterns(name) for name in ("rank_pattern", "alpha_pattern")}
+
+    def for_peft(self, fused: Fused) -> Any:
+        config = self.with_patterns()
+        # By their full names, since PEFT compares the lists of attached adapters as they are written.
+        listed = config.get("target_parameters") or ()
+        parameters = [key for key in self.weights.parameters if key in fused.ranks or keys.ends_with(key, listed)]
+        config["target_parameters"] = parameters or None
+        config["target_modules"] = self._targets(fused, parameters)
+        ranks = {re.escape(key): rank for key, rank in fused.ranks.items()}
+        alphas = {key: neutral_alpha(rank, config) for key, rank in ranks.items()}
+        config["rank_pattern"] = ranks | config["rank_pattern"]  # The first match wins.
+        config["alpha_pattern"] = alphas | config["alpha_pattern"]
+        return peft.LoraConfig(**config | ONLY_LORA_LAYERS)
+
+    def module(self, saved: str) -> str:
+        """The model's name for a module in the config. One without a path, such as `q_proj`, means all so named."""
+        if "." not in saved:
+            return saved
+        key = keys.model_key(f"{saved}.weight", self.renames)
+        return self.weights.current_name(key).removesuffix(".weight")
+
+    def _patterns(self, table: str) -> dict[str, Any]:
+        patterns = self.saved.get(table) or {}
+        of_moved = {}
+        for saved, current in self.moves.items():
+            pattern = get_pattern_key(patterns, saved)
+            if saved != current and pattern in patterns:
+                of_moved[re.escape(current)] = patterns[pattern]
+        return of_moved | {self.module(name): value for name, value in patterns.items()}
+
+    def _targets(self, fused: Fused, parameters: list[str]) -> Any:
+        """`target_modules`: a list, or a regular expression."""
+        targets = self.saved.get("target_modules")
+        holders = {key.rpartition(".")[0] for key in parameters}
+        adapted = {str(keys.lora_module(key)) for key in fused.lora} - holders
+        if not isinstance(targets, list):
+            was_renamed = self.renames or any(saved != current for saved, current in self.moves.items())
+            if was_renamed or fused.ranks:  # A regular expression cannot follow that.
+                return sorted(adapted)
+            return targets
+        if fused.ranks:
+            return sorted(adapted | self._listed_modules(targets))  # By a short name, PEFT would convert them again.
+        names = self._followed(targets)
+        if self.saved.get("ensure_weight_tying"):
+            ends = {key.removesuffix(".weight") for key in self.weights.per_token}
+            names += ends & adapted  # The other end is saved, but not listed.
+        return names
+
+    def _listed_modules(self, targets: list[str]) -> set[str]:
+        if any(self.saved.get(option) for option in keys.SELECTS_LAYERS):
+            return set()
+        return {name for name in self.weights.modules if keys.ends_with(name, targets)}
+
+    def _followed(self, targets: list[str]) -> list[str]:
+        """With the full names of modules that a short name no longer finds, such as ViT's `query`."""
+        names = [self.module(name) for name in targets]
+        for saved, current in self.moves.items():
+            was_moved = saved != current and keys.ends_with(saved, targets)
+            if was_moved and not keys.ends_with(current, names):
+                names.append(current)
+        return names
 
 
 def lora_layers(model: Any) -> dict[str, Any]:

@@ -14,8 +14,7 @@ from .. import machine, manifest
 from ..errors import Fault
 from ..source import BAD_FILE, Source, first_line
 from ..sources import ADAPTER_CONFIG
-from . import heads, keys, precision
-from .token_files import optional_json
+from . import keys, precision
 from .view import readable
 
 if TYPE_CHECKING:
@@ -56,7 +55,7 @@ def load_base(model: manifest.Model, source: Source, bits: str, adapters: Sequen
     dtype = _dtype_for(model, source)
     options = _loading_options(model, dtype, bits, full_precision=[key.rpartition(".")[0] for key in sorted(replaced)])
     loaded, report = _from_pretrained(auto_class, source, options | head_options)
-    return _judge(model, source, loaded.requires_grad_(False), report, set(filter(heads.is_head, replaced)))
+    return _judge(model, source, loaded.requires_grad_(False), report, set(filter(keys.is_head, replaced)))
 
 
 def pick_dtype(name: str) -> Any:
@@ -121,7 +120,7 @@ def _head_options(model: manifest.Model, base: Source, adapter: "Adapter") -> di
     """The changes to the base's config that make room for an adapter's head."""
     if model.auto_class.endswith("CTC") and "lm_head.weight" in adapter.whole:
         return {"vocab_size": len(adapter.whole["lm_head.weight"])}
-    count = heads.label_count({key: tensor.shape for key, tensor in adapter.whole.items()})
+    count = keys.label_count({key: tensor.shape for key, tensor in adapter.whole.items()})
     if count is None:
         return {}
     names = _label_names(adapter.source, count) or _label_names(base, count)
@@ -129,14 +128,14 @@ def _head_options(model: manifest.Model, base: Source, adapter: "Adapter") -> di
         log.info("The labels of %s have no names. A config.json with id2label beside it gives them.", adapter.source)
         names = {index: f"LABEL_{index}" for index in range(count)}
     options: dict[str, Any] = {"id2label": names, "label2id": {name: index for index, name in names.items()}}
-    problem_type = optional_json(adapter.source, "config.json").get("problem_type")
+    problem_type = adapter.source.optional_json("config.json").get("problem_type")
     if problem_type:  # It decides between softmax and sigmoid.
         options["problem_type"] = problem_type
     return options
 
 
 def _label_names(source: Source, count: int) -> dict[int, str]:
-    names = optional_json(source, "config.json").get("id2label") or {}
+    names = source.optional_json("config.json").get("id2label") or {}
     if set(names) != set(map(str, range(count))):
         return {}
     return {int(index): name for index, name in names.items()}
@@ -151,10 +150,10 @@ def _judge(model: manifest.Model, source: Source, loaded: Any, report: Mapping[s
     is_bare = loaded.base_model is loaded
     pooler = set()
     if is_bare and "add_pooling_layer" in inspect.signature(type(loaded)).parameters:
-        pooler = set(filter(heads.POOLER.fullmatch, missing))
+        pooler = set(filter(keys.POOLER.fullmatch, missing))
 
     unused = set(report["unexpected_keys"])
-    spare = heads.spare_keys(unused, model.ignore_keys, other_head=is_bare or bool(untrained))
+    spare = keys.spare_keys(unused, model.ignore_keys, other_head=is_bare or bool(untrained))
     problems = keys.key_problems(missing - pooler, unused - spare, misshapen)
     if problems:
         fix = (

@@ -1,4 +1,4 @@
-"""What an adapter's tensors are called in the model, and when they fit it. Shared by start-up and `check`."""
+"""Tensors' names: what an adapter's are called in the model, which may go unused, and when they fit. No torch."""
 
 import math
 import re
@@ -26,6 +26,18 @@ CHANGES_BASE = ("pissa", "olora", "corda", "astra", "lora_ga")
 MISMATCH_FIX = (
     "Set BASE_MODEL to the model that it was trained on. If only the names differ, add model.renames to endpoint.toml."
 )
+POOLER = re.compile(r"(\w+\.)?pooler\.(dense\.)?(weight|bias)")
+# Only training reads these: the heads of pre-training, batch norm's counter, and the mask of SpecAugment.
+TRAINING_ONLY = re.compile(
+    r"(cls|vocab_transform|vocab_layer_norm|vocab_projector|sop_classifier|(\w+_)?predictions|quantizer|project_hid"
+    r"|project_q)\..+|(.+\.)?(num_batches_tracked|masked_spec_embed)"
+)
+TASK_HEAD = re.compile(
+    r"(lm_head|proj_out|embed_out|(pre_|class_labels_)?classifier|classification_head|score|qa_outputs|projector"
+    r"|bbox_predictor)\..+|final_logits_bias"
+)
+# The layer with a row for each label.
+LABEL_LAYER = re.compile(r"((class_labels_)?classifier|classification_head|score)(\.out_proj|\.\d+)?\.weight")
 
 # Kinds of error.
 MISFIT = "misfit"
@@ -160,6 +172,37 @@ def is_inside(key: str, modules: Iterable[str]) -> bool:
 def ends_with(name: str, endings: Iterable[str]) -> bool:
     """As PEFT matches a list of targets."""
     return any(f".{name}".endswith(f".{ending}") for ending in endings)
+
+
+def spare_keys(unused: Iterable[str], ignored: Collection[str], *, other_head: bool) -> set[str]:
+    """The unused tensors that are no sign of wrong weights. `ignored` is `model.ignore_keys`.
+
+    A task's head is spare only if the model is meant to run with `other_head`: none, or an adapter's.
+    """
+    kinds = [POOLER, TRAINING_ONLY]
+    if other_head:
+        kinds.append(TASK_HEAD)
+    spare = set()
+    for key in unused:
+        if any(kind.fullmatch(key) for kind in kinds) or any(re.search(pattern, key) for pattern in ignored):
+            spare.add(key)
+    return spare
+
+
+def is_head(key: str) -> bool:
+    """Whether an adapter may bring this tensor to a base that lacks it, or has it for other labels."""
+    return bool(TASK_HEAD.fullmatch(key) or POOLER.fullmatch(key))
+
+
+def label_count(shapes: Mapping[str, Sequence[int]]) -> int | None:
+    """How many labels the head among these tensors has, if there is one."""
+    layers = [key for key in shapes if LABEL_LAYER.fullmatch(key)]
+    if not layers:
+        return None
+    last = max(layers)
+    if last.startswith("class_labels_"):
+        return shapes[last][0] - 1  # A detector has one more row, for "no object".
+    return shapes[last][0]
 
 
 def key_problems(

@@ -7,7 +7,7 @@ import transformers
 
 from ..source import BAD_FILE, Source
 from ..sources import PROCESSOR_FILES, Plan
-from .turns import processor_template, tokenizer_template
+from .decoding import processor_template, tokenizer_template
 from .view import view_of
 
 

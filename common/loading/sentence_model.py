@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import transformers
 from safetensors.torch import save_file
@@ -13,19 +13,21 @@ from sentence_transformers.util import import_from_string
 from tokenizers import normalizers
 
 from ..source import SMALL_FILES, Source
-from ..sources import ADAPTER_CONFIG
+from ..sources import ADAPTER_CONFIG, Plan
 from . import sentence_modules
 from .sentence_modules import BAD_MODULES, MODEL_CONFIG, MODULES
-from .token_files import optional_json
 from .view import view_of
-
-if TYPE_CHECKING:
-    from ..stack import Stack
 
 SAVED_OPTIONS = ("prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim")
 
 
-def wrap_stack(stack: "Stack") -> Any:
+class _Stack(Protocol):
+    model: Any
+    tokenizer: Any
+    plan: Plan
+
+
+def wrap_stack(stack: _Stack) -> Any:
     """A `SentenceTransformer`, with the modules of the last part of the stack that has any."""
     source = sentence_modules.last_with_modules(stack.plan.parts)
     if source is None:
@@ -38,18 +40,18 @@ def wrap_stack(stack: "Stack") -> Any:
         raise source.error(problem, f"See that every folder in its {MODULES} is whole.", kind=BAD_MODULES) from error
 
 
-def _with_saved_modules(stack: "Stack", source: Source) -> Any:
+def _with_saved_modules(stack: _Stack, source: Source) -> Any:
     folder = source.fetch(sentence_modules.module_files(source))
     modules = [_transformer(stack, Transformer.load, _files(source, "sentence_*_config.json"))]
     for module in sentence_modules.read_modules(source)[1:]:
         if not module.in_router:
             module_class: Any = import_from_string(module.type)
             modules.append(module_class.load(str(folder / module.path), local_files_only=True))
-    config = optional_json(source, MODEL_CONFIG)
+    config = source.optional_json(MODEL_CONFIG)
     return _assemble(stack, modules, **{name: config.get(name) for name in SAVED_OPTIONS})
 
 
-def _with_pooling(stack: "Stack") -> Any:
+def _with_pooling(stack: _Stack) -> Any:
     """A plain model's token vectors are pooled as the library would pool them."""
     if stack.plan.baked:
         problem = f"was baked without a {MODULES}, so how it pools is unknown."
@@ -64,11 +66,11 @@ def _with_pooling(stack: "Stack") -> Any:
     return _assemble(stack, [transformer, pooling])
 
 
-def _assemble(stack: "Stack", modules: list[Any], **options: Any) -> Any:
+def _assemble(stack: _Stack, modules: list[Any], **options: Any) -> Any:
     return SentenceTransformer(modules=modules, device=str(stack.model.device), local_files_only=True, **options)
 
 
-def _transformer(stack: "Stack", load: Callable[..., Any], saved_options: list[Path]) -> Any:
+def _transformer(stack: _Stack, load: Callable[..., Any], saved_options: list[Path]) -> Any:
     """The library cannot be handed a model. So it loads one without weights, and the stack's takes that one's place."""
     plan = stack.plan
     configs = [*_files(plan.base, *SMALL_FILES), *_files(plan.tokenizer, *SMALL_FILES), plan.base.file("config.json")]

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..files import read_text
 from ..source import Source, SourceError
-from .token_files import MALFORMED, optional_json
+from ..vocab import MALFORMED
 
 MODULES = "modules.json"
 MODEL_CONFIG = "config_sentence_transformers.json"
@@ -48,7 +48,7 @@ def require_runnable(source: Source, task: str | None = None) -> None:
     """Refuse a model that would not run as it was saved, or that was saved for another `task`."""
     if MODULES not in source.files:
         return
-    model_type = optional_json(source, MODEL_CONFIG).get("model_type", EMBEDDER)
+    model_type = source.optional_json(MODEL_CONFIG).get("model_type", EMBEDDER)
     if task and task not in TASKS[EMBEDDER] and model_type != CROSS_ENCODER:
         return  # Its encoder is the base of a head, which reads no module's output.
     if model_type not in TASKS:
@@ -64,7 +64,7 @@ def require_runnable(source: Source, task: str | None = None) -> None:
         raise source.error(problem, "Load it with sentence-transformers, and save it again.", kind=BAD_MODULES)
     for module in later:
         _require_usable(source, module)
-    options = optional_json(source, TRANSFORMER_CONFIG)
+    options = source.optional_json(TRANSFORMER_CONFIG)
     unheeded = {name for key in LOADING_OPTIONS for name in options.get(key) or ()} - HEEDED_OPTIONS
     if unheeded:
         problem = f"has {', '.join(sorted(unheeded))} in {TRANSFORMER_CONFIG}, where they would be ignored."
@@ -100,9 +100,9 @@ def module_files(source: Source) -> list[str]:
 
 def saved_activation(source: Source) -> str | None:
     """What a cross encoder applies to its logits. Each release of the library has saved it in another place."""
-    config = optional_json(source, "config.json")
+    config = source.optional_json("config.json")
     saved = (
-        optional_json(source, MODEL_CONFIG).get("activation_fn")
+        source.optional_json(MODEL_CONFIG).get("activation_fn")
         or (config.get("sentence_transformers") or {}).get("activation_fn")
         or config.get("sbert_ce_default_activation_function")
     )
@@ -154,7 +154,7 @@ def _require_usable(source: Source, module: Module) -> None:
 
 def _require_plain_classifier(source: Source, later: list[Module], options: dict[str, Any]) -> None:
     """A cross encoder runs on transformers' pipeline, which knows only the model and its tokenizer."""
-    config = optional_json(source, MODEL_CONFIG)
+    config = source.optional_json(MODEL_CONFIG)
     extras = [module.name for module in later]
     extras += [key for key in ("processing_kwargs", "max_seq_length", "do_lower_case") if options.get(key)]
     if "message" in options.get("modality_config", {}):

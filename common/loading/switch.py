@@ -10,8 +10,7 @@ import torch
 from ..errors import Fault, Refusal
 from . import keys
 from .adapter import Adapter, lora_layers
-from .trained_tokens import Rows
-from .weights import Tensors, Weights
+from .weights import Rows, Tensors, Weights
 
 
 @dataclass

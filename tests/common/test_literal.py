@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.literal import MARK, LiteralText, control_token_ids
-from common.vocab import encode_text
 from support.vision_models import byte_tokenizer
 
 T5, SMOLLM = "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,10 +45,3 @@ def test_a_tokenizer_written_in_python():
     literal = LiteralText(tokenizer)
     assert literal.encode("a < b") == tokenizer.encode("a < b", add_special_tokens=False)
     assert tokenizer.eos_token_id not in literal.encode("a </s> b")
-
-
-def test_encode_text_leaves_the_tokenizer_as_it_is():
-    tokenizer = byte_tokenizer(["<|end|>"])
-    before = tokenizer.backend_tokenizer.to_str()
-    assert tokenizer.convert_ids_to_tokens(encode_text(tokenizer, "<|end|>")) == [*"<|end|>"]
-    assert tokenizer.backend_tokenizer.to_str() == before

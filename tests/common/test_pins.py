@@ -6,9 +6,8 @@ import logging
 import pytest
 
 from common.errors import Fault
-from common.loading.pins import read_pins, render_pins
 from common.manifest import Adapter, Model
-from common.source import Source
+from common.source import Source, read_pins, render_pins
 from common.sources import plan_stack
 from support import write_files
 from support.hub import Hub

@@ -9,7 +9,7 @@ import transformers
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Router, StaticEmbedding, Transformer
 from sentence_transformers.sparse_encoder.modules import SpladePooling
 
-from common import one_pass
+from common import classifier
 from common.loading.sentence_modules import module_files, require_runnable, saved_activation
 from common.manifest import Model
 from common.source import Source, SourceError
@@ -122,4 +122,4 @@ def test_an_activation_that_a_classifier_only_inherited_is_not_applied(bert, tmp
     model.save_pretrained(tmp_path)
     transformers.BertTokenizer().save_pretrained(tmp_path)
     stack = load_stack(Model(auto_class="AutoModelForSequenceClassification", device_map="cpu"), tmp_path, {})
-    assert one_pass.saved_activation(stack) == activation
+    assert classifier.saved_activation(stack) == activation

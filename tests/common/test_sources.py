@@ -10,9 +10,8 @@ from huggingface_hub import constants
 
 from common.env import ModelSettings, Settings, load_settings
 from common.fields import field
-from common.loading.pins import render_pins
 from common.manifest import Adapter, Manifest, Model, load_manifest
-from common.source import SourceError, Unreachable
+from common.source import SourceError, Unreachable, render_pins
 from common.sources import plan_stack, select_base
 from support import write_files
 from support.hub import READ_TOKEN, Hub

@@ -261,7 +261,7 @@ def test_the_setting_that_keeps_special_tokens(build, keep, text):
 
 def test_an_adapter_that_is_attached_only_for_want_of_merging_stays_on(trained, monkeypatch):
     folder, models = trained
-    monkeypatch.setattr("common.loading.quantization.adapters_to_merge", lambda *_: [])  # As on a quantised base.
+    monkeypatch.setattr("common.loading.precision.adapters_to_merge", lambda *_: [])  # As on a quantised base.
     stack = load_stack(Model(device_map="cpu"), folder / "a", {})
     chat = TextChat(stack, ChatSettings())
     (reply,) = ask(chat, {"adapter": "none", "details": True})

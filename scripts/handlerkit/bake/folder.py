@@ -9,8 +9,8 @@ from pathlib import Path
 
 from .. import output
 from ..common.errors import Fault
-from ..common.loading.baked import BAKE_RECORD, read_bake_record
 from ..common.source import Source
+from ..common.sources import BAKE_RECORD, read_bake_record
 from ..errors import Failure, UsageError
 from ..workspace import Handler, shipped
 from ..workspace.baseline import require_current

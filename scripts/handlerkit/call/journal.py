@@ -28,8 +28,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ..common import env
 from ..common.errors import Fault, require_format
-from ..common.loading.pins import read_pins
-from ..common.source import Source
+from ..common.source import Source, read_pins
 from ..errors import Failure
 from ..workspace import Handler, hub_sources
 from ..workspace.bundle import Bundle, build_bundle

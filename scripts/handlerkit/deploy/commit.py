@@ -12,7 +12,7 @@ from ..checks.code.import_graph import ENTRY, ImportGraph, children
 from ..common import manifest
 from ..common.endpoint import Endpoint
 from ..common.files import decode_text
-from ..common.loading.pins import MODELS_LOCK, parse_pins
+from ..common.source import MODELS_LOCK, parse_pins
 from ..errors import Failure
 from ..hub import Hub
 from ..hub.snapshot import Snapshot, differing

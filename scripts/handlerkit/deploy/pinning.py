@@ -10,8 +10,7 @@ from .. import output
 from ..checks.model.own_repo import find_repo, own_repo, quiet_hub
 from ..checks.subject import Subject
 from ..common.errors import Explained, Fault
-from ..common.loading.pins import MODELS_LOCK, PIN_VANISHED, Pins, read_pins, render_pins
-from ..common.source import Source
+from ..common.source import MODELS_LOCK, PIN_VANISHED, Pins, Source, read_pins, render_pins
 from ..errors import Failure
 from ..hub import Hub
 from ..hub.retry import once

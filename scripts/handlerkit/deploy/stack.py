@@ -9,8 +9,7 @@ from pathlib import Path
 from ..checks.model.own_repo import OwnRepo, folders_in_use, lay_under, quiet_hub
 from ..common import manifest
 from ..common.errors import Explained, Fault
-from ..common.loading.pins import MODELS_LOCK, PIN_VANISHED, read_pins
-from ..common.source import MISSING_FILE, Source, SourceError
+from ..common.source import MISSING_FILE, MODELS_LOCK, PIN_VANISHED, Source, SourceError, read_pins
 from ..common.sources import Plan, adapter_role, plan_stack
 from ..errors import Failure
 from ..hub import Hub

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..common.errors import Fault
-from ..common.loading.pins import COMMIT, Pins
+from ..common.source import COMMIT, Pins
 from . import shipped
 from .bundle import Bundle
 from .handlers import PACKAGED_COMMON

@@ -4,10 +4,9 @@ import dataclasses
 import re
 from pathlib import Path
 
-from ..common.loading.token_files import covering_tokenizer
-from ..common.loading.trainer_folder import CHECKPOINT
-from ..common.loading.turns import require_one_template
-from ..common.source import Source
+from ..common.loading.decoding import require_one_template
+from ..common.source import CHECKPOINT, Source
+from ..common.vocab import covering_tokenizer
 from ..errors import UsageError
 from .trained import Trained
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from handlerkit.checks import check_handler
-from handlerkit.common.loading.pins import read_pins
+from handlerkit.common.source import read_pins
 from handlerkit.deploy.pinning import pin_models
 from handlerkit.errors import Failure
 from handlerkit.workspace import Handler

@@ -3,7 +3,7 @@
 import pytest
 
 from handlerkit.call.sender import Sender
-from handlerkit.common.loading.pins import render_pins
+from handlerkit.common.source import render_pins
 from handlerkit.deploy.pinning import pin_models
 from handlerkit.workspace import Handler
 from support import write_files

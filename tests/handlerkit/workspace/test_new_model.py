@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save
 
 from handlerkit.checks.model.estimate import count_weights
-from handlerkit.common.loading.pins import read_pins
+from handlerkit.common.source import read_pins
 from handlerkit.container.instances import fitting_instance
 from handlerkit.errors import Failure
 from handlerkit.workspace import find_handler

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from common.chat import literal_text
-from common.literal import MARK
-from common.vocab import control_token_ids, encode_text
+from common.literal import MARK, LiteralText, control_token_ids
 from support import ROOT
 from support.media import b64, image_file, in_process, orientation, sign
 from support.own_server import openai_client
@@ -76,7 +75,7 @@ def test_an_empty_assistant_message_gets_an_answer(endpoint, content):
 @pytest.fixture(scope="module")
 def processors():
     taught, untouched = (transformers.AutoProcessor.from_pretrained(SMOLVLM) for _ in range(2))
-    return literal_text(taught).escape, taught.tokenizer, untouched.tokenizer
+    return literal_text(taught).escape, taught.tokenizer, LiteralText(untouched.tokenizer).encode
 
 
 PIECES = ["<image>", "<end_of_utterance>", "<|endoftext|>", "<", "<<", "image>", " ", "\n", "User:", "a < b", "é", "{}"]
@@ -84,8 +83,8 @@ PIECES = ["<image>", "<end_of_utterance>", "<|endoftext|>", "<", "<<", "image>",
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(st.characters(codec="utf-8", exclude_characters=MARK))).map("".join))
 def test_escaped_text_has_exactly_the_ids_of_plain_text(processors, text):
-    escape, taught, untouched = processors
-    assert taught.encode(escape(text), add_special_tokens=False) == encode_text(untouched, text)
+    escape, taught, encode = processors
+    assert taught.encode(escape(text), add_special_tokens=False) == encode(text)
 
 
 def test_a_control_token_that_is_matched_after_normalising_stays_text_too():

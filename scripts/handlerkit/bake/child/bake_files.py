@@ -11,7 +11,7 @@ from typing import Any
 
 import transformers
 
-from common.loading import decoding, sentence_modules, turns
+from common.loading import decoding, sentence_modules
 from common.source import TOKENIZER_FILES, Source
 from common.sources import PlannedAdapter
 from common.stack import Stack
@@ -122,7 +122,7 @@ def _write_generation_config(stack: Stack, out: Path) -> None:
 def _write_templates(stack: Stack, tokenizer_config: dict[str, Any], out: Path) -> None:
     """In place of the copies, which may be of different parts of the stack."""
     template = stack.tokenizer.chat_template
-    of_processor = turns.processor_template(stack.plan) or template
+    of_processor = decoding.processor_template(stack.plan) or template
     for path in out.glob("chat_template.*"):
         path.unlink()
     tokenizer_config["chat_template"] = template  # Where older versions of transformers look.

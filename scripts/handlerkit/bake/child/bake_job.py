@@ -15,12 +15,12 @@ from bake_files import copy_adapter, write_config, write_tokenizer
 from bake_probe import probe
 from safetensors import SafetensorError
 
+from common import vocab
 from common.errors import Fault
-from common.loading import precision, token_files, trainer_folder
-from common.loading.baked import BAKE_FORMAT, BAKE_RECORD
+from common.loading import precision
 from common.manifest import Model, load_manifest
 from common.source import Source
-from common.sources import Plan, PlannedAdapter, plan_stack
+from common.sources import BAKE_FORMAT, BAKE_RECORD, Plan, PlannedAdapter, plan_stack
 from common.stack import Stack, load_plan
 
 log = logging.getLogger("handlerkit")
@@ -50,7 +50,7 @@ def bake(handler: Path, out: Path, dtype: str | None, merge: list[str]) -> None:
     model = dataclasses.replace(model, dtype=dtype)  # type: ignore[arg-type]
     if whole.base.read_json("config.json").get("quantization_config"):
         problem = f"{whole.base.role} ({whole.base}) is quantised, so merging would change its output."
-        original = trainer_folder.unquantised_name(whole.base) or "the original"
+        original = precision.unquantised_name(whole.base) or "the original"
         raise Fault(problem, f"Set {whole.base.fix} to {original}.", kind="quantised-merge")
     attached = [each for each in whole.adapters if each.merge is False and each.name not in merge]
     merged = [dataclasses.replace(each, merge=True) for each in whole.adapters if each not in attached]
@@ -123,8 +123,8 @@ def _tokenizer_to_bake(whole: Plan, merged: list[PlannedAdapter], attached: list
     """Tokens that an attached adapter added have no rows in the baked model. Start-up takes them from the adapter."""
     if str(whole.tokenizer) not in [str(adapter.source) for adapter in attached]:
         return whole.tokenizer
-    without = token_files.covering_tokenizer(whole.base, [adapter.source for adapter in merged])
-    if without.has_tokenizer and token_files.extends(whole.tokenizer, without):
+    without = vocab.covering_tokenizer(whole.base, [adapter.source for adapter in merged])
+    if without.has_tokenizer and vocab.extends(whole.tokenizer, without):
         return without
     return whole.tokenizer
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...common.loading import heads, keys
+from ...common.loading import keys
 from ...common.loading.keys import SELECTS_LAYERS as SELECTS_LAYERS
 from .headers import Shapes
 from .parameters import EXPERT_WEIGHT, TargetedParameters
@@ -71,7 +71,7 @@ class Skeleton:
     def lacks_classifier(self) -> bool:
         if not self._auto_class.endswith("Classification") or "ZeroShot" in self._auto_class:
             return False
-        return "Classification" not in self._saved_as and heads.label_count(self.shapes) is None
+        return "Classification" not in self._saved_as and keys.label_count(self.shapes) is None
 
     def apply(self, saved: Shapes, config: Config, renames: Mapping[str, str], whole: bool) -> list[str]:
         """Grow as the adapter would, and say what does not fit. `whole` is whether all its files were read."""
@@ -112,7 +112,7 @@ class Skeleton:
     def _take_head(self, tensors: Shapes) -> None:
         """The first adapter with a head sets its size, whatever the base has."""
         for key, shape in tensors.items():
-            if heads.is_head(key) and key not in self._per_token | self._from_adapters:
+            if keys.is_head(key) and key not in self._per_token | self._from_adapters:
                 module = key.rpartition(".")[0]
                 self._modules[self._neutral(module)] = module
                 self.shapes[key] = shape

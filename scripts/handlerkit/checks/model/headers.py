@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ...common.loading import token_files
+from ...common import vocab as token_files
 from ...common.source import BAD_FILE, Source, SourceError, Unreachable, first_line, gated_error
 from .own_repo import OwnRepo
 
@@ -35,7 +35,7 @@ def read_vocab(source: Source) -> dict[str, int] | None:
 
 
 def read_tokenizer_config(source: Source) -> dict[str, Any]:
-    return token_files.optional_json(source, "tokenizer_config.json")
+    return source.optional_json("tokenizer_config.json")
 
 
 def read_pieces(source: Source, name: str) -> list[str]:

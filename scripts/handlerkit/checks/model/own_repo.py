@@ -12,9 +12,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from ...common import env
-from ...common.loading.pins import MODELS_LOCK
 from ...common.manifest import Model
-from ...common.source import SMALL_FILES, Source, SourceError, Unreachable
+from ...common.source import MODELS_LOCK, SMALL_FILES, Source, SourceError, Unreachable
 from ...common.sources import variable_names
 from ...workspace import Handler
 from ...workspace.environment import handler_environ

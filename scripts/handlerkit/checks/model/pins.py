@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...common.errors import Fault
-from ...common.loading.pins import MODELS_LOCK, read_pins
+from ...common.source import MODELS_LOCK, read_pins
 from ...workspace import hub_sources
 from ...workspace.selection import how_to_name
 from ..finding import Finding, Severity

@@ -5,11 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...common import env
-from ...common.loading import quantization
-from ...common.loading.baked import CHANGED_SINCE_BAKE
+from ...common.loading import precision
 from ...common.manifest import FILENAME, Adapter, Model
 from ...common.source import MISSING_FILE, Source, SourceError, Unreachable
-from ...common.sources import Plan, plan_stack, require_whole_model, select_base
+from ...common.sources import CHANGED_SINCE_BAKE, Plan, plan_stack, require_whole_model, select_base
 from ...workspace import PACKAGED_COMMON, shipped
 from ..finding import Finding
 from ..subject import Subject
@@ -93,7 +92,7 @@ def check_access(subject: Subject, plan: Plan, own: OwnRepo) -> Iterator[Finding
     """Whether the endpoint would get the planned weights too: their repos, their commits, and in the form asked for."""
     yield from _check_reach(subject, plan, own)
     yield from check_pins(subject, own)
-    if subject.manifest.model and not quantization.is_saved_quantized(plan):
+    if subject.manifest.model and not precision.is_saved_quantized(plan):
         yield from check_requested_bits(subject, subject.manifest.model, plan.quantization)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...common import vocab
 from ...common.errors import Fault
-from ...common.loading import keys, quantization, turns
+from ...common.loading import decoding, keys, precision
 from ...common.manifest import FILENAME, Model
 from ...common.source import MISSING_FILE, Source
 from ...common.sources import ADAPTER_CONFIG, Plan, PlannedAdapter, no_tokenizer
@@ -92,7 +92,7 @@ class _Stack:
     def __init__(self, subject: Subject, model: Model, plan: Plan, own: OwnRepo, *, whole_plan: bool) -> None:
         self.subject, self.model, self.plan, self.own = subject, model, plan, own
         self.whole_plan = whole_plan  # False if the parts in the handler's own repo are left out.
-        self.bits = quantization.requested_bits(model, plan, on_gpu=subject.manifest.hardware.accelerator == "gpu")
+        self.bits = precision.requested_bits(model, plan, on_gpu=subject.manifest.hardware.accelerator == "gpu")
         self.skeleton: Skeleton | None = None  # The base with the adapters so far. None if its headers were not read.
         self.base_rows: list[int] = []
         self.certain = True  # No file so far was passed over or refused, so the skeleton's rows are the model's.
@@ -102,7 +102,7 @@ class _Stack:
 
     def check_architecture(self) -> Iterator[Finding]:
         yield from model_problems(self.subject, self.plan.base, str(self.plan.base), remote_code=False)
-        quantization.adapters_to_merge(self.model, self.plan, self.bits)  # Raises if the base rules a merge out.
+        precision.adapters_to_merge(self.model, self.plan, self.bits)  # Raises if the base rules a merge out.
         require_runnable_modules(self.plan, self.model.task)
 
     def check_base(self) -> Iterator[Finding]:
@@ -163,8 +163,8 @@ class _Stack:
 
     def _require_startable(self, adapter: PlannedAdapter, config: dict[str, Any], shapes: Shapes) -> None:
         """What start-up asks of an adapter, whatever the base."""
-        turns.listed_end_ids(adapter.source)
-        turns.own_template(adapter.source)
+        decoding.listed_end_ids(adapter.source)
+        decoding.own_template(adapter.source)
         if any(map(keys.PER_EXPERT.fullmatch, shapes)):
             keys.require_plain_experts(adapter.source, config)
         if self._stays_attached(adapter):
@@ -173,7 +173,7 @@ class _Stack:
 
     def _stays_attached(self, adapter: PlannedAdapter) -> bool:
         if adapter.merge is None:
-            return self.bits != "none" or quantization.is_saved_quantized(self.plan)
+            return self.bits != "none" or precision.is_saved_quantized(self.plan)
         return not adapter.merge
 
     def check_head(self) -> Iterator[Finding]:
@@ -193,7 +193,7 @@ class _Stack:
 
     def check_tokenizer(self) -> Iterator[Finding]:
         source, place = self.plan.tokenizer, str(self.plan.tokenizer)
-        turns.require_one_template(self.plan)
+        decoding.require_one_template(self.plan)
         if not source.has_tokenizer:
             if self.skeleton and self.skeleton.embedding:
                 raise no_tokenizer(source)

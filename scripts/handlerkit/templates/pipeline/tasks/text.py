@@ -3,9 +3,10 @@
 from typing import Any
 
 from common import tagger
+from common.classifier import saved_activation
 from common.errors import Fault, Refusal
 from common.literal import LiteralText
-from common.one_pass import fit_tokenizer, require_fit, saved_activation
+from common.one_pass import fit_tokenizer, require_fit
 from common.stack import Stack
 from interface import Settings, TextClassification, TextRequest, TokenClassification, ZeroShotClassification
 from tasks import Job, Task

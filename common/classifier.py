@@ -1,0 +1,16 @@
+"""What transformers' text-classification pipelines would get wrong about a stack's model."""
+
+from .loading import sentence_modules
+from .stack import Stack
+
+__all__ = ["saved_activation"]
+
+
+def saved_activation(stack: Stack) -> str | None:
+    """The `function_to_apply` of a classifier that sentence-transformers saved. One that needs more is refused."""
+    source = sentence_modules.last_with_modules(stack.plan.parts)
+    if stack.model.config.num_labels > 1 and source is not stack.plan.parts[-1]:
+        return None  # A classifier that was trained from a reranker has that one's activation left in its config.
+    source = source or stack.plan.base
+    sentence_modules.require_runnable(source, "text-classification")
+    return sentence_modules.saved_activation(source)
