@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from handlerkit.local import LocalEndpoint
-from handlerkit.workspace.interface import describe
+from handlerkit.workspace.shipped import describe
 
 from .measure import BASELINE, handler
 from .samples import prose, smollm_stack

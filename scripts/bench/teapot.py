@@ -9,7 +9,7 @@ import transformers
 
 from handlerkit import output
 from handlerkit.local import LocalEndpoint
-from handlerkit.workspace.interface import describe
+from handlerkit.workspace.shipped import describe
 
 from .measure import BASELINE, handler, interleave, memory_mb, peak_mb, table
 from .squad import NEEDS_A_FILE, Question, read_questions

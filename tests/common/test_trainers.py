@@ -19,7 +19,7 @@ from common.request import GenerationRequest
 from common.stack import load_stack
 from handlerkit.bake import folder
 from handlerkit.checks import check_handler
-from handlerkit.checks.model.moved import RENAMED_TYPES
+from handlerkit.checks.model.fit import RENAMED_TYPES
 from handlerkit.workspace import Handler
 from support import ROOT, stacks, write_files
 from support.hub import Hub

@@ -10,8 +10,8 @@ from handlerkit.errors import RequestFailed
 from handlerkit.local import LocalEndpoint, StartFailed
 from handlerkit.workspace import all_handlers
 from handlerkit.workspace.bundle import build_bundle
-from handlerkit.workspace.interface import describe
 from handlerkit.workspace.request_file import read_requests
+from handlerkit.workspace.shipped import describe
 from support import ROOT, cli
 
 # Repeatable and short, for whichever of these fields a handler has.

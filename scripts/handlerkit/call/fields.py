@@ -9,8 +9,8 @@ from .. import output
 from ..common.fields import misspelt, show
 from ..errors import Failure
 from ..workspace import Handler
-from ..workspace.interface import describe
 from ..workspace.request_file import read_requests
+from ..workspace.shipped import describe
 from .sender import Sender
 
 WHOLE_INPUTS = "inputs"  # A column of this name is `inputs` itself, and the others are then `parameters`.

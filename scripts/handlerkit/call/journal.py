@@ -34,9 +34,9 @@ from ..workspace import Handler, hub_sources
 from ..workspace.bundle import Bundle, build_bundle
 from ..workspace.environment import handler_environ
 from ..workspace.expected import why_unfinished
-from ..workspace.interface import describe
 from ..workspace.outputs import JOURNAL_START, is_output, journal_of
 from ..workspace.selection import walk
+from ..workspace.shipped import describe
 
 FORMAT = 2
 _SCHEMA = """

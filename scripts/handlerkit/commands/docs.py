@@ -6,7 +6,7 @@ from .. import output
 from ..common.files import read_text
 from ..errors import Failure
 from ..workspace import Handler, reference, select_handlers
-from ..workspace.interface import describe
+from ..workspace.shipped import describe
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

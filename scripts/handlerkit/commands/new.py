@@ -5,8 +5,7 @@ import os
 
 from .. import output
 from ..checks import check_handler, describe
-from ..checks.model.estimate import count_weights, packages_for
-from ..checks.model.memory import float_bits
+from ..checks.model.memory import count_weights, float_bits, packages_for
 from ..checks.model.own_repo import quiet_hub
 from ..common.hosting import runtime
 from ..common.loading import sentence_modules
@@ -18,10 +17,9 @@ from ..errors import UsageError
 from ..workspace import Handler, sampling_defaults
 from ..workspace.baseline import Baseline, require_current
 from ..workspace.scaffold import new_handler, require_root
-from ..workspace.several_adapters import attach_all
 from ..workspace.starter import Starter
 from ..workspace.tasks import CHAT, TASK_NAMES, Task, pick_task, require_runnable_modules
-from ..workspace.trained import Trained, find_trained
+from ..workspace.trained import Trained, attach_all, find_trained
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 
 from huggingface_hub import InferenceEndpoint
 
-from ..checks.model.estimate import count_weights
-from ..checks.model.memory import float_bits
+from ..checks.model.memory import count_weights, float_bits
 from ..checks.model.own_repo import quiet_hub
 from ..common.errors import Explained
 from ..common.fields import nearest

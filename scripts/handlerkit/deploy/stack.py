@@ -99,7 +99,7 @@ class _Commit:
     @property
     def _reads_pins(self) -> bool:
         """A commit that an older release pushed may have a models.lock, and no code that reads it."""
-        return "common/loading/pins.py" in self.snapshot.files
+        return "common/errors.py" in self.snapshot.files  # It came with pins, whose own module has since moved.
 
     def _download(self, name: str) -> None:
         (self.folder / name).write_bytes(self.hub.read(self.snapshot, name))

@@ -12,8 +12,8 @@ from ..common import env
 from ..common.manifest import Server
 from ..errors import Failure, RequestFailed
 from ..workspace import Handler
-from ..workspace.interface import describe
 from ..workspace.request_file import read_requests
+from ..workspace.shipped import describe
 from .endpoint import LocalEndpoint, StartFailed
 from .watch import Watcher
 

@@ -14,8 +14,8 @@ from ..errors import Failure, UsageError
 from . import baseline, reference, starter_hashes
 from .baseline import Baseline, as_bytes
 from .handlers import Handler, find_root
-from .interface import describe
 from .packaged import HANDLERS, TEMPLATES, WHEEL_NAME, files_under, own_wheel
+from .shipped import describe
 from .starter import Starter
 
 # Templates have other names, so that git, pytest and the linters do not take them for this project's own files.

@@ -1,6 +1,7 @@
 """What a handler's own `common/` makes of it. That copy may be edited, so it is asked, in a child process."""
 
 import io
+import json
 import pickle
 import subprocess
 import sys
@@ -10,7 +11,9 @@ from typing import Any
 
 from ..common.errors import Fault
 from .baseline import require_current
-from .bundle import Bundle
+from .bundle import Bundle, build_bundle
+from .environment import run_python
+from .handlers import Handler
 
 JOB = Path(__file__).with_name("shipped_job.py")
 IMPORT_SECONDS = 60
@@ -64,3 +67,21 @@ class _AsOurClasses(pickle.Unpickler):
 def _no_answer(cause: str) -> Fault:
     problem = f"The handler's code, or its common/, could not be run here: {cause}."
     return Fault(problem, "Load it once with `handlerkit run`.", kind=NO_ANSWER)
+
+
+DESCRIBE = """
+import inspect, json, pathlib, sys, handler
+interface = handler.EndpointHandler.describe() | {"doc": inspect.cleandoc(handler.__doc__ or "")}
+pathlib.Path(sys.argv[1]).write_text(json.dumps(interface))
+"""
+
+
+def describe(handler: Handler) -> dict[str, Any] | None:
+    """`Endpoint.describe()`, plus the docstring of `handler.py` as `doc`. None for a hand-written handler."""
+    bundle = build_bundle(handler)
+    if not bundle.handler_uses("common/endpoint.py"):
+        return None
+    with bundle.staged(quiet=True) as folder:
+        run_python(DESCRIBE, folder / ".interface", search=[folder], what=f"Importing {handler.name}/handler.py")
+        interface: dict[str, Any] = json.loads((folder / ".interface").read_text())
+    return interface

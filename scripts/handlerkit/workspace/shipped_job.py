@@ -60,7 +60,7 @@ def select_base(repo: Path, environ: dict[str, str]) -> Any:
 def survey(repo: Path, environ: dict[str, str], code: Path | None) -> tuple[list[str], list[ValueError]]:
     """The names of the Hub sources that the endpoint would read, and the errors that hid any others."""
     from common import sources
-    from common.loading import pins
+    from common.source import looked_up
 
     os.environ.clear()
     os.environ.update(environ)
@@ -88,13 +88,13 @@ def survey(repo: Path, environ: dict[str, str], code: Path | None) -> tuple[list
             named = handler_class.other_sources(manifest, repo, settings)
         except ValueError as error:
             errors = errors or [error]  # Otherwise it has met the same obstacle.
-    return sorted({source.pin_name for source in named if not source.local} | pins.looked_up), errors
+    return sorted({source.pin_name for source in named if not source.local} | looked_up), errors
 
 
 def _plan_past(error: ValueError, planner: Any, errors: list[ValueError]) -> None:
     """Take the planner's steps that need no base, so that one error hides no more of the stack than it must."""
     from common import sources
-    from common.loading import pins
+    from common.source import looked_up
 
     # A baked base needs none of its adapters. A gated one is its publisher's, and so is the one an adapter names.
     base = sources.select_base(planner.model, planner.repo, planner.environ)
@@ -105,7 +105,7 @@ def _plan_past(error: ValueError, planner: Any, errors: list[ValueError]) -> Non
     in_base = [adapter.name for adapter in planner.model.adapters if adapter.source == "@base"]
     for adapter in adapters:
         if not adapter.source.local:
-            pins.looked_up.add(adapter.source.pin_name)
+            looked_up.add(adapter.source.pin_name)
         elif (is_gated or not is_named) and adapter.name not in in_base:
             try:
                 adapter.source.require(*adapter.files)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from handlerkit.checks.model.estimate import count_weights
+from handlerkit.checks.model.memory import count_weights
 from handlerkit.common.source import read_pins
 from handlerkit.container.instances import fitting_instance
 from handlerkit.errors import Failure

@@ -1,20 +1,21 @@
-"""Which weights the endpoint would get, and whether it could reach them."""
+"""Which weights the endpoint would get, whether it could reach them, and whether they are pinned."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from ...common import env
+from ...common.errors import Fault
 from ...common.loading import precision
 from ...common.manifest import FILENAME, Adapter, Model
-from ...common.source import MISSING_FILE, Source, SourceError, Unreachable
+from ...common.source import MISSING_FILE, MODELS_LOCK, Source, SourceError, Unreachable, read_pins
 from ...common.sources import CHANGED_SINCE_BAKE, Plan, plan_stack, require_whole_model, select_base
-from ...workspace import PACKAGED_COMMON, shipped
-from ..finding import Finding
+from ...workspace import PACKAGED_COMMON, hub_sources, shipped
+from ...workspace.selection import how_to_name
+from ..finding import Finding, Severity
 from ..subject import Subject
 from .needs import check_requested_bits
 from .own_repo import OwnRepo
-from .pins import check_pins
 
 TOKEN_VARIABLES = {"HF_TOKEN", "HF_READ_TOKEN"}
 
@@ -25,7 +26,7 @@ def make_plan(
     """The plan, or as much of it as can be seen, and what stood in its way. `environ` has the settings' values."""
     plan, findings = _best_plan(subject, model, environ, own)
     if plan is None:  # Otherwise `check_access` does these.
-        findings += check_pins(subject, own)
+        findings += _check_pins(subject, own)
         if model.auto_class != "custom":
             findings += check_requested_bits(subject, model, env.read("QUANTIZATION", environ))
     return plan, findings
@@ -91,7 +92,7 @@ def explain(subject: Subject, error: Exception) -> Finding:
 def check_access(subject: Subject, plan: Plan, own: OwnRepo) -> Iterator[Finding]:
     """Whether the endpoint would get the planned weights too: their repos, their commits, and in the form asked for."""
     yield from _check_reach(subject, plan, own)
-    yield from check_pins(subject, own)
+    yield from _check_pins(subject, own)
     if subject.manifest.model and not precision.is_saved_quantized(plan):
         yield from check_requested_bits(subject, subject.manifest.model, plan.quantization)
 
@@ -146,3 +147,28 @@ def _custom_loader(base: Source) -> Finding:
     require_whole_model(base)
     problem = "The weights are there, but the handler has its own loader, so their fit and memory are unknown."
     return Finding("unchecked", "stack", str(base), problem, "Load it once with `handlerkit run`.")
+
+
+def _check_pins(subject: Subject, own: OwnRepo) -> Iterator[Finding]:
+    bundle, deploy = subject.bundle, subject.manifest.deploy
+    if subject.demo or not hub_sources.loads_through_common(bundle.files):
+        return
+    try:
+        pins = read_pins(own.folder)
+    except Fault:
+        return  # The plan reports it, if it has a source on the Hub.
+    severity: Severity = "warning"
+    fix = f"Run `handlerkit lock {bundle.handler.name}`, and commit {MODELS_LOCK}."
+    if MODELS_LOCK in bundle.excluded:
+        fix = f"bundle.exclude matches {MODELS_LOCK}. Narrow that pattern."
+    if MODELS_LOCK in bundle.ignored:
+        severity = "error"  # Whoever has the file takes the models to be pinned.
+        fix = f"Git ignores {MODELS_LOCK}. To ship it, {how_to_name(bundle.handler, MODELS_LOCK, 'include')}."
+
+    environ = hub_sources.endpoint_environ(deploy.variables, deploy.secrets)
+    if subject.offline:
+        environ["HF_HUB_OFFLINE"] = "1"
+    unpinned = hub_sources.survey(bundle, own.folder, environ).unpinned(pins)
+    if unpinned:
+        problem = f"Not pinned: {', '.join(unpinned)}. Each start loads the newest commit, even after a rollback."
+        yield Finding(severity, "unpinned", MODELS_LOCK, problem, fix)

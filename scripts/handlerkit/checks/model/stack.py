@@ -18,10 +18,9 @@ from ...workspace.tasks import require_runnable_modules
 from ..finding import Finding
 from ..subject import Subject
 from .architecture import model_problems, tokenizer_problems
-from .fit import Skeleton
+from .fit import Skeleton, renames_modules
 from .headers import Shapes, read_pieces, read_shapes, read_vocab
 from .memory import check_memory
-from .moved import renames_modules
 from .own_repo import OwnRepo, hub_environ, own_repo, quiet_hub
 from .parameters import adapted_parameters
 from .plan import check_access, explain, make_plan
