@@ -1,1 +1,1 @@
-"""Code that runs inside the endpoint. A bundle carries the modules that its handler imports."""
+"""Code that runs inside the endpoint, from handlerkit 0.2.0. A bundle carries what its handler imports."""

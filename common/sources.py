@@ -77,7 +77,7 @@ def plan_stack(
     weights that merely lie in `repo`, count only for the manifest's model.
     """
     machine.require_usable_gpu(model.device_map)
-    planner = _Planner(model, repo, {**environ, **declared_variables(model, settings)})
+    planner = Planner(model, repo, {**environ, **declared_variables(model, settings)})
     planner.require_stated_merges()
     base, undeclared = planner.base_and_undeclared_adapters()
     adapters = planner.in_order(undeclared, planner.declared_adapters(base))
@@ -149,7 +149,7 @@ def read_bake_record(base: Source) -> dict[str, Any] | None:
     return record
 
 
-class _Planner:
+class Planner:
     def __init__(self, model: manifest.Model, repo: Path, environ: Mapping[str, str]) -> None:
         if not model.is_main:
             environ = {name: value for name, value in environ.items() if name not in MAIN_VARIABLES}

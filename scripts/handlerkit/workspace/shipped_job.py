@@ -82,7 +82,7 @@ def survey(repo: Path, environ: dict[str, str], code: Path | None) -> tuple[list
     except ValueError as error:
         errors.append(error)
         with suppress(ValueError):
-            _plan_past(error, sources._Planner(manifest.model, repo, environ), errors)
+            _plan_past(error, sources.Planner(manifest.model, repo, environ), errors)
     if handler_class and hasattr(handler_class, "other_sources"):
         try:
             named = handler_class.other_sources(manifest, repo, settings)
