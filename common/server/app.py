@@ -22,6 +22,7 @@ from ..piece import Piece
 from . import metrics, openai, rules
 from .access import key_refusal
 from .call import HttpCall, sole_reply, text_of
+from .openai.forms import error_body as openai_error_body
 from .openapi import own_document
 from .options import HEALTH_ROUTE
 from .replies import KEEP_ALIVE, HttpError, event, event_response, http_error, json_response
@@ -154,7 +155,8 @@ async def _metrics(request: Request) -> Response:
 async def _info(request: Request) -> Response:
     service = service_of(request)
     abilities = service.queue.abilities
-    routes = ["/", "/predict", *openai.openapi_paths(service.handler)]
+    openai_paths, _ = openai.describe(service.handler)
+    routes = ["/", "/predict", *openai_paths]
     offer = {"streams": abilities.streams, "concurrent": abilities.concurrent, "routes": routes}
     return json_response({"server": "handlerkit", "name": service.name} | offer)
 
@@ -164,15 +166,17 @@ async def _openapi(request: Request) -> Response:
     interface = None
     if isinstance(service.handler, Endpoint):
         interface = service.handler.describe() | {"doc": getattr(sys.modules.get(MODULE_NAME), "__doc__", None) or ""}
-    more_paths = openai.openapi_paths(service.handler)
-    keyed = bool(service.settings.api_key)
-    return json_response(own_document(service.name, service.summary, interface, more_paths, keyed=keyed))
+    document = own_document(service.name, service.summary, interface, keyed=bool(service.settings.api_key))
+    paths, schemas = openai.describe(service.handler)
+    document["paths"] |= paths
+    document["components"]["schemas"] |= schemas
+    return json_response(document)
 
 
 async def _on_error(request: Request, raised: Exception) -> Response:
     error = _as_http_error(request, raised)
     if request.scope["path"].startswith("/v1/"):
-        response = json_response(openai.error_body(error), error.status)
+        response = json_response(openai_error_body(error), error.status)
     else:
         response = json_response(service_of(request).error_body(request, error), error.status)
     response.headers.update(error.headers)

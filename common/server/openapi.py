@@ -7,6 +7,7 @@ from . import rules
 
 Schema = dict[str, Any]
 
+REF = "#/components/schemas/{model}"
 ERRORS = {
     "400": "The request is refused.",
     "401": "The key is missing or wrong.",
@@ -54,7 +55,7 @@ def platform_document(
     }
 
 
-def own_document(name: str, summary: str, interface: Schema | None, more_paths: Schema, *, keyed: bool) -> Schema:
+def own_document(name: str, summary: str, interface: Schema | None, *, keyed: bool) -> Schema:
     document = platform_document(name, summary, interface, {}, "1")
     paths, components = document["paths"], document["components"]
     errors = {status: _response(meaning, rules.JSON, _ref("Error")) for status, meaning in ERRORS.items()}
@@ -73,7 +74,6 @@ def own_document(name: str, summary: str, interface: Schema | None, more_paths: 
     for path in ("/", "/health"):
         paths[path]["get"]["responses"]["503"] = errors["503"]
         paths[path]["get"]["security"] = []
-    paths |= more_paths
     if keyed:
         components["securitySchemes"] = {
             "bearer": {"type": "http", "scheme": "bearer"},
@@ -126,7 +126,7 @@ def _schemas(interface: Schema) -> dict[str, Schema]:
 
 
 def _ref(name: str) -> Schema:
-    return {"$ref": f"#/components/schemas/{name}"}
+    return {"$ref": REF.format(model=name)}
 
 
 def _response(description: str, content_type: str, schema: Schema) -> Schema:

@@ -1,87 +1,105 @@
-"""/v1/audio/transcriptions."""
+"""/v1/audio/transcriptions, with its subtitles."""
 
+import html
 from collections.abc import AsyncGenerator
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
+from pydantic import Field, StrictBytes, StrictStr
 from python_multipart.exceptions import FormParserError
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from ..replies import HttpError, json_response
-from . import subtitles
-from .errors import BadParameter, bad_reply
-from .offer import service_offering
-from .parameters import Parameters, declared_fields
+from ..service import Service
+from .forms import ANY_CASE, Api, BadParameter, Form, bad_reply
 
-PATH = "/v1/audio/transcriptions"
-METHOD = "transcription_inputs"
-
-Format = Literal["json", "text", "srt", "vtt", "verbose_json"]
-NEUTRAL: dict[str, list[Any]] = {"temperature": ["0", "0.0"], "prompt": [""], "stream": ["false"]}
+Format = Annotated[Literal["json", "text", "srt", "vtt", "verbose_json"], ANY_CASE]
+Granularity = Annotated[Literal["segment", "word"], ANY_CASE]
 _TIMESTAMPS: dict[str, bool | str] = {"segment": True, "word": "word"}
 
 
-async def transcribe(request: Request) -> Response:
-    service = service_offering(request, METHOD)
-    parameters = await _read_form(request, await service.read(request))
-    audio = parameters.require("file")
-    if not isinstance(audio, bytes):
-        raise BadParameter("file", "file is text.", "Upload the sound as a file.")
-    language = parameters.take("language", str)
-    form = parameters.take("response_format", Format) or "json"
-    granularities = _granularities(parameters, form)
-    declared = declared_fields(service.handler)
-    parameters.ignore(["model"])
-    parameters.allow_only(NEUTRAL, declared)
-    fields = parameters.fields(declared)
+class TranscriptionForm(Form):
+    file: StrictBytes = Field(description="the sound, uploaded as a file")
+    language: StrictStr | None = Field(None, description="a language's code, such as en")
+    response_format: Format = Field("json", description="json, text, srt, vtt or verbose_json")
+    timestamp_granularities: list[Granularity] | Granularity = Field(
+        [], description="segment, word or both", serialization_alias="timestamp_granularities[]"
+    )
+    model: Any = None  # It cannot change the reply.
 
+    neutral: ClassVar = {"temperature": ["0", "0.0"], "prompt": [""], "stream": ["false"]}
+    content_type: ClassVar = "multipart/form-data"
+
+    @classmethod
+    async def read(cls, request: Request, raw: bytes) -> Self:
+        """From bytes that have passed the body limit, which `request.form()` would not heed."""
+
+        async def body() -> AsyncGenerator[bytes, None]:
+            yield raw
+
+        fix = "Send multipart/form-data, with the sound as `file`."
+        if cls.content_type not in request.headers.get("content-type", "").lower():
+            raise HttpError(400, "The body is not a form.", fix, kind="bad-form")
+        try:
+            form = await MultiPartParser(request.headers, body(), max_files=1).parse()
+        except (MultiPartException, FormParserError) as error:
+            raise HttpError(400, f"The form cannot be read: {error}", fix, kind="bad-form") from None
+        sent: dict[str, Any] = {}
+        for name, value in form.multi_items():
+            content = value if isinstance(value, str) else await value.read()
+            if name.endswith("[]"):
+                sent.setdefault(name, []).append(content)
+            else:
+                sent[name] = content
+        await form.close()
+        return cls.model_validate({name.removesuffix("[]"): value for name, value in sent.items()})
+
+
+class Cue(NamedTuple):
+    text: str
+    start: float
+    end: float
+
+
+async def transcribe(service: Service, request: Request, form: TranscriptionForm) -> Response:
+    granularities = _granularities(form)
+    fields = form.handler_fields(service.field_names())
     timestamps = [_TIMESTAMPS[each] for each in granularities] or [False]
-    inputs = [service.handler.transcription_inputs(audio, language, each) for each in timestamps]
+    inputs = [service.handler.transcription_inputs(form.file, form.language, each) for each in timestamps]
     replies = await service.answer(request, {"inputs": inputs, "parameters": fields})
 
     text = _text(replies)
     _require_no_warning(replies)
-    if not granularities:
-        return PlainTextResponse(text + "\n") if form == "text" else json_response({"text": text})
+    if form.response_format == "json":
+        return json_response({"text": text})
+    if form.response_format == "text":
+        return PlainTextResponse(text + "\n")
     timed = {each: _cues(reply) for each, reply in zip(granularities, replies, strict=True)}
-    if form == "srt":
-        return PlainTextResponse(subtitles.srt(timed["segment"]))
-    if form == "vtt":
-        return PlainTextResponse(subtitles.vtt(timed["segment"]))
+    if form.response_format == "srt":
+        return PlainTextResponse(_srt(timed["segment"]))
+    if form.response_format == "vtt":
+        return PlainTextResponse(_vtt(timed["segment"]))
     return json_response(_verbose(text, replies[0], timed))
 
 
-async def _read_form(request: Request, raw: bytes) -> Parameters:
-    """From bytes that have passed the body limit, which `request.form()` would not heed."""
-
-    async def body() -> AsyncGenerator[bytes, None]:
-        yield raw
-
-    fix = "Send multipart/form-data, with the sound as `file`."
-    if "multipart/form-data" not in request.headers.get("content-type", "").lower():
-        raise HttpError(400, "The body is not a form.", fix, kind="bad-form")
-    try:
-        form = await MultiPartParser(request.headers, body(), max_files=1).parse()
-    except (MultiPartException, FormParserError) as error:
-        raise HttpError(400, f"The form cannot be read: {error}", fix, kind="bad-form") from None
-    sent: dict[str, Any] = {}
-    for name, value in form.multi_items():
-        content = value if isinstance(value, str) else await value.read()
-        if name.endswith("[]"):
-            sent.setdefault(name, []).append(content)
-        else:
-            sent[name] = content
-    await form.close()
-    return Parameters({name.removesuffix("[]"): value for name, value in sent.items()})
+API = Api(
+    path="/v1/audio/transcriptions",
+    method="transcription_inputs",
+    form=TranscriptionForm,
+    answer=transcribe,
+    summary="Transcribe a sound",
+    reply_keys=("text",),
+    other_replies=("text/plain",),
+)
 
 
-def _granularities(parameters: Parameters, form: str) -> list[str]:
-    name = "timestamp_granularities"
-    asked = parameters.take(name, Literal["segment", "word"] | list[Literal["segment", "word"]])
-    if asked and form != "verbose_json":
-        raise BadParameter(name, f"{name} has no place in the format {form!r}.", "Send response_format=verbose_json.")
-    if form in ("json", "text"):
+def _granularities(form: TranscriptionForm) -> list[str]:
+    asked = form.timestamp_granularities
+    if asked and form.response_format != "verbose_json":
+        problem = f"timestamp_granularities has no place in the format {form.response_format!r}."
+        raise BadParameter("timestamp_granularities", problem, "Send response_format=verbose_json.")
+    if form.response_format in ("json", "text"):
         return []
     if isinstance(asked, str):
         return [asked]
@@ -92,7 +110,7 @@ def _text(replies: Any) -> str:
     match replies:
         case [{"text": str(text)}, *_]:
             return text.strip()
-    raise bad_reply(PATH, "text")
+    raise bad_reply(API.path, "text")
 
 
 def _require_no_warning(replies: list[dict[str, Any]]) -> None:
@@ -103,17 +121,46 @@ def _require_no_warning(replies: list[dict[str, Any]]) -> None:
             raise HttpError(400, problem, "Change the request so that it draws none.", kind="unsent-warning")
 
 
-def _cues(reply: dict[str, Any]) -> list[subtitles.Cue]:
+def _cues(reply: dict[str, Any]) -> list[Cue]:
     try:
-        return [subtitles.Cue(chunk["text"], *chunk["timestamp"]) for chunk in reply["chunks"]]
+        return [Cue(chunk["text"], *chunk["timestamp"]) for chunk in reply["chunks"]]
     except (KeyError, TypeError):
-        raise bad_reply(PATH, "chunks of {text, timestamp: [start, end]}") from None
+        raise bad_reply(API.path, "chunks of {text, timestamp: [start, end]}") from None
 
 
-def _verbose(text: str, reply: dict[str, Any], timed: dict[str, list[subtitles.Cue]]) -> dict[str, Any]:
+def _verbose(text: str, reply: dict[str, Any], timed: dict[str, list[Cue]]) -> dict[str, Any]:
     verbose = {"task": "transcribe", "text": text, "duration": reply.get("duration"), "language": reply.get("language")}
     if "segment" in timed:
         verbose["segments"] = [{"id": index, **cue._asdict()} for index, cue in enumerate(timed["segment"])]
     if "word" in timed:
         verbose["words"] = [{"word": cue.text.strip(), "start": cue.start, "end": cue.end} for cue in timed["word"]]
     return verbose
+
+
+def _srt(cues: list[Cue]) -> str:
+    blocks = []
+    for number, cue in enumerate(_spoken(cues), start=1):
+        text = cue.text.replace("-->", "->")  # The format has no escapes, and players take that for a time line.
+        blocks.append(f"{number}\n{_span(cue, ',')}\n{text}\n\n")
+    return "".join(blocks)
+
+
+def _vtt(cues: list[Cue]) -> str:
+    blocks = [f"{_span(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n" for cue in _spoken(cues)]
+    return "WEBVTT\n\n" + "".join(blocks)
+
+
+def _spoken(cues: list[Cue]) -> list[Cue]:
+    """Each on one line, since a blank line ends a cue."""
+    return [cue._replace(text=" ".join(cue.text.split())) for cue in cues if cue.text.strip()]
+
+
+def _span(cue: Cue, point: str) -> str:
+    return f"{_clock(cue.start, point)} --> {_clock(cue.end, point)}"
+
+
+def _clock(time: float, point: str) -> str:
+    seconds, milliseconds = divmod(round(time * 1000), 1000)
+    minutes, seconds = divmod(seconds, 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours:02}:{minutes:02}:{seconds:02}{point}{milliseconds:03}"

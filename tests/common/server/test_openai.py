@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+import jsonschema
 import openai
 import pytest
 
@@ -160,6 +161,39 @@ def test_a_parameter_that_is_not_honoured_is_refused_by_name(whole, sent):
 def test_a_bad_body_is_refused(whole, body, param):
     response = whole.client.post(CHAT, json=body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+@pytest.mark.parametrize(
+    ("sent", "param", "code", "message"),
+    [
+        ({"messages": None}, "messages", "missing_required_parameter", "messages is missing. Send a list of at least"),
+        ({"stream": "perhaps"}, "stream", "invalid_value", "stream is 'perhaps'. Send true or false."),
+        ({"stream_options": 3}, "stream_options", "invalid_value", "stream_options is 3. Send an object"),
+        ({"stream_options": {"include_usage": 3}}, "include_usage", "invalid_value", "is 3. Send true or false."),
+        ({"stream_options": {"colour": 1}}, "colour", "unsupported_parameter", "Leave it out."),
+        ({"n": 2}, "n", "unsupported_parameter", "n is 2, which this server does not honour. Leave it out, or send 1."),
+        ({"max_token": 2}, "max_token", "unsupported_parameter", "The nearest is 'max_tokens'."),
+        ({"neutral": 2}, "neutral", "unsupported_parameter", "Leave it out."),
+    ],
+)
+def test_a_refusal_names_the_value_and_the_fix(whole, sent, param, code, message):
+    error = whole.client.post(CHAT, json={"messages": HI} | sent).json()["error"]
+    assert (error["param"], error["code"]) == (param, code) and message in error["message"]
+
+
+def test_openapi_describes_each_form_with_the_handlers_fields(whole, lengths, listener):
+    def form(server, path):
+        document = server.client.get("/openapi.json").json()
+        (body,) = document["paths"][path]["post"]["requestBody"]["content"].values()
+        return body["schema"] | {"components": document["components"]}
+
+    chat = jsonschema.Draft202012Validator(form(whole, CHAT))
+    assert chat.is_valid({"messages": HI, "max_tokens": 1, "top_k": 3, "stream_options": {"include_usage": True}})
+    for wrong in ({"messages": [{}]}, {"max_tokens": "x"}, {"top_k": "x"}, {"stream_options": {"include_usage": 3}}):
+        assert not chat.is_valid({"messages": HI} | wrong)
+    assert {"input", "dimensions"} <= form(lengths, "/v1/embeddings")["properties"].keys()
+    transcription = form(listener, "/v1/audio/transcriptions")
+    assert transcription["required"] == ["file"] and "timestamp_granularities[]" in transcription["properties"]
 
 
 def test_a_bug_and_a_reply_of_another_kind_are_the_servers_errors(whole):
