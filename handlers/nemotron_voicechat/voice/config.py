@@ -20,6 +20,14 @@ SUPPORTED = {
     f"{STT}.use_function_head": (True, None),
     f"{TTS}.tts_config.context_hidden_size": (None,),
 }
+# NeMo builds whatever class a config names, and some of its classes open pickles or run a repo's code.
+CLASS_KEYS = ("_target_", "target", "cls")
+HEARING_CLASSES = (
+    "AudioToMelSpectrogramPreprocessor",
+    "ConformerEncoder",
+    "IdentityConnector",
+    "SpectrogramAugmentation",
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class VoiceConfig:
             data = _section(config, "data")
         except OmegaConfBaseException as error:
             raise Fault(f"config.json cannot be resolved: {str(error).splitlines()[0]}.", "Correct it.") from None
+        _require_known_classes(stt["perception"])
 
         # With these, NeMo would download weights that the checkpoint already holds.
         tts["model"].pop("pretrained_codec_model", None)
@@ -78,6 +87,18 @@ def _require_layout(config: Any) -> None:
                 f"config.json has {name} = {found!r}, but this handler runs only {values[0]!r}.",
                 "Set BASE_MODEL to a checkpoint that was trained that way.",
             )
+
+
+def _require_known_classes(node: Any) -> None:
+    if isinstance(node, dict):
+        for key in CLASS_KEYS:
+            if key in node and str(node[key]).rpartition(".")[2] not in HEARING_CLASSES:
+                problem = f"config.json names the class {node[key]}, which this handler does not build."
+                raise Fault(problem, "Set BASE_MODEL to a VoiceChat checkpoint.")
+        node = list(node.values())
+    if isinstance(node, list):
+        for child in node:
+            _require_known_classes(child)
 
 
 def _section(config: Any, name: str) -> Any:

@@ -111,6 +111,7 @@ def test_a_cut_file_stops_start_up(variables):
         ("BASE_MODEL", {"model.stt.model.eos_token": "<SPECIAL_12>"}, "must all differ"),
         ("BASE_MODEL", {"model.stt.model.bos_token": "<bos>"}, "lacks <bos>"),
         ("BASE_MODEL", {"model.stt.model.perception.encoder.att_context_size": [70, 13]}, "att_context_size"),
+        ("BASE_MODEL", {"model.stt.model.perception.encoder._target_": "torch.nn.Identity"}, "does not build"),
         ("BASE_MODEL", {"model.speech_generation.data": {}}, "audio_prompt_duration"),
         ("LLM_REPO", {"model_type": "llama"}, "nemotron_h"),
         ("LLM_REPO", {"vocab_size": 300}, "embedding rows"),
