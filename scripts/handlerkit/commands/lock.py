@@ -54,7 +54,7 @@ def _lock(handler: Handler, upgrade: bool, with_server: bool) -> Iterator[str]:
 
 
 def _write(path: Path, text: str) -> str:
-    verb = write_if_changed(path, text)
+    verb = write_if_changed(path, text.encode())
     pins = parse_pins(text)
     torch = "no torch of its own"
     if "torch" in pins:

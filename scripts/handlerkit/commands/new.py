@@ -5,7 +5,8 @@ import os
 
 from .. import output
 from ..checks import check_handler, describe
-from ..checks.model.memory import count_weights, float_bits, packages_for
+from ..checks.model.memory import count_weights, float_bits
+from ..checks.model.needs import packages_for
 from ..checks.model.own_repo import quiet_hub
 from ..common.hosting import runtime
 from ..common.loading import sentence_modules

@@ -1,8 +1,6 @@
 """Writes a handler's `models.lock`. `pin_models` is the whole of it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
 from huggingface_hub import RepoFile
 
@@ -20,13 +18,6 @@ from ..workspace.lock import write_if_changed
 from .release import some
 
 
-@dataclass(frozen=True)
-class _Found:
-    names: list[str]
-    obstacles: list[Fault]
-    complete: bool  # The endpoint reads no other source.
-
-
 def pin_models(handler: Handler, *, update: bool = False) -> list[str]:
     """Pin each Hub source that has no pin, and with `update` move the others. Returns lines that say what was done.
 
@@ -39,40 +30,35 @@ def pin_models(handler: Handler, *, update: bool = False) -> list[str]:
         return []
 
     old = read_pins(handler.folder)
-    found = _find_sources(bundle, ignore_pins=update)
-    for obstacle in found.obstacles:
+    repo = find_repo(handler)
+    names, obstacles = _find_sources(bundle, repo, ignore_pins=update)
+    for obstacle in obstacles:
         if obstacle.kind == PIN_VANISHED:
             raise Failure(obstacle.problem, obstacle.fix, kind=obstacle.kind)
         _warn(handler, f"Part of the stack was not seen, and may be unpinned. {obstacle}")
-    wanted = [name for name in found.names if update or name not in old]
+    wanted = [name for name in names if update or name not in old]
     newest = _newest_commits(handler, wanted, old)
     pins = old | newest
-    if update and found.complete and len(newest) == len(wanted):
+    repo_is_unread = handler.manifest.repo and not repo  # An adapter there would name a base.
+    if update and not obstacles and not repo_is_unread and len(newest) == len(wanted):
         pins = newest
     if not pins and not old:
         return []
-    verb = write_if_changed(handler.folder / MODELS_LOCK, render_pins(pins))
+    verb = write_if_changed(handler.folder / MODELS_LOCK, render_pins(pins).encode())
     return [f"{verb} {MODELS_LOCK}, with {len(pins)} source(s)", *_changes(old, pins)]
 
 
-def _find_sources(bundle: Bundle, *, ignore_pins: bool) -> _Found:
+def _find_sources(bundle: Bundle, repo: str | None, *, ignore_pins: bool) -> tuple[list[str], list[Explained]]:
     manifest = bundle.handler.manifest
     environ = hub_sources.endpoint_environ(manifest.deploy.variables, manifest.deploy.secrets)
-    repo = find_repo(bundle.handler)
     try:
         with quiet_hub(), own_repo(Subject(bundle, manifest, repo=repo), environ) as own:
             if ignore_pins:  # A newer adapter may name another base.
                 (own.folder / MODELS_LOCK).unlink(missing_ok=True)
             survey = hub_sources.survey(bundle, own.folder, environ)
     except Fault as error:
-        return _Found([], [error], complete=False)
-    obstacles = [_with_repo_name(each, own.folder, repo or ".") for each in survey.obstacles]
-    repo_is_unread = manifest.repo and not repo  # An adapter there would name a base.
-    return _Found(survey.names, obstacles, complete=not obstacles and not repo_is_unread)
-
-
-def _with_repo_name(error: Fault, folder: Path, name: str) -> Fault:
-    return Fault(error.problem.replace(str(folder), name), error.fix, kind=error.kind)
+        return [], [error]
+    return survey.names, [own.reworded(each) for each in survey.obstacles]
 
 
 def _newest_commits(handler: Handler, names: list[str], old: Pins) -> dict[str, str]:

@@ -13,7 +13,7 @@ from ..common.hosting import runtime
 from ..container import CONTAINER
 from ..container.resolver import NoSolution, Pin, ResolverFailed, parse_pins, resolve
 from ..errors import Failure
-from .handlers import Handler
+from .handlers import Handler, real_path
 
 TORCH = ("torch", "torchaudio", "torchvision")
 # What to leave to the host, best first. Its torch saves gigabytes, and its compiled packages all fit its numpy.
@@ -101,12 +101,14 @@ def locked_pins(handler: Handler, filename: str) -> dict[str, Pin]:
         return {}
 
 
-def write_if_changed(path: Path, text: str) -> str:
+def write_if_changed(path: Path, data: bytes) -> str:
     """All or nothing. Returns what was done: "wrote" or "kept"."""
-    if path.is_file() and path.read_bytes() == text.encode():
+    path = real_path(path)  # A link stays a link.
+    if path.is_file() and path.read_bytes() == data:
         return "kept"
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.new")
-    draft.write_bytes(text.encode())
+    draft.write_bytes(data)
     draft.replace(path)
     return "wrote"
 

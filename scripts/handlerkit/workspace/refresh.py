@@ -13,7 +13,7 @@ from ..common.files import read_text
 from ..errors import Failure
 from . import baseline
 from .baseline import Baseline, as_bytes, as_text
-from .handlers import real_path
+from .lock import write_if_changed
 from .packaged import CHANGELOG, WHEEL_NAME, own_wheel
 
 CONFLICT = "conflict"
@@ -69,10 +69,10 @@ def apply_refresh(root: Path, changes: list[Change], new: Baseline) -> None:
         if change.text is None:
             _remove(path, common)
         elif _read(path) != change.text:
-            _replace(path, _with_endings_of(path, change.text))
-    _replace(root / baseline.PATH, new.encode())
+            write_if_changed(path, _with_endings_of(path, change.text))
+    write_if_changed(root / baseline.PATH, new.encode())
     wheel = root / baseline.FOLDER / WHEEL_NAME
-    _replace(wheel, own_wheel())
+    write_if_changed(wheel, own_wheel())
     for other in set(wheel.parent.glob("handlerkit-*.whl")) - {wheel}:
         other.unlink()
 
@@ -149,11 +149,3 @@ def _merge(old: str, yours: str, new: str) -> tuple[str, bool]:
         cause = merge.stderr.decode(errors="replace").strip()
         raise Failure(f"git merge-file failed: {cause}", "Nothing was changed.")
     return merge.stdout.decode(errors="surrogateescape"), merge.returncode == 0
-
-
-def _replace(path: Path, data: bytes) -> None:
-    path = real_path(path)  # A link stays a link.
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_bytes(data)
-    draft.replace(path)

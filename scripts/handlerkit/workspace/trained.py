@@ -1,4 +1,4 @@
-"""The model that `new --model` names: a Hub repo, or a folder as a trainer left it."""
+"""The model that `new --model` names: a Hub repo, a folder as a trainer left it, or several adapters of one base."""
 
 import dataclasses
 import os
@@ -19,6 +19,7 @@ from ..common.vocab import covering_tokenizer
 from ..errors import UsageError
 
 BESIDE = "base-adapter"  # The name of an adapter that lies beside the base's weights.
+NO_ADAPTER = "none"  # What a request sends for the base alone.
 TRAINERS_OWN = (
     "trainer_state.json",
     "*_results.json",
@@ -110,8 +111,8 @@ def _saved_model(folder: Path) -> Path:
     """A run that never saved its model at the top has only its checkpoints."""
     if _has_weights(folder):  # Its config says less: some trainers write that before the first step.
         return folder
-    checkpoints = [path for path in folder.glob("checkpoint-*/") if path.name[11:].isdecimal()]
-    steps = {int(path.name[11:]): path for path in checkpoints if _has_weights(path)}
+    checkpoints = [path for path in folder.iterdir() if CHECKPOINT.fullmatch(path.name) and path.is_dir()]
+    steps = {int(path.name.removeprefix("checkpoint-")): path for path in checkpoints if _has_weights(path)}
     if not steps and any(
         (folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG, sentence_modules.MODULES)
     ):
@@ -140,9 +141,6 @@ def _base_for(adapter: Source) -> str:
 
 def _is_trainers_own(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in TRAINERS_OWN)
-
-
-NO_ADAPTER = "none"  # What a request sends for the base alone.
 
 
 def attach_all(models: list[Trained]) -> Trained:

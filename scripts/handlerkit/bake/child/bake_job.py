@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import inspect
 import json
 import logging
 import os
@@ -10,9 +11,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from bake_files import copy_adapter, write_config, write_tokenizer
-from bake_probe import probe
 from safetensors import SafetensorError
 
 from common import vocab
@@ -21,7 +22,7 @@ from common.loading import precision
 from common.manifest import Model, load_manifest
 from common.source import Source
 from common.sources import BAKE_FORMAT, BAKE_RECORD, Plan, PlannedAdapter, plan_stack
-from common.stack import Stack, load_plan
+from common.stack import PROBE, Stack, load_plan
 
 log = logging.getLogger("handlerkit")
 
@@ -82,6 +83,19 @@ def bake(handler: Path, out: Path, dtype: str | None, merge: list[str]) -> None:
     (out / BAKE_RECORD).write_text(json.dumps(record, indent=2) + "\n")
 
 
+def probe(stack: Stack) -> tuple[list[int], Any]:
+    """The token ids of a text, if it has a tokenizer, and its logits for that text, a picture or a sound."""
+    model, ids = stack.model, _ids(stack.tokenizer)
+    tokens = torch.tensor([ids], device=model.device)
+    inputs = {"input_ids": tokens}
+    if model.main_input_name != "input_ids":
+        inputs = dict(_media(stack).to(device=model.device, dtype=model.dtype))
+    if ids and model.config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(model.forward).parameters:
+        inputs["decoder_input_ids"] = tokens
+    with torch.inference_mode():
+        return ids, model(**inputs)[0].float().cpu()
+
+
 def compare(expected_ids: list[int], expected: Any, ids: list[int], found: Any, tolerance: float) -> float:
     if ids != expected_ids:
         problem = "The baked tokenizer splits text differently from the stack's."
@@ -97,6 +111,25 @@ def compare(expected_ids: list[int], expected: Any, ids: list[int], found: Any, 
         problem = f"The baked model's logits differ from the stack's by {difference:.3g}, so it was not kept."
         raise Fault(problem, "Serve the stack as it is.", kind="logits-differ")
     return difference
+
+
+def _ids(tokenizer: Any) -> list[int]:
+    """With the last ordinary tokens, which are the ones that an adapter adds."""
+    if tokenizer is None:
+        return []
+    special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    ordinary = sorted(set(tokenizer.get_vocab().values()) - special)
+    return [*tokenizer.encode(PROBE), *ordinary[-8:]]
+
+
+def _media(stack: Stack) -> Any:
+    noise = np.random.default_rng(0)
+    if stack.model.main_input_name == "pixel_values":
+        images = getattr(stack.processor, "image_processor", stack.processor)
+        return images(noise.integers(256, size=(64, 64, 3), dtype=np.uint8), return_tensors="pt")
+    sound = getattr(stack.processor, "feature_extractor", stack.processor)
+    second = noise.uniform(-0.5, 0.5, sound.sampling_rate).astype(np.float32)
+    return sound(second, sampling_rate=sound.sampling_rate, return_tensors="pt")
 
 
 def _dtype_to_bake(model: Model, base: Source, accelerator: str) -> str:

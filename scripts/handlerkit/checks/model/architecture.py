@@ -16,7 +16,6 @@ from ..code.import_graph import running
 from ..finding import Finding
 from ..packages.requirements import ADOPT, how_to_upgrade
 from ..subject import Subject
-from .headers import read_tokenizer_config
 from .needs import check_saved_quantization, check_torch
 from .own_repo import hub_environ, quiet_hub
 
@@ -83,7 +82,7 @@ def model_problems(subject: Subject, source: Source, place: str, *, remote_code:
 
 def tokenizer_problems(subject: Subject, source: Source, place: str) -> Iterator[Finding]:
     version = subject.version("transformers")
-    tokenizer_class = read_tokenizer_config(source).get("tokenizer_class")
+    tokenizer_class = source.optional_json("tokenizer_config.json").get("tokenizer_class")
     if version.major < 5 and tokenizer_class == "TokenizersBackend":
         problem = f"The tokenizer was saved by transformers 5, as a TokenizersBackend, which {version} refuses."
         fix = "Set tokenizer_class to PreTrainedTokenizerFast, or run on transformers 5 through runtime.lock."

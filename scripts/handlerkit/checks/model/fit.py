@@ -5,10 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...common.loading import keys
-from ...common.loading.keys import SELECTS_LAYERS as SELECTS_LAYERS
 from .headers import Shapes
-from .parameters import EXPERT_WEIGHT, TargetedParameters
-from .parameters import Misshapen as Misshapen
+from .parameters import EXPERT_WEIGHT, Misshapen, TargetedParameters
 
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|shared|wte|word_embeddings|tok_embeddings|embed_in|embeddings)\.weight")
 HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
@@ -18,6 +16,21 @@ MOVABLE = re.compile(r"(?<![^.])(?:model|language_model|(?<=vision_tower\.)visio
 FIRST_LAYER = re.compile(r"((encoder|transformer)\.layer|encoder\.(layers|stages)|h|layers)\.0\.")
 TASK_CLASS = re.compile(r"(Classification|QuestionAnswering|ObjectDetection|MultipleChoice|CTC)$")
 Config = Mapping[str, Any]
+
+# The architectures whose modules have other names in memory, and so in a new adapter, than in their files.
+# A test compares them with the conversion table of transformers 5.18.0.
+_NAMES = """
+altclip audio-spectrogram-transformer axk2 beit clip_text_model clipseg_text_model cohere_asr conditional_detr
+cosmos3_edge cosmos3_omni d_fine deepseek_ocr2 deepseek_v4 deformable_detr deit detr dinov2 dinov2_with_registers emu3
+ernie4_5_moe ernie4_5_vl_moe esm exaone_moe gemma4_unified glm5_next glm5_next_text gpt_neox granitemoe
+granitemoehybrid granitemoeshared gte hrm_text hunyuan_vl hy_v3 hy_v4 hyperclovax_vision_v2 ijepa inkling_mm_model
+jina_embeddings_v3 kimi_k25 kimi_linear laguna lw_detr metaclip_2_text_model mimo_v2_flash minimax_m3_vl nemotron_h
+nemotron_h_omni nomic_bert olmo_hybrid paddleocr_vl phimoe pi0 pixio pp_doclayout_v2 pp_doclayout_v3 qianfan_ocr
+qwen4_exp_text radio rf_detr rt_detr rt_detr_v2 sam3_tracker sam3_tracker_video sapiens2 segformer siglip2_text_model
+siglip_text_model step3p5_vision step3p7 swin t5gemma2_encoder timesfm2_5 tipsv2 tipsv2_dpt tipsv2_text_model
+tipsv2_vision_model videomae vit vit_mae vit_msn vivit yolos
+"""
+RENAMED_TYPES = frozenset(_NAMES.split())
 
 
 class Skeleton:
@@ -226,7 +239,7 @@ class Skeleton:
     def _missing_targets(self, lora: Shapes, config: Config) -> Iterator[str]:
         """The layers' modules that `target_modules` lists, and for which there is no LoRA."""
         targets = config.get("target_modules")
-        if not isinstance(targets, list) or any(config.get(option) for option in SELECTS_LAYERS):
+        if not isinstance(targets, list) or any(config.get(option) for option in keys.SELECTS_LAYERS):
             return
         adapted = {self._adapted_module(key) for key in lora}
         for module in set(self._modules.values()) - adapted:
@@ -263,22 +276,7 @@ def _saved_modules(config: Config) -> list[str]:
     return config.get("modules_to_save") or []
 
 
-# Of transformers 5.18.0, with whose conversion table a test compares them.
-_NAMES = """
-altclip audio-spectrogram-transformer axk2 beit clip_text_model clipseg_text_model cohere_asr conditional_detr
-cosmos3_edge cosmos3_omni d_fine deepseek_ocr2 deepseek_v4 deformable_detr deit detr dinov2 dinov2_with_registers emu3
-ernie4_5_moe ernie4_5_vl_moe esm exaone_moe gemma4_unified glm5_next glm5_next_text gpt_neox granitemoe
-granitemoehybrid granitemoeshared gte hrm_text hunyuan_vl hy_v3 hy_v4 hyperclovax_vision_v2 ijepa inkling_mm_model
-jina_embeddings_v3 kimi_k25 kimi_linear laguna lw_detr metaclip_2_text_model mimo_v2_flash minimax_m3_vl nemotron_h
-nemotron_h_omni nomic_bert olmo_hybrid paddleocr_vl phimoe pi0 pixio pp_doclayout_v2 pp_doclayout_v3 qianfan_ocr
-qwen4_exp_text radio rf_detr rt_detr rt_detr_v2 sam3_tracker sam3_tracker_video sapiens2 segformer siglip2_text_model
-siglip_text_model step3p5_vision step3p7 swin t5gemma2_encoder timesfm2_5 tipsv2 tipsv2_dpt tipsv2_text_model
-tipsv2_vision_model videomae vit vit_mae vit_msn vivit yolos
-"""
-RENAMED_TYPES = frozenset(_NAMES.split())
-
-
 def renames_modules(config: Mapping[str, Any]) -> bool:
-    """Whether config.json is of such an architecture, or has one as a part."""
+    """Whether config.json is of one of the RENAMED_TYPES, or has one as a part."""
     parts = [part for part in config.values() if isinstance(part, dict)]
     return any(str(part.get("model_type")) in RENAMED_TYPES for part in (config, *parts))

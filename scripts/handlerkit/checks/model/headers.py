@@ -5,13 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ...common import vocab as token_files
+from ...common import vocab
 from ...common.source import BAD_FILE, Source, SourceError, Unreachable, first_line, gated_error
 from .own_repo import OwnRepo
 
 Shapes = dict[str, tuple[int, ...]]
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-DAMAGED = "has a {} that is cut short, is a Git LFS pointer, or is not safetensors."
 
 
 def read_shapes(source: Source, names: Iterable[str], own: OwnRepo) -> Shapes:
@@ -25,17 +24,15 @@ def read_shapes(source: Source, names: Iterable[str], own: OwnRepo) -> Shapes:
 def read_vocab(source: Source) -> dict[str, int] | None:
     """Each token and its id, with the added ones. None for a kind of tokenizer file that is not read here."""
     try:
-        stored = _stored_vocab(source)
+        stored = vocab.stored_vocab(source)
+        if stored is None and "spiece.model" in source.files:
+            stored = {piece: index for index, piece in enumerate(read_pieces(source, "spiece.model"))}
         if stored is None:
             return None
         return {token: int(index) for token, index in _with_added_tokens(source, stored).items()}
-    except token_files.MALFORMED:
+    except vocab.MALFORMED:
         problem = "has tokenizer files that hold no vocabulary."
         raise source.error(problem, "Save the tokenizer again.", kind=BAD_FILE) from None
-
-
-def read_tokenizer_config(source: Source) -> dict[str, Any]:
-    return source.optional_json("tokenizer_config.json")
 
 
 def read_pieces(source: Source, name: str) -> list[str]:
@@ -49,20 +46,13 @@ def read_pieces(source: Source, name: str) -> list[str]:
     return [model.id_to_piece(index) for index in range(model.get_piece_size())]
 
 
-def _stored_vocab(source: Source) -> dict[str, Any] | None:
-    vocab = token_files.stored_vocab(source)
-    if vocab is None and "spiece.model" in source.files:
-        return {piece: index for index, piece in enumerate(read_pieces(source, "spiece.model"))}
-    return vocab
-
-
-def _with_added_tokens(source: Source, vocab: dict[str, Any]) -> dict[str, Any]:
-    vocab = token_files.added_tokens(source) | vocab
+def _with_added_tokens(source: Source, stored: dict[str, Any]) -> dict[str, Any]:
+    tokens = vocab.added_tokens(source) | stored
     for role in ("bos", "eos", "unk", "pad"):
-        token = token_files.special_token(source, role)
-        if token and token not in vocab:  # transformers gives it a new id.
-            vocab[token] = max(vocab.values(), default=-1) + 1
-    return vocab
+        token = vocab.special_token(source, role)
+        if token and token not in tokens:  # transformers gives it a new id.
+            tokens[token] = max(tokens.values(), default=-1) + 1
+    return tokens
 
 
 def _read_header(source: Source, name: str, own: OwnRepo) -> Shapes:
@@ -113,4 +103,5 @@ def _on_hub(source: Source, name: str, commit: str | None) -> Shapes:
 
 
 def _damaged(source: Source, name: str) -> SourceError:
-    return source.error(DAMAGED.format(name), "Get it again.", kind=BAD_FILE)
+    problem = f"has a {name} that is cut short, is a Git LFS pointer, or is not safetensors."
+    return source.error(problem, "Get it again.", kind=BAD_FILE)

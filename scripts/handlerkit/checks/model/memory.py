@@ -10,12 +10,13 @@ from ...common.source import Source, Unreachable, first_line
 from ..finding import Finding
 from .fit import LAYER
 from .headers import Shapes, read_shapes
-from .needs import BITSANDBYTES, QUANTIZERS, Config, quantization_method
+from .needs import Config
 from .own_repo import OwnRepo
 
 BYTES_PER_WEIGHT = {"4bit": 0.5625, "8bit": 1.0}  # NF4 keeps a float32 scale for every 64 weights.
 NOT_QUANTIZED = ("visual", "vision_", "audio_tower", "connector", "multi_modal_projector")
-HEADROOM = 0.85  # The rest is for activations and the cache of keys and values.
+PICKLE_INDEX = "pytorch_model.bin.index.json"
+HEADROOM = 0.85  # The rest is for activations and the KV cache.
 FIX = "Choose larger hardware and set hardware.memory_gb to match, or set model.quantization or a 16-bit model.dtype."
 
 
@@ -61,28 +62,13 @@ def _amount(gigabytes: float) -> str:
     return f"{math.ceil(gigabytes * 1000)} MB"
 
 
-PICKLE_INDEX = "pytorch_model.bin.index.json"
-
-
 def count_weights(base: Source) -> int:
+    """For `new`, which chooses the hardware before there is a manifest to check."""
     names = [name for name in base.weight_files if name.endswith(".safetensors")]
     if not names:
         return _count_pickled(base)
     shapes = read_shapes(base, names, OwnRepo(Path(base.location)))
     return sum(map(math.prod, shapes.values()))
-
-
-def packages_for(config: Config) -> list[str]:
-    """Beyond transformers and PEFT."""
-    method = quantization_method(config)
-    packages = QUANTIZERS.get(method or "", [])[:1]
-    if method == "bitsandbytes":
-        packages = [BITSANDBYTES]
-    elif method == "gptq":
-        packages.append("optimum")
-    if _uses_timm(config):
-        packages.append("timm")
-    return packages
 
 
 def _count_pickled(base: Source) -> int:
@@ -107,11 +93,3 @@ def _size_on_hub(base: Source) -> int:
     except (OSError, httpx2.HTTPError) as error:
         raise Unreachable(base, f"has weights whose size could not be read ({first_line(error)}).", "Retry.") from error
     return sum(getattr(each, "size", 0) for each in found)
-
-
-def _uses_timm(config: Config) -> bool:
-    backbone = config.get("backbone_config")
-    if isinstance(backbone, dict):
-        return backbone.get("model_type") == "timm_backbone"
-    named_in_timm = bool(config.get("backbone")) and config.get("use_timm_backbone", True)
-    return named_in_timm or config.get("model_type") == "timm_wrapper"

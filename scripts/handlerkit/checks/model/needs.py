@@ -48,6 +48,19 @@ TAKES_MEDIA = re.compile(r"ImageTextToText|Multimodal|ConditionalGeneration|Imag
 PREPARES_MEDIA = re.compile(r"(Auto|Gemma\w+)Processor|image-text-to-text|any-to-any")
 
 
+def packages_for(config: Config) -> list[str]:
+    """What `new` adds for this model, beyond transformers and PEFT."""
+    method = quantization_method(config)
+    packages = QUANTIZERS.get(method or "", [])[:1]
+    if method == "bitsandbytes":
+        packages = [BITSANDBYTES]
+    elif method == "gptq":
+        packages.append("optimum")
+    if _uses_timm(config):
+        packages.append("timm")
+    return packages
+
+
 def check_requested_bits(subject: Subject, model: Model, setting: str | None) -> Iterator[Finding]:
     """For a base that is not saved quantised. `setting` is the handler's QUANTIZATION, if it declares one."""
     choice, cause = str(model.quantization), "model.quantization"
@@ -158,6 +171,14 @@ def _uses_a_processor(subject: Subject) -> bool:
     if model:
         return bool(TAKES_MEDIA.search(model.auto_class))
     return any(PREPARES_MEDIA.search(ast.unparse(tree)) for tree in subject.reached.values())
+
+
+def _uses_timm(config: Config) -> bool:
+    backbone = config.get("backbone_config")
+    if isinstance(backbone, dict):
+        return backbone.get("model_type") == "timm_backbone"
+    named_in_timm = bool(config.get("backbone")) and config.get("use_timm_backbone", True)
+    return named_in_timm or config.get("model_type") == "timm_wrapper"
 
 
 def _text_config(config: Config) -> Config:

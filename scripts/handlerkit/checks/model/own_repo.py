@@ -6,15 +6,17 @@ import os
 import posixpath
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
 
 from ...common import env
+from ...common.errors import Fault
 from ...common.manifest import Model
 from ...common.source import MODELS_LOCK, SMALL_FILES, Source, SourceError, Unreachable
 from ...common.sources import variable_names
+from ...errors import Failure
 from ...workspace import Handler
 from ...workspace.environment import handler_environ
 from ..subject import Subject
@@ -23,6 +25,7 @@ from ..subject import Subject
 @dataclass
 class OwnRepo:
     folder: Path
+    name: str = "."  # What messages call it, since a temporary folder means nothing to the reader.
     # Weights are not downloaded. Each is an empty file here, mapped to where its header can be read.
     placeholders: dict[Path, Source] = field(default_factory=dict)
 
@@ -31,6 +34,37 @@ class OwnRepo:
 
     def caused(self, error: Exception) -> bool:
         return isinstance(error, SourceError) and self.holds(error.source)
+
+    def named_in(self, text: str) -> str:
+        return text.replace(str(self.folder), self.name)
+
+    def reworded(self, error: Fault) -> Failure:
+        return Failure(self.named_in(error.problem), self.named_in(error.fix), kind=error.kind)
+
+    def lay_under(self, remote: Source, model: Model, environ: dict[str, str], shipped: Collection[str]) -> None:
+        """Add the files of `remote` that the stack may read, other than those that are `shipped`."""
+        import httpx2
+        from huggingface_hub import list_repo_files
+
+        remote = replace(remote, revision=remote.commit)
+        try:
+            listed = list_repo_files(remote.location, revision=remote.revision, token=remote.token)
+        except (OSError, httpx2.HTTPError) as error:
+            raise Unreachable(remote, f"could not be listed ({error}).", "Retry.") from error
+
+        names = set(listed) - {MODELS_LOCK, *shipped}  # The lock goes with the code, and a push replaces it.
+        folders = _folders_in_use(model, environ)
+        wanted = [name for name in names if (posixpath.dirname(name) or ".") in folders and ".." not in name.split("/")]
+        small = [name for name in wanted if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
+        downloads = remote.fetch(small)
+        for name in wanted:
+            path = self.folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if name in small:
+                path.symlink_to(downloads / name)
+            else:
+                path.touch()
+                self.placeholders[path] = replace(remote, subfolder=posixpath.dirname(name))
 
 
 def hub_environ(subject: Subject) -> dict[str, str]:
@@ -68,66 +102,33 @@ def find_repo(handler: Handler) -> str | None:
 @contextmanager
 def quiet_hub() -> Iterator[None]:
     """No progress bars or warnings for the small files that a check reads. A push that follows shows its own."""
-    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    shown = not are_progress_bars_disabled() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ
     log = logging.getLogger("huggingface_hub")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    if shown:
-        disable_progress_bars()
-    try:
+    with ExitStack() as restore:
+        restore.callback(log.setLevel, log.level)
+        log.setLevel(logging.ERROR)
+        if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:  # That decides, and the call would warn of it.
+            restore.enter_context(disable_progress_bars())
         yield
-    finally:
-        log.setLevel(level)
-        if shown:
-            enable_progress_bars()
 
 
 @contextmanager
 def own_repo(subject: Subject, environ: dict[str, str]) -> Iterator[OwnRepo]:
     with tempfile.TemporaryDirectory(prefix="handlerkit-check-") as folder:
-        own = OwnRepo(Path(folder).resolve())
+        own = OwnRepo(Path(folder).resolve(), subject.repo or ".")
         subject.bundle.write(own.folder, link_large_files=True)
         if subject.repo and not subject.offline:
             remote = Source(location=subject.repo, role="This repo", fix="repo", token=env.hub_token(environ))
             assert subject.manifest.model
-            lay_under(own, remote, folders_in_use(subject.manifest.model, environ), subject.bundle.files)
+            own.lay_under(remote, subject.manifest.model, environ, subject.bundle.files)
         yield own
 
 
-def folders_in_use(model: Model, environ: dict[str, str]) -> set[str]:
+def _folders_in_use(model: Model, environ: dict[str, str]) -> set[str]:
     """Whatever might name a folder of the repo. Its other folders may be many, such as a trainer's checkpoints."""
     named = [".", model.base, model.tokenizer, *(adapter.source for adapter in model.adapters)]
     named += [env.read(name, environ) for name in variable_names(model)]
     sources = [source for source in named if source]
     subfolders = ["", *(adapter.subfolder for adapter in model.adapters)]
     return {posixpath.normpath(posixpath.join(*parts)) for parts in itertools.product(sources, subfolders)}
-
-
-def lay_under(own: OwnRepo, remote: Source, folders: set[str], shipped: Collection[str]) -> None:
-    import httpx2
-    from huggingface_hub import list_repo_files
-
-    remote = replace(remote, revision=remote.commit)
-    try:
-        names = list_repo_files(remote.location, revision=remote.revision, token=remote.token)
-    except (OSError, httpx2.HTTPError) as error:
-        raise Unreachable(remote, f"could not be listed ({error}).", "Retry.") from error
-
-    names = [name for name in names if name != MODELS_LOCK]  # It goes with the code, and a push replaces it.
-    wanted = [name for name in names if (posixpath.dirname(name) or ".") in folders and ".." not in name.split("/")]
-    small = [name for name in wanted if _is_small(name)]
-    downloads = remote.fetch(name for name in small if name not in shipped)
-    for name in set(wanted) - set(shipped):
-        path = own.folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if name in small:
-            path.symlink_to(downloads / name)
-        else:
-            path.touch()
-            own.placeholders[path] = replace(remote, subfolder=posixpath.dirname(name))
-
-
-def _is_small(name: str) -> bool:
-    return any(fnmatch(name, pattern) for pattern in SMALL_FILES)

@@ -26,7 +26,6 @@ from .parameters import adapted_parameters
 from .plan import check_access, explain, make_plan
 
 SAFETENSORS = "Save it as safetensors, or load it once with `handlerkit run`."
-MISMATCH = keys.MISMATCH_FIX
 # The classes that have no head over the vocabulary.
 HEADLESS = re.compile(r"((?<!Head)Model|Classification|QuestionAnswering)$")
 
@@ -40,7 +39,8 @@ def check_stack(subject: Subject) -> Iterator[Finding]:
         yield from findings
         with quiet_hub(), own_repo(subject, environ) as own:
             for finding in _findings(subject, model, environ, own):
-                yield _with_repo_name(finding, own, subject.repo or ".")
+                place, problem, fix = map(own.named_in, (finding.place, finding.problem, finding.fix))
+                yield replace(finding, place=place, problem=problem, fix=fix)
     except (ValueError, Failure) as error:
         yield explain(subject, error)
 
@@ -53,14 +53,6 @@ def _with_settings(subject: Subject, environ: dict[str, str]) -> tuple[dict[str,
     except Fault as error:  # It may be this machine's alone: the endpoint has other packages, and its secrets.
         problem = f"The stack was planned from the variables alone, since the settings were not read. {error.problem}"
         return environ | ignored, [Finding("unchecked", "settings", "handler.py", problem, error.fix)]
-
-
-def _with_repo_name(finding: Finding, own: OwnRepo, name: str) -> Finding:
-    """The temporary folder that stands for the handler's repo means nothing to the reader."""
-    place, problem, fix = (
-        text.replace(str(own.folder), name) for text in (finding.place, finding.problem, finding.fix)
-    )
-    return replace(finding, place=place, problem=problem, fix=fix)
 
 
 def _findings(subject: Subject, model: Model, environ: dict[str, str], own: OwnRepo) -> Iterator[Finding]:
@@ -152,7 +144,7 @@ class _Stack:
             return
         if problems:
             problem = f"The adapter {adapter.name!r} does not fit the base: it has {'; '.join(problems)}."
-            yield Finding("error" if was_certain else "warning", "adapter", place, problem, MISMATCH)
+            yield Finding("error" if was_certain else "warning", "adapter", place, problem, keys.MISMATCH_FIX)
             return
         self.certain = was_certain and not unreadable
         if self.skeleton.replaces_embedding(shapes, self.model.renames):
