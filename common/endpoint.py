@@ -49,7 +49,6 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
     reply_keys: ClassVar[dict[str, str]] = {}  # Each key of the reply and its help, for the docs.
     always_list: ClassVar[bool] = False  # Reply with a list even to a single item.
     adds_warnings: ClassVar[bool] = True  # To a reply that is a dict. With any other, a warning refuses the request.
-    logs_tracebacks: ClassVar[bool] = True  # Read by `worker.py`, which logs them for hand-written handlers.
     concurrent: ClassVar[bool] = False  # Several threads may be in `prepare`, `predict` and `stream` at once.
     # Whether requests share a `predict_batch`. None: only those of one item, with the same fields outside `inputs`.
     gathers: ClassVar[bool | None] = None

@@ -1,7 +1,8 @@
-"""A handler in a child process: the private runtime, `handlerkit run` and the tests all use this."""
+"""Running code in a child process, whose far side is `worker.py`. The private runtime and the tool both use this."""
 
 import base64
 import contextlib
+import functools
 import io
 import json
 import operator
@@ -9,19 +10,24 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 from ..errors import Explained, Fault, Refusal
 from . import worker
 
-Parts = list[bytes]  # A message. Sending it empties the list, which frees a large body while the handler works.
+Message = list[bytes]  # Sending it empties the list, which frees a large body while the handler works.
 
 
 class _Failed(Explained, RuntimeError):
-    """The handler failed, or its process did."""
+    """The child's code failed."""
+
+
+class Stopped(_Failed):
+    """The child died, or was killed for taking too long."""
 
 
 class Picture(str):
@@ -33,12 +39,103 @@ class Picture(str):
         return Image.open(io.BytesIO(base64.b64decode(self)))
 
 
-class Child:
-    """Loads `folder/handler.py` in a new interpreter and calls it, one request at a time.
+class Process:
+    """A new interpreter that calls functions by name, one at a time. It ends when this process does.
 
-    A refusal is raised as ValueError and any other failure as RuntimeError. A child that dies, or takes longer than
-    `timeout` seconds, fails that one request and is started again. Its output goes to the file descriptor `log`, or
-    else to this process's stderr.
+    Arguments are pickled and results are JSON. A ValueError there is raised as one here, and any other exception as a
+    RuntimeError. Its output goes to the file descriptor `log`, or else to this process's stderr.
+    """
+
+    def __init__(
+        self, environ: Mapping[str, str], *, python: str = sys.executable, log: int | None = None, **popen: Any
+    ) -> None:
+        # -P keeps this folder off the path, where its modules would hide packages of the same name.
+        flags = ["-P", "-u"]
+        if sys.dont_write_bytecode:
+            flags.append("-B")
+        command = [python, *flags, worker.__file__]
+        pipe = subprocess.PIPE
+        self.popen = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=environ, **popen)
+        assert self.popen.stdin and self.popen.stdout
+        self._requests, self._replies = self.popen.stdin, self.popen.stdout
+        self._sending = threading.Lock()
+
+    def call(self, script: Path, name: str, *arguments: Any, timeout: float | None = None) -> Any:
+        """The result of a function of the file `script`, which is imported once."""
+        return self.ask(pack(script, name, *arguments), timeout)
+
+    def ask(self, message: Message, timeout: float | None = None) -> Any:
+        overran = threading.Event()
+
+        def stop() -> None:
+            overran.set()
+            self.popen.kill()
+
+        timer = threading.Timer(timeout or 0, stop)
+        try:
+            if timeout:
+                timer.start()
+            self.send(message)
+            return self.receive()
+        except Stopped:
+            if not overran.is_set():
+                raise
+            problem = f"The handler overran the time limit and was stopped after {timeout:g} s."
+            raise Stopped(problem, "Send less work, or raise REQUEST_TIME_LIMIT.", kind="time-limit") from None
+        finally:
+            timer.cancel()
+
+    def send(self, message: Message) -> None:
+        whole = b"".join(message)
+        message.clear()
+        # A pipe that is broken or closed means that the process is gone, which `receive` reports.
+        with self._closed_if_interrupted(), self._sending, contextlib.suppress(OSError, ValueError):
+            worker.send(self._requests, whole)
+
+    def receive(self) -> Any:
+        with self._closed_if_interrupted():
+            try:
+                answer = worker.receive(self._replies)
+            except (EOFError, OSError, ValueError):
+                raise self._death() from None
+        return _unpack(json.loads(answer))
+
+    def close(self) -> None:
+        self.popen.kill()
+        self.popen.wait()
+        for pipe in (self._requests, self._replies):
+            with contextlib.suppress(OSError):
+                pipe.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _closed_if_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()  # Its answer would otherwise be taken for the next call's.
+            raise
+
+    def _death(self) -> Stopped:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.popen.wait(1)  # For its own exit code, before it is killed.
+        self.close()
+        problem, fix = f"The handler's process died with exit code {self.popen.returncode}.", "See the log."
+        if self.popen.returncode == -9:
+            problem, fix = f"{problem} That usually means it ran out of memory.", "Send less, or add memory."
+        return Stopped(problem, fix, kind="died")
+
+
+class Child:
+    """Keeps `folder/handler.py` loaded in a `Process`, which gets `options`. Call it with a request body.
+
+    A process that dies, or takes longer than `timeout` seconds, fails that one request and is started again.
+    `setup` is a script, a function's name and its arguments, which each process calls before it loads the handler.
     """
 
     def __init__(
@@ -48,126 +145,83 @@ class Child:
         environ: Mapping[str, str],
         *,
         timeout: float | None = None,
-        python: str = sys.executable,
-        log: int | None = None,
-        cwd: Path | None = None,
+        setup: tuple[Any, ...] = (),
+        **options: Any,
     ) -> None:
-        # -P keeps `common/` itself off the path, where its modules would hide packages of the same name.
-        flags = ["-P", "-u"]
-        if sys.dont_write_bytecode:
-            flags.append("-B")
-        self._command = [python, *flags, worker.__file__, str(folder), str(model_path)]
-        self._environ, self._log, self._cwd = dict(environ), log, cwd
         self.timeout = timeout
         self.time_limit: float | None = None  # An `Endpoint`'s REQUEST_TIME_LIMIT, as it read it.
+        self.busy_since: float | None = None
+        self.down: str | None = None  # Why the last `ping` failed.
+        self._new_process = functools.partial(Process, dict(environ), **options)
+        self._load_arguments = (str(folder), str(model_path), setup)
         self._lock = threading.Lock()  # Held for a whole call.
-        self._sending = threading.Lock()
+        self._closed = False
         self._spawn()
-        self._await_start()
+        self._await_load()
 
     @property
     def pid(self) -> int:
-        return self._process.pid
+        return self.process.popen.pid
 
     def __call__(self, body: Any) -> Any:
-        return self.ask(pack(body))
+        return self.ask(pack(None, "answer", body))
 
-    def ask(self, message: Parts) -> Any:
+    def ask(self, message: Message) -> Any:
         with self._lock:
             return self._ask(message)
 
-    def cancel(self) -> None:
-        """Ask the handler to cut short the request under way. Only an `Endpoint` can."""
-        with contextlib.suppress(OSError, ValueError):  # The process is gone, and the request with it.
-            self._send([worker.CANCEL])
-
-    def close(self) -> None:
-        self._stop()
-
-    def _ask(self, message: Parts) -> Any:
-        if self._process.poll() is not None:
-            self._spawn()
-        self._await_start()
-        try:
-            answer = self._exchange(message, self.timeout)
-        except _Failed as error:
-            self._spawn()  # It loads meanwhile; the next request waits for what is left of that.
-            raise _Failed(f"{error.problem} It is being restarted.", error.fix, kind=error.kind) from None
-        return unwrap(answer)
-
-    def _stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        for pipe in (self._requests, self._replies):
-            with contextlib.suppress(OSError):
-                pipe.close()
-
-    def _spawn(self) -> None:
-        if hasattr(self, "_process"):
-            self._stop()
-        self._started = False
-        self._process = subprocess.Popen(
-            self._command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=self._environ,
-            cwd=self._cwd,
-        )
-        assert self._process.stdin and self._process.stdout
-        self._requests, self._replies = self._process.stdin, self._process.stdout
-
-    def _await_start(self) -> None:
-        if self._started:
+    def ping(self) -> None:
+        """Bring `down` up to date, and start a handler that is down again. A busy one is left alone."""
+        if not self._lock.acquire(blocking=False):
             return
         try:
-            self.time_limit = unwrap(self._exchange(None, None))
-        except BaseException:
-            self._stop()
-            raise
-        self._started = True
-
-    def _send(self, message: Parts) -> None:
-        whole = b"".join(message)
-        message.clear()
-        with self._sending:
-            worker.send(self._requests, whole)
-
-    def _exchange(self, message: Parts | None, timeout: float | None) -> dict[str, Any]:
-        process, overran = self._process, threading.Event()
-
-        def stop() -> None:
-            overran.set()
-            process.kill()
-
-        timer = threading.Timer(timeout or 0, stop)
-        try:
-            if timeout:
-                timer.start()
-            if message is not None:
-                self._send(message)
-            answer: dict[str, Any] = json.loads(worker.receive(self._replies))
-            return answer
-        except (EOFError, OSError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(1)
-            self._stop()
-            if overran.is_set():
-                problem = f"The handler overran the time limit and was stopped after {timeout:g} s."
-                raise _Failed(problem, "Send less work, or raise REQUEST_TIME_LIMIT.", kind="time-limit") from None
-            raise death(process.returncode) from None
-        except BaseException:
-            self._stop()  # Its answer would otherwise be taken for the next request's.
-            raise
+            self._ask(pack(None, "ping"))
+        except (ValueError, RuntimeError, OSError) as error:
+            self.down = str(error)
         finally:
-            timer.cancel()
+            self._lock.release()
 
+    def cancel(self) -> None:
+        """Ask the handler to cut short the request under way. Only an `Endpoint` can."""
+        self.process.send([worker.CANCEL])
 
-def death(exit_code: int) -> _Failed:
-    problem = f"The handler's process died with exit code {exit_code}."
-    if exit_code == -9:
-        return _Failed(f"{problem} That usually means it ran out of memory.", "Send less, or add memory.", kind="died")
-    return _Failed(problem, "See the log.", kind="died")
+    def close(self) -> None:
+        self._closed = True
+        self.process.close()
+
+    def _ask(self, message: Message) -> Any:
+        if self.process.popen.poll() is not None:
+            self.process.close()
+            self._spawn()
+        if not self.loaded:
+            self._await_load()
+        self.busy_since = time.monotonic()
+        try:
+            reply = self.process.ask(message, self.timeout)
+        except Stopped as error:
+            self._spawn()  # It loads meanwhile; the next request waits for what is left of that.
+            raise Stopped(f"{error.problem} It is being restarted.", error.fix, kind=error.kind) from None
+        finally:
+            self.busy_since = None
+        self.down = None
+        return reply
+
+    def _spawn(self) -> None:
+        if self._closed:
+            raise RuntimeError("The handler was stopped.")
+        self.loaded = False
+        self.process = self._new_process()
+        self.process.send(pack(None, "load", *self._load_arguments))
+        if self._closed:  # By another thread, meanwhile.
+            self.process.close()
+
+    def _await_load(self) -> None:
+        try:
+            self.time_limit = self.process.receive()
+        except Exception:
+            self.process.close()
+            raise
+        self.loaded, self.down = True, None
 
 
 class _Pickler(pickle.Pickler):
@@ -178,34 +232,32 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def pack(body: Any) -> Parts:
-    parts: Parts = []
-    collector = SimpleNamespace(write=parts.append)  # A BytesIO would make one more copy.
+def pack(script: Path | None, name: str, *arguments: Any) -> Message:
+    """A call of a function of `script` or, without one, of a method of `worker.Session`."""
+    message = [pickle.dumps((script and str(script), name))]
+    collector = SimpleNamespace(write=message.append)  # A BytesIO would make one more copy.
     try:
-        _Pickler(collector, protocol=5).dump(body)
+        _Pickler(collector, protocol=5).dump(arguments)
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError, OSError) as error:
         problem = f"The body cannot be passed to the handler ({type(error).__name__})."
         raise Refusal(problem, "Send JSON values of ordinary depth, bytes or whole images.") from None
-    return parts
+    return message
 
 
-def unwrap(answer: dict[str, Any]) -> Any:
+def _unpack(answer: dict[str, Any]) -> Any:
     if answer.get("picture"):
         return Picture(answer["reply"])
-    if "error" not in answer:
+    if "reply" in answer:
         return answer["reply"]
-    error = _rebuild(answer)
+    error: Exception
+    if "Explained" not in answer["classes"]:
+        plain = ValueError if "ValueError" in answer["classes"] else RuntimeError
+        error = plain(answer["message"])
+    elif "Refusal" in answer["classes"]:
+        error = Refusal(**answer["explained"])
+    elif "ValueError" in answer["classes"]:
+        error = Fault(**answer["explained"])
+    else:
+        error = _Failed(**answer["explained"])
     vars(error)["crash"] = answer["crash"]
     raise error
-
-
-def _rebuild(answer: dict[str, Any]) -> Exception:
-    explained = answer.get("explained")
-    if not explained:
-        plain = ValueError if answer["refused"] else RuntimeError
-        return plain(answer["error"])
-    if answer["refusal"]:
-        return Refusal(**explained)
-    if answer["refused"]:
-        return Fault(**explained)
-    return _Failed(**explained)

@@ -1,13 +1,13 @@
-"""The far side of `child.py`: loads a handler as the platform does, and answers requests from a pipe.
+"""The far side of `child.py`: takes calls from a pipe, and loads a handler as the platform does.
 
-It runs as a script beside any handler, so it imports nothing from `common`. The tool's copy also runs bundles that
-hold an older `common/`, so it assumes nothing about the handler beyond its being callable.
+It runs as a script beside any handler, hand-written ones too, so it imports nothing from `common`.
 """
 
 import base64
 import dataclasses
 import datetime
 import enum
+import functools
 import importlib.util
 import io
 import json
@@ -21,12 +21,12 @@ import threading
 import traceback
 import uuid
 from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
 MODULE_NAME = "handler.EndpointHandler"
-# Messages other than a pickled body.
-PING = b"ping"  # Answered like a request, without calling the handler.
-CANCEL = b"cancel"  # Not answered: nobody waits for the request under way.
+CANCEL = b"cancel"  # The one message that is not a call: nobody waits for the request under way.
 
 
 def send(pipe: IO[bytes], message: bytes) -> None:
@@ -80,43 +80,6 @@ def to_json(value: Any) -> Any:
     )
 
 
-def load_handler(folder: str, model_path: str) -> Any:
-    sys.path.insert(0, folder)
-    spec = importlib.util.spec_from_file_location(MODULE_NAME, os.path.join(folder, "handler.py"))
-    assert spec and spec.loader
-    module = sys.modules[MODULE_NAME] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module.EndpointHandler(model_path)
-
-
-def listen(pipe: IO[bytes], inbox: "queue.SimpleQueue[bytes]", cancel: Callable[[], None] = lambda: None) -> None:
-    """The pipe closes however the parent ends, and that ends this process even in mid-request."""
-    try:
-        while True:
-            message = receive(pipe)
-            if message == CANCEL:
-                cancel()
-            else:
-                inbox.put(message)
-            del message  # Or a large one would be held until the next arrives.
-    finally:
-        os._exit(0)
-
-
-def failure(error: Exception, with_traceback: bool, *, down: bool = False) -> bytes:
-    """`down` says that no request can be answered."""
-    refused = isinstance(error, ValueError)
-    if with_traceback and not refused:
-        traceback.print_exception(error)
-    answer: dict[str, Any] = {"error": str(error) or type(error).__name__, "refused": refused, "down": down}
-    ancestors = [each.__name__ for each in type(error).__mro__]
-    if "Explained" in ancestors:
-        answer["explained"] = {part: str(getattr(error, part, "")) for part in ("problem", "fix", "kind")}
-        answer["refusal"] = "Refusal" in ancestors
-    answer["crash"] = crash_of(error)
-    return json.dumps(answer).encode()
-
-
 def crash_of(error: BaseException) -> dict[str, Any]:
     """Where an exception came from, and which module or file it is `about`, for the tool to explain."""
     passed_on: dict[str, Any] | None = getattr(error, "crash", None)  # From the private runtime.
@@ -133,73 +96,108 @@ def crash_of(error: BaseException) -> dict[str, Any]:
     return {"type": type(error).__name__, "frames": frames, "about": about and str(about)}
 
 
-class _Session:
-    """The handler, once it has loaded, and what an `Endpoint` offers beyond being called."""
+def load_handler(folder: str, model_path: str) -> Any:
+    sys.path.insert(0, folder)
+    return _import_file(MODULE_NAME, os.path.join(folder, "handler.py")).EndpointHandler(model_path)
 
-    def __init__(self) -> None:
-        self.handler: Any = None
 
-    @property
-    def is_endpoint(self) -> bool:
-        return hasattr(self.handler, "logs_tracebacks")
+def _import_file(name: str, path: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
-    def time_limit(self) -> float | None:
-        return getattr(self._offered("_settings"), "request_time_limit", None)
+
+@functools.cache
+def _import_script(path: str) -> ModuleType:
+    return _import_file(f"__{Path(path).stem}__", path)  # Under a name that hides none of a handler's modules.
+
+
+class Session:
+    """The calls that `Child` makes."""
+
+    handler: Any = None
+    runner: Any = None  # What an `Endpoint` offers its host. A hand-written handler has none.
+
+    def load(self, folder: str, model_path: str, setup: tuple[Any, ...]) -> float | None:
+        """Returns the handler's time limit, if it has one."""
+        if setup:
+            script, name, *arguments = setup
+            getattr(_import_script(str(script)), name)(*arguments)
+        self.handler = load_handler(folder, model_path)
+        self.runner = getattr(self.handler, "__handlerkit__", None)
+        return self.runner.settings.request_time_limit if self.runner else None
+
+    def answer(self, body: Any) -> Any:
+        return self.handler(body)
+
+    def ping(self) -> None:
+        private_runtime = self.runner and self.runner.child
+        if private_runtime:
+            private_runtime.ping()
+            if private_runtime.down:
+                raise RuntimeError(private_runtime.down)
 
     def cancel(self) -> None:
-        abandon = self._offered("_abandon")
-        if abandon:
-            abandon()
-
-    def answer_next(self, inbox: "queue.SimpleQueue[bytes]") -> bytes:
-        message = inbox.get()
-        try:
-            self._await_private_runtime()
-        except Exception as error:
-            return failure(error, with_traceback=False, down=True)
-        if message == PING:
-            return _reply(None)
-        try:
-            body = pickle.loads(message)
-            del message  # It is as large as the body.
-            return _reply(self.handler(body))
-        except Exception as error:
-            return failure(error, with_traceback=not getattr(self.handler, "logs_tracebacks", False))
-
-    def _await_private_runtime(self) -> None:
-        """These are the names that every release's `Child` has."""
-        child = self._offered("_child")
-        if child:
-            if child._process.poll() is not None:
-                child._spawn()
-            child._await_start()
-
-    def _offered(self, name: str) -> Any:
-        return getattr(self.handler, name, None) if self.is_endpoint else None
+        if self.runner:
+            self.runner.abandon()
 
 
-def _reply(value: Any) -> bytes:
-    return json.dumps({"reply": to_json(value), "picture": is_image(value)}).encode()
+def _listen(pipe: IO[bytes], inbox: "queue.SimpleQueue[bytes]", cancel: Callable[[], None]) -> None:
+    """The pipe closes however the parent ends, and that ends this process even in mid-request."""
+    try:
+        while True:
+            message = receive(pipe)
+            if message == CANCEL:
+                cancel()
+            else:
+                inbox.put(message)
+            del message  # Or a large one would be held until the next arrives.
+    finally:
+        os._exit(0)
 
 
-def main(folder: str, model_path: str) -> None:
+def _answer_next(session: Session, inbox: "queue.SimpleQueue[bytes]", replies: IO[bytes]) -> None:
+    message = io.BytesIO(inbox.get())
+    script, name = pickle.load(message)
+    try:
+        owner = _import_script(script) if script else session
+        arguments = pickle.load(message)  # Only now, since the script may be what makes their classes importable.
+        message.close()  # It is as large as the body.
+        result = getattr(owner, name)(*arguments)
+        answer = json.dumps({"reply": to_json(result), "picture": is_image(result)})
+    except Exception as error:
+        if not (session.runner or isinstance(error, ValueError)):  # An `Endpoint` logs its own, without the request.
+            traceback.print_exception(error)
+        answer = json.dumps(_describe(error))
+    send(replies, answer.encode())
+    if (script, name) == (None, "load") and session.handler is None:
+        os._exit(1)  # So that the next request tries afresh.
+
+
+def _describe(error: Exception) -> dict[str, Any]:
+    """Classes go by name, since the two sides have different copies of `common`."""
+    return {
+        "message": str(error) or type(error).__name__,
+        "classes": [each.__name__ for each in type(error).__mro__],
+        "explained": {part: str(getattr(error, part, "")) for part in ("problem", "fix", "kind")},
+        "crash": crash_of(error),
+    }
+
+
+def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     # The pipes move off stdin and stdout, so that a handler's `print` goes to the log.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    session = _Session()
-    threading.Thread(target=listen, args=(requests, inbox, session.cancel), daemon=True).start()
-    try:
-        session.handler = load_handler(folder, model_path)
-    except Exception as error:
-        send(replies, failure(error, with_traceback=True, down=True))
-        os._exit(1)
-    send(replies, _reply(session.time_limit()))
+    session = Session()
+    threading.Thread(target=_listen, args=(requests, inbox, session.cancel), daemon=True).start()
     while True:
-        send(replies, session.answer_next(inbox))
+        _answer_next(session, inbox, replies)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -7,7 +7,7 @@ import sys
 import pytest
 from PIL import Image
 
-from common.hosting.child import Child
+from common.hosting.child import Child, Process, Stopped
 from support import ROOT, write_files
 
 HANDLER = """
@@ -117,3 +117,13 @@ child({{"code": "time.sleep(600)"}})
         parent.kill()
         # The child shares this pipe, so the read times out if it lives on.
         assert parent.communicate(timeout=60) == (None, "")
+
+
+def test_a_process_calls_a_scripts_functions_and_keeps_its_state(tmp_path):
+    script = write_files(tmp_path, {"job.py": "from time import sleep\nseen = []\nadd, show = seen.append, seen.copy"})
+    with Process(os.environ) as process:
+        process.call(script / "job.py", "add", (1, "a"))
+        assert process.call(script / "job.py", "show") == [[1, "a"]]
+        with pytest.raises(Stopped) as overrun:
+            process.call(script / "job.py", "sleep", 600, timeout=0.1)
+    assert overrun.value.kind == "time-limit"

@@ -11,8 +11,8 @@ import uvicorn
 from huggingface_hub import InferenceClient
 from PIL import Image
 
+from handlerkit.local.platform_server import create_app
 from handlerkit.local.rehearsal.session import Rehearsal
-from handlerkit.local.routes import create_app
 from handlerkit.workspace import Handler
 from support import cli
 from support.media import b64, image_file

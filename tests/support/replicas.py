@@ -23,7 +23,7 @@ from starlette.testclient import TestClient
 from handlerkit.common.hosting.child import Child
 from handlerkit.container import request_rules
 from handlerkit.errors import RequestFailed
-from handlerkit.local.routes import create_app
+from handlerkit.local.platform_server import create_app
 
 from .loopback import Response
 

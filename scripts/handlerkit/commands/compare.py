@@ -26,7 +26,7 @@ from ..call.sender import Sender
 from ..call.workload import DiskList, Workload, add_workload_options, read_workload
 from ..errors import Failure, UsageError
 from ..local import LocalEndpoint
-from ..local.signals import interrupt_on_signals
+from ..local.staging import interrupt_on_signals
 from ..redact import escape_json
 from ..workspace import Handler, find_handler, outputs
 from ..workspace.difference import TOLERANCE, Difference, differences, show

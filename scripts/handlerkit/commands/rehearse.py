@@ -13,9 +13,8 @@ from ..errors import Failure, UsageError
 from ..hub import Hub
 from ..hub.receipt import download_repo
 from ..local.rehearsal.diagnosis import Broke
-from ..local.rehearsal.served import ServedRehearsal
-from ..local.rehearsal.session import Rehearsal
-from ..local.signals import interrupt_on_signals
+from ..local.rehearsal.session import Rehearsal, ServedRehearsal
+from ..local.staging import interrupt_on_signals
 from ..workspace import Handler, own_server, select_handlers
 from ..workspace.expected import Example, examples_of
 

@@ -10,7 +10,7 @@ from ..call.replies import Replies, add_reply_options
 from ..call.workload import add_workload_options, input_paths, read_workload
 from ..checks.packages.drift import announce_drift
 from ..local import LocalEndpoint
-from ..local.signals import interrupt_on_signals
+from ..local.staging import interrupt_on_signals
 from ..workspace import find_handler
 
 

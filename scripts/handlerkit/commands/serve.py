@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import socket
 from typing import get_args
 
@@ -11,10 +12,11 @@ from ..common.errors import Fault
 from ..common.manifest import Server
 from ..common.server import options
 from ..errors import Failure, UsageError
-from ..local.imitation import serve_imitation
-from ..local.own_server.supervisor import Supervisor
-from ..local.reloader import Host, Served
-from ..local.signals import interrupt_on_signals
+from ..local.own_server import OwnServer
+from ..local.platform_server import PlatformServer
+from ..local.playground import Served
+from ..local.staging import interrupt_on_signals
+from ..local.supervisor import supervise
 from ..workspace import Handler, find_handler
 
 
@@ -36,15 +38,12 @@ def run(args: argparse.Namespace) -> int:
             kind="no-local-vllm",
         )
     announce_drift(handler)
+    served = Served(handler, demo=args.demo, server=server)
+    server_type = OwnServer if server == "handlerkit" else PlatformServer
     # The port comes first: a clash should not cost a model load.
-    with interrupt_on_signals(), _listen(args.host, args.port) as listener:
-        if server == "handlerkit":
-            with contextlib.suppress(KeyboardInterrupt):
-                Supervisor(handler, listener, args).run(lambda served: _announce(served, listener))
-        else:
-            with Host(handler, demo=args.demo, reload=args.reload) as host, contextlib.suppress(KeyboardInterrupt):
-                _announce(host, listener)
-                serve_imitation(host, listener, args)
+    with interrupt_on_signals(), _listen(args.host, args.port) as listener, contextlib.suppress(KeyboardInterrupt):
+        announce = functools.partial(_announce, served, listener)
+        supervise(server_type(served, listener, args), served, reload=args.reload, announce=announce)
     return 0
 
 

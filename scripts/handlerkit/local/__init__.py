@@ -1,6 +1,7 @@
-"""A bundle on this machine: `run`, `serve`, reloading and the playground."""
+"""A bundle on this machine: `run`, `serve` with its playground, and `rehearse`."""
 
 from ..errors import RequestFailed
-from .endpoint import LocalEndpoint, StartFailed
+from .endpoint import LocalEndpoint
+from .staging import StartFailed
 
 __all__ = ["LocalEndpoint", "RequestFailed", "StartFailed"]

@@ -9,13 +9,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from ..common.hosting.child import pack
+from ..common.hosting.child import Child, pack
 from ..container import request_rules
 from ..errors import RequestFailed
 from ..workspace import Handler
-from .staging import StartFailed as StartFailed
 from .staging import stage
-from .supervised import SupervisedChild
 
 
 class Crashed(RequestFailed):
@@ -26,7 +24,28 @@ class Crashed(RequestFailed):
         self.place = place
 
 
-class LocalEndpoint:
+class Running:
+    """A bundle that has started. Call it with a request body, and close it."""
+
+    _cleanup: ExitStack
+
+    def __call__(self, body: Any, query: Mapping[str, str] | None = None) -> Any:
+        return self.post(json.dumps(body).encode(), request_rules.JSON, query)
+
+    def post(self, body: bytes, content_type: str | None, query: Mapping[str, str] | None = None) -> Any:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class LocalEndpoint(Running):
     """Stages the bundle and loads it in a child process. Call it with a request body, or `post` raw bytes.
 
     `repo` is a folder whose files stand beside the bundle's, as the weights in its Hub repo would.
@@ -43,44 +62,32 @@ class LocalEndpoint:
     ) -> None:
         self.handler = handler
         with ExitStack() as cleanup:
-            self._staged = staged = cleanup.enter_context(
-                stage(handler, demo=demo, variables=variables, own_packages=python != sys.executable)
-            )
+            own_packages = python != sys.executable
+            staged = cleanup.enter_context(stage(handler, demo=demo, variables=variables, own_packages=own_packages))
+            self.staged = staged
             self.folder = staged.folder
             if repo:
                 _link_beside(Path(repo), self.folder)
             python = os.path.abspath(shutil.which(python) or python)
             try:
-                self.child = SupervisedChild(
-                    self.folder, staged.environ, python=python, log=staged.log.descriptor, cwd=staged.cwd
+                self.child = Child(
+                    self.folder, self.folder, staged.environ, python=python, log=staged.log.descriptor, cwd=staged.cwd
                 )
             except (ValueError, RuntimeError) as error:
                 raise staged.start_failure(error) from error
             cleanup.callback(self.child.close)
             self._cleanup = cleanup.pop_all()
 
-    def __call__(self, body: Any, query: Mapping[str, str] | None = None) -> Any:
-        return self.post(json.dumps(body).encode(), request_rules.JSON, query)
-
     def post(self, body: bytes, content_type: str | None, query: Mapping[str, str] | None = None) -> Any:
         try:
-            message = pack(request_rules.admit(body, content_type, query))
+            message = pack(None, "answer", request_rules.admit(body, content_type, query))
             return self.child.ask(message)
         except (ValueError, RuntimeError) as error:
-            problem, fix = self._staged.explain(error)
-            place = self._staged.place_of(error)
+            problem, fix = self.staged.explain(error)
+            place = self.staged.place_of(error)
             if place:
                 raise Crashed(problem, fix, place) from error
             raise RequestFailed(problem, fix) from error
-
-    def close(self) -> None:
-        self._cleanup.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _link_beside(repo: Path, staged: Path) -> None:

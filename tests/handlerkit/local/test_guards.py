@@ -6,17 +6,18 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import httpx2
 import pytest
 
-from support import ROOT, cli, write_files
+from handlerkit.cli import main
+from support import write_files
 from support.serving import PLAIN, eventually, hear_signals, serving
 
 pytestmark = pytest.mark.slow
 
-RELEASED = "d2681c5"
 WORKER = {
     "runtime.lock": "# format: 1\n",
     "handler.py": """
@@ -112,7 +113,8 @@ def test_the_guard_is_on_without_any_flag(tmp_path):
 
 @pytest.mark.parametrize("option", ["--allow-host=*", "--allow-host=", "--max-body-mb=0", "--max-body-mb=nan"])
 def test_a_bad_option_is_a_usage_error(option):
-    assert cli("serve", "teapot", option).returncode == 2
+    with pytest.raises(SystemExit, match="2"):
+        main(["serve", "teapot", option])
 
 
 @pytest.mark.parametrize(("size", "status"), [(1_000_000, 200), (1_000_001, 413)])
@@ -138,7 +140,7 @@ def test_a_large_body_is_refused_before_it_has_arrived(guarded, header, start):
 
 def test_the_default_limit_admits_the_largest_media_item_as_wrapped_base64():
     from common.media import MAX_BYTES
-    from handlerkit.local.routes import MAX_BODY_BYTES
+    from common.server.options import MAX_BODY_BYTES
 
     assert MAX_BYTES * 4 / 3 * (64 + len(r"\r\n")) / 64 < MAX_BODY_BYTES
 
@@ -180,26 +182,28 @@ def test_health_reports_a_handler_that_cannot_restart_until_it_can(tmp_path, run
         assert ask(server).status_code == 200
 
 
-@RUNTIMES
-def test_a_bundle_with_the_released_common_is_served_and_watched(tmp_path, runtime):
-    archive = subprocess.run(["git", "archive", RELEASED, "common"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the repository's history")
-    (tmp_path / "h").mkdir()
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path / "h", check=True)
-    with working(tmp_path, runtime) as server:
-        assert ask(server).json()["done"] == ["hi"]
-        assert ask(server, 7).status_code == 400
-        assert health(server).text == "Ok"
-        (tmp_path / "broken").touch()
-        ask(server, "die")
-        eventually(lambda: "the weights are gone" in health(server).text)
-        assert f'File "{tmp_path}/h/handler.py"' in server.log
-
-
-def test_health_reports_a_broken_edit(tmp_path):
-    with serving(tmp_path, "--reload", files={"handler.py": "def broken(:"}) as server:
+@pytest.mark.parametrize("server_name", ["platform", "handlerkit"])
+def test_requests_wait_during_a_reload_and_get_its_outcome(tmp_path, server_name):
+    gate, source = tmp_path / "gate", tmp_path / "h/handler.py"
+    waits = f"import os, time\nprint('at the gate')\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.01)\n"
+    edits = [
+        ("raise OSError('no weights')", 503, "no weights"),
+        ("EndpointHandler = lambda path: lambda data: 'the new code'", 200, "the new code"),
+    ]
+    options = ["--reload", "--server", server_name]
+    with serving(source.parent, *options, files={"handler.py": "def broken(:"}) as server, ThreadPoolExecutor() as pool:
         assert health(server).status_code == 503
+        for count, (code, status, text) in enumerate(edits, 1):
+            gate.unlink(missing_ok=True)
+            source.write_text(waits + code)
+            eventually(lambda count=count: server.log.count("at the gate\n") == count)
+            sent = pool.submit(ask, server)
+            assert httpx2.get(f"{server.url}/playground/status.json").json()["loading"]
+            assert health(server).status_code == 503
+            assert not wait([sent], timeout=0.3).done
+            gate.touch()
+            assert sent.result().status_code == health(server).status_code == status
+            assert text in sent.result().text
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])

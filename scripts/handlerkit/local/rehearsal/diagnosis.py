@@ -8,7 +8,7 @@ from ...common.errors import Explained
 from ...container import CONTAINER
 from ...container.replica import NOT_INSTALLABLE
 from ...errors import Failure
-from ..working_folder import MOUNT_POINT, path_advice, relative_path_advice
+from ..staging import MOUNT_POINT, path_advice, relative_path_advice
 
 VERSIONS = "The container has " + ", ".join(
     f"{name} {CONTAINER.packages[name]}" for name in ("torch", "transformers", "diffusers", "peft")

@@ -13,7 +13,7 @@ from ...container import CONTAINER
 from ...container.replica import GPU_ONLY, TORCH, cpu_torch
 from ...container.resolver import PIN, parse_pins
 from ...workspace.bundle import Bundle
-from ..working_folder import MOUNT_POINT
+from ..staging import MOUNT_POINT
 from .diagnosis import Broke
 
 ENTER = Path(__file__).with_name("enter.sh")

@@ -1,0 +1,61 @@
+"""`serve` under the bundle's own server. Its process takes over the socket, so no proxy stands in a token's way."""
+
+import argparse
+import socket
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ..common.hosting.child import Process, Stopped, pack
+from ..workspace import Handler
+from .platform_server import serve_in_thread
+from .playground import Served, playground_app
+from .staging import stage
+
+SCRIPT = Path(__file__).with_name("own_server_script.py")
+
+
+class OwnServer:
+    def __init__(self, served: Served, listener: socket.socket, flags: argparse.Namespace) -> None:
+        self._served, self._listener = served, listener
+        shared = ("host", "allow_host", "max_body_mb")
+        self._flags = argparse.Namespace(**{name: getattr(flags, name) for name in shared})
+        self._process: Process | None = None  # Once it answers HTTP.
+        self._running = ExitStack()
+
+    def load(self, handler: Handler) -> None:
+        staged = self._running.enter_context(stage(handler, demo=self._served.demo, with_server=True))
+        port = self._listener.fileno()
+        # In a session of its own, Ctrl-C reaches it only once, through `close`.
+        options = {"log": staged.log.descriptor, "cwd": staged.cwd, "pass_fds": [port], "start_new_session": True}
+        process = self._running.enter_context(Process(staged.environ, **options))
+        try:
+            process.call(SCRIPT, "listen", self._served, handler, staged.folder, staged.sources, port, self._flags)
+            self._process = process
+            process.call(SCRIPT, "load", staged.folder)
+        except (ValueError, RuntimeError) as error:
+            raise staged.start_failure(error) from error
+
+    def resume(self) -> None:
+        """After a failed load the process stays, to give the cause to the requests that wait in it."""
+        if self._process:
+            with suppress(Stopped):
+                self._process.call(SCRIPT, "resume", self._served)
+                self._process.send(pack(SCRIPT, "run_until_stopped"))
+        if self._served.error and (self._process is None or self._process.popen.poll() is not None):
+            self._process = None
+            self._running.enter_context(serve_in_thread(playground_app(self._served), self._listener, self._flags))
+
+    def has_ended(self) -> bool:
+        return self._process is not None and self._process.popen.poll() is not None
+
+    def unload(self) -> None:
+        self._process = None
+        self._running.close()
+
+    def close(self) -> None:
+        """The server first answers the requests that it has. A second signal cuts that short."""
+        with self._running:
+            self._listener.close()  # Or new clients would wait in its backlog.
+            if self._process and not self._served.loading:
+                self._process.popen.terminate()
+                self._process.popen.wait()
