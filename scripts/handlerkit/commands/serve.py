@@ -1,7 +1,6 @@
 """Host a handler's bundle on this machine, under the server that it is deployed with, and with a playground."""
 
 import argparse
-import contextlib
 import functools
 import socket
 from typing import get_args
@@ -41,9 +40,13 @@ def run(args: argparse.Namespace) -> int:
     served = Served(handler, demo=args.demo, server=server)
     server_type = OwnServer if server == "handlerkit" else PlatformServer
     # The port comes first: a clash should not cost a model load.
-    with interrupt_on_signals(), _listen(args.host, args.port) as listener, contextlib.suppress(KeyboardInterrupt):
+    with interrupt_on_signals(), _listen(args.host, args.port) as listener:
         announce = functools.partial(_announce, served, listener)
-        supervise(server_type(served, listener, args), served, reload=args.reload, announce=announce)
+        try:
+            supervise(server_type(served, listener, args), served, reload=args.reload, announce=announce)
+        except KeyboardInterrupt:
+            if served.version == 0:  # Once it has served, Ctrl-C is its normal end.
+                raise
     return 0
 
 
