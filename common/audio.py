@@ -36,7 +36,6 @@ MAX_PEAK = 4.0  # Full scale is 1, and lossy codecs overshoot it a little.
 OPPOSED = -0.5  # A channel whose correlation with the mix is below this would cancel much of it.
 _SAMPLE_BYTES = 8  # A float32 in its block, and again once the blocks are joined.
 _WRAPPED_DURATION = 2**31  # An Ogg's last packet may get a negative duration, which FFmpeg stores unsigned.
-_BIG_ENDIAN_WAV = b"RIFX"
 _MAX_PADDING = 4096  # Bytes. More zeros are the place of what a download never fetched.
 _TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN", b"ID3")
 
@@ -59,14 +58,20 @@ def decode_audio(
     `check_time` is called for each packet, and stops the work by raising a `Refusal`.
     """
     file = _SoundFile(media_bytes(value, label, max_bytes), label, warnings, check_time)
+    if file.data.startswith(b"RIFX"):  # FFmpeg reads its header, and then takes the samples for little-endian.
+        problem = f"{label} is a WAV in big-endian byte order (RIFX), which cannot be decoded."
+        raise Refusal(problem, "Send a little-endian WAV, or FLAC.", kind="byte-order")
     over_limit = Refusal(f"{label} lasts more than the limit of {max_seconds:g} s.", too_long, kind="too-long")
     try:
         if not truncate and file.declares_more(max_seconds + 1):
             raise over_limit
         with DECODING.take(max_seconds * rate * _SAMPLE_BYTES, check_time):
             samples, goes_on = file.read(rate, max_seconds)
-    except (av.FFmpegError, OSError, EOFError):
-        raise _undecodable(file.data, label, show(value)) from None
+    except (av.FFmpegError, OSError, EOFError) as error:
+        if isinstance(error, av.InvalidDataError) and file.data[4:8] == b"ftyp":  # An M4A's index comes last.
+            raise _cut_short(file.data, label) from None
+        problem = f"{label} is {show(value)}, which is not a sound file that can be decoded."
+        raise Refusal(problem, f"Send {FORMATS}; playlists, links and paths are never opened.") from None
     if goes_on and not truncate:
         raise over_limit
     if goes_on and warnings is not None:
@@ -79,18 +84,6 @@ def decode_audio(
     if peak > MAX_PEAK:  # Floats on an integer scale.
         samples /= peak
     return samples
-
-
-def _undecodable(data: bytes, label: str, shown: str) -> Refusal:
-    if sound_length.lacks_bytes(data):
-        return _cut_short(data, label)
-    if data.startswith(_BIG_ENDIAN_WAV):
-        problem = f"{label} is a WAV in big-endian byte order (RIFX), of a kind that cannot be decoded."
-        return Refusal(problem, "Send a little-endian WAV, or FLAC.", kind="byte-order")
-    return Refusal(
-        f"{label} is {shown}, which is not a sound file that can be decoded.",
-        f"Send {FORMATS}; playlists, links and paths are never opened.",
-    )
 
 
 def _cut_short(data: bytes, label: str) -> Refusal:
@@ -107,7 +100,7 @@ class _SoundFile:
 
     def declares_more(self, seconds: float) -> bool:
         """Add up the packets without decoding them. A header's duration may be absent, or only an estimate."""
-        with self._open() as container:
+        with _open(io.BytesIO(self.data)) as container:
             track = _default_track(container)
             ticks_left = float(seconds / track.time_base)
             for packet in container.demux(track):
@@ -120,7 +113,7 @@ class _SoundFile:
 
     def read(self, rate: int, seconds: float) -> tuple[Samples, bool]:
         """The first `seconds` at `rate`, and whether the sound goes on after them."""
-        with self._open() as container:
+        with _open(io.BytesIO(self.data)) as container:
             track = _default_track(container)
             self._report_other_tracks(container)
             codec = track.codec_context.codec
@@ -145,9 +138,6 @@ class _SoundFile:
                 self.warnings, f"Read only the default one of the {count} audio tracks of {self.label}.", refusal
             )
 
-    def _open(self) -> Any:
-        return av.open(io.BytesIO(self.data), "r", options=FFMPEG_OPTIONS, metadata_errors="ignore")
-
     def _blocks(self, track: Any) -> Iterator[tuple[int, Samples]]:
         """Each block's rate and mono samples. Files that were joined end to end may change format midway."""
         for (rate, _, _), run in itertools.groupby(self._frames(track), _frame_format):
@@ -162,36 +152,24 @@ class _SoundFile:
                     yield rate, mixer.mono(block)
 
     def _frames(self, track: Any) -> Iterator[Any]:
-        decoder = self._decoder(track)
-        tally = sound_length.Tally()
+        tally = sound_length.Tally(track)
         for packet in track.container.demux():
             self.check_time()
-            tally.pass_over(packet)
+            tally.add(packet)
             if packet.stream is not track:
                 continue
-            tally.add(packet)
             try:
-                yield from decoder.decode(packet)
+                yield from track.codec_context.decode(packet)
             except av.FFmpegError:
                 if not _is_filler(packet):
                     self._is_damaged = True
-        if sound_length.is_cut_short(self.data, track, tally):
+        if sound_length.is_cut_short(self.data, tally, _open):
             warning = f"Read what there is of {self.label}, which is cut short."
             report_loss(self.warnings, warning, _cut_short(self.data, self.label))
 
-    def _decoder(self, track: Any) -> Any:
-        """FFmpeg reads the header of a big-endian WAV, but then takes its samples for little-endian."""
-        found = track.codec_context
-        if not self.data.startswith(_BIG_ENDIAN_WAV):
-            return found
-        if not found.name.startswith("pcm_"):
-            raise OSError("compressed, in an unknown byte order")
-        if not found.name.endswith("le"):
-            return found
-        decoder: Any = av.CodecContext.create(found.name.removesuffix("le") + "be", "r")
-        decoder.sample_rate = found.sample_rate
-        decoder.layout = found.layout
-        return decoder
+
+def _open(file: io.BytesIO) -> Any:
+    return av.open(file, "r", options=FFMPEG_OPTIONS, metadata_errors="ignore")
 
 
 def _default_track(container: Any) -> Any:

@@ -1,5 +1,6 @@
 """Text files as editors save them."""
 
+import io
 import json
 from pathlib import Path
 
@@ -9,16 +10,11 @@ __all__ = ["read_text"]
 
 
 def decode_text(data: bytes, name: object) -> str:
-    """Decode UTF-8, with or without a BOM, or UTF-16, which PowerShell's `>` writes."""
+    """UTF-8, with or without a BOM, or UTF-16, which PowerShell's `>` writes. Lines may end in any way."""
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise Fault(
-            f"{name} is not UTF-8 text (see byte {error.start}).", "Save it as UTF-8.", kind="not-text"
-        ) from None
-    if "\0" in text:
-        raise Fault(f"{name} holds NUL bytes, so it is not UTF-8 text.", "Save it as UTF-8.", kind="not-text")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError as error:
+        raise Fault(f"{name} is not UTF-8 text: {error}.", "Save it as UTF-8.", kind="not-text") from None
 
 
 def read_text(path: Path) -> str:

@@ -1,18 +1,17 @@
 """From an image in a request to upright 8-bit sRGB, in memory."""
 
 import contextlib
-import hashlib
 import io
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pillow_heif
-from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from .errors import Refusal
 from .fields import show
-from .formats import image_colour, jpeg_end, pillow_limit
+from .formats import image_colour, pillow_limit
 from .media import DECODING, MAX_BYTES, MAX_PIXELS, media_bytes, no_deadline, report_loss
 
 __all__ = ["decode_image"]
@@ -23,15 +22,6 @@ pillow_heif.register_heif_opener()
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 MAX_SIDE = 65_535  # JPEG's own limit. Pillow spends memory on every row, however narrow.
 STRIP_PIXELS = 4_000_000
-UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _PIXEL_BYTES = 4  # As Pillow keeps a colour image.
 _PACKED_READ = 8192  # Bytes of a PNG or GIF to decode at once. They can hold a thousand times as many.
 _REDUCED = 1  # The bit that marks a TIFF's frame as a smaller copy of another.
@@ -110,26 +100,22 @@ class _Reader:
 
     def load_file(self, data: bytes) -> Image.Image:
         image = self._open(data)
-        if image.format not in ("JPEG", "MPO"):
+        try:
             return self.load(image)
-        header_size, channels = image.fp.tell(), len(image.getbands())
-        with contextlib.suppress(OSError):
-            return self.load(image)
-        image.close()
-        whole = jpeg_end.completed(data, header_size, channels, self._digest)
-        if whole is None:
+        except OSError:
+            if image.format not in ("JPEG", "MPO"):
+                raise
             problem = f"{self.label} is a JPEG that is cut short or damaged, at {len(data):,} bytes."
-            raise Refusal(problem, "Send a whole JPEG file.", kind="cut-short")
-        return self.load(self._open(whole))
+            raise Refusal(problem, "Send a whole JPEG file.", kind="cut-short") from None
 
-    def load(self, image: Image.Image) -> Image.Image:
+    def load(self, image: Any) -> Image.Image:
         self.admit(image.size)
         if _has_more_pictures(image):
             problem = f"{self.label} is a {image.format} with several frames or pages."
             refusal = Refusal(problem, "Send each one that matters as an image of its own.", kind="several-frames")
             report_loss(self.warnings, f"Read only one of the frames or pages of {self.label}.", refusal)
-        if image.format == "TIFF":
-            _mend_byte_order(image)
+        if image.format == "TIFF" and any(map(_is_swapped_twice, image.tile)):
+            raise self._unreadable_tiff(image.tag_v2, big_endian=True)
         self.check_time()
         image.load()
         return image
@@ -137,8 +123,10 @@ class _Reader:
     def to_rgb(self, image: Image.Image, shrink_to: int) -> Image.Image:
         scale = math.sqrt(image.width * image.height / shrink_to)
         factor = max(1, int(scale))
-        levels = self._levels(image)
-        transform = self._transform(image)
+        levels = None
+        if image_colour.Levels.needed(image):
+            levels = image_colour.Levels(image, self._strips(image))
+        transform = image_colour.srgb_transform(image)
         result = Image.new("RGB", (math.ceil(image.width / factor), math.ceil(image.height / factor)))
         top = 0
         for strip in self._strips(image, factor):
@@ -158,31 +146,25 @@ class _Reader:
             image = Image.open(_TimedFile(data, self.check_time), formats=FORMATS)
         except UnidentifiedImageError:
             if data.startswith(tuple(TiffImagePlugin.PREFIXES)):
-                raise self._unreadable_tiff(data) from None
+                tags = Image.Exif()
+                tags.load_from_fp(io.BytesIO(data))
+                raise self._unreadable_tiff(tags, big_endian=data.startswith(b"MM")) from None
             raise
         if image.format in ("PNG", "GIF"):
             image.decodermaxblock = _PACKED_READ
         return image
 
-    def _unreadable_tiff(self, data: bytes) -> Refusal:
-        tags = Image.Exif()
-        tags.load_from_fp(io.BytesIO(data))
+    def _unreadable_tiff(self, tags: Any, *, big_endian: bool) -> Refusal:
         bits = _first(tags[TiffImagePlugin.BITSPERSAMPLE])
         kind = _TIFF_SAMPLES[_first(tags.get(TiffImagePlugin.SAMPLEFORMAT, 1))]
         channels = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
-        order = "big-endian" if data.startswith(b"MM") else "little-endian"
+        order = "big-endian" if big_endian else "little-endian"
         return Refusal(
             f"{self.label} is a {order} TIFF with {channels} channel(s) of {bits}-bit {kind} samples "
             f"and compression {tags.get(TiffImagePlugin.COMPRESSION, 1)}, which cannot be decoded.",
-            "Save it as a PNG, or as a TIFF with 8 or 16 bits.",
+            "Save it as a PNG, or as a little-endian TIFF with 8 or 16 bits.",
             kind="sample-format",
         )
-
-    def _digest(self, data: bytes) -> bytes:
-        pixels = hashlib.sha256()
-        for strip in self._strips(self.load(self._open(data))):
-            pixels.update(strip.tobytes())
-        return pixels.digest()
 
     def _strips(self, image: Image.Image, factor: int = 1) -> Iterator[Image.Image]:
         """Each conversion is a copy, and one of the largest image is a gigabyte. Heights divide by `factor`."""
@@ -190,16 +172,6 @@ class _Reader:
         for top in range(0, image.height, rows):
             self.check_time()
             yield image.crop((0, top, image.width, min(top + rows, image.height)))
-
-    def _levels(self, image: Image.Image) -> image_colour.Levels | None:
-        if not image_colour.Levels.needed(image):
-            return None
-        return image_colour.Levels(image, self._strips(image))
-
-    def _transform(self, image: Image.Image) -> Any:
-        if not image.info.get("icc_profile") or image.mode == "LAB":  # Lab values mean the same on any device.
-            return None
-        return image_colour.srgb_transform(image)
 
 
 def _has_more_pictures(image: Any) -> bool:
@@ -228,20 +200,14 @@ def _first(tag: Any) -> Any:
     return tag[0] if isinstance(tag, tuple) else tag
 
 
-def _mend_byte_order(image: Any) -> None:
+def _is_swapped_twice(tile: Any) -> bool:
     """libtiff unpacks samples in this machine's byte order. Pillow would swap signed and floating-point ones again."""
-    native = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
-    for index, tile in enumerate(image.tile):
-        if tile.codec_name == "libtiff" and tile.args[0] in native:
-            image.tile[index] = tile._replace(args=(native[tile.args[0]], *tile.args[1:]))
+    return tile.codec_name == "libtiff" and tile.args[0] in ("I;16BS", "I;32BS", "F;32BF")
 
 
 def _upright(result: Image.Image, original: Image.Image) -> Image.Image:
     """`original` must be loaded, since the TIFF reader then rotates by itself and drops the tag."""
-    try:
-        turn = UPRIGHT.get(original.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Broken EXIF is common, and the picture is still good.
-        return result
-    if turn is None:
-        return result
-    return result.transpose(turn)
+    with contextlib.suppress(Exception):  # Broken EXIF is common, and the picture is still good.
+        result.getexif()[ExifTags.Base.Orientation] = original.getexif()[ExifTags.Base.Orientation]
+    ImageOps.exif_transpose(result, in_place=True)
+    return result

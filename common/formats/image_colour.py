@@ -103,7 +103,9 @@ def flatten(strip: Image.Image) -> Image.Image:
 
 
 def srgb_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
-    """From the image's own profile. None if that is broken, or is made for another kind of pixel."""
+    """From the image's own profile. None if it has none, or one that is broken or made for another kind of pixel."""
+    if not image.info.get("icc_profile") or image.mode == "LAB":  # Lab values mean the same on any device.
+        return None
     if image.mode == "CMYK":
         fitting = ["CMYK"]
     elif Image.getmodebase(image.mode) == "L":

@@ -210,18 +210,8 @@ def wav(samples, tag, bits, *, order="<", channels=1, rate=16_000, block=None, e
     return {"<": b"RIFF", ">": b"RIFX"}[order] + struct.pack(f"{order}I", len(body)) + body
 
 
-@pytest.mark.parametrize("channels", [1, 2])
-@pytest.mark.parametrize("kind", ["u8", "s16be", "s24be", "s32be", "f32be", "f64be"])
-def test_a_big_endian_wav(kind, channels):
-    bare = sound_file(np.tile(tone()[:, None], channels), 16_000, kind, f"pcm_{kind}")
-    tag, bits = 3 if kind[0] == "f" else 1, int(kind[1:3])
-    samples, warnings = with_warnings(wav(bare, tag, bits, order=">", channels=channels))
-    assert_is_the_tone(samples)
-    assert warnings == []
-
-
-@pytest.mark.parametrize(("tag", "bits", "extra"), [(0xFFFE, 24, b"\0\x16" + bytes(22)), (0x11, 4, b"")])
-def test_a_big_endian_wav_that_ffmpeg_cannot_read_is_named(tag, bits, extra):
+@pytest.mark.parametrize(("tag", "bits", "extra"), [(1, 16, b""), (0xFFFE, 24, b"\0\x16" + bytes(22)), (0x11, 4, b"")])
+def test_a_big_endian_wav_is_refused_by_name(tag, bits, extra):
     with pytest.raises(Refusal) as caught:
         decode(wav(bytes(3072), tag, bits, order=">", block=256, extra=extra))
     assert caught.value.kind == "byte-order"
@@ -280,6 +270,12 @@ def test_a_file_that_is_cut_between_packets_gives_a_warning(name):
     assert len(with_warnings(WHOLE[name][: starts[-4]])[1]) == 1
 
 
+@pytest.mark.parametrize("kept", [44, 46, -2])
+def test_a_half_uploaded_wav_is_refused_wherever_it_stops(kept):
+    with pytest.raises(Refusal, match="cut short"):
+        decode(pcm(16_000, 16_000)[:kept])
+
+
 def test_an_m4a_that_has_lost_its_index_is_refused_as_cut():
     with pytest.raises(Refusal) as caught:
         decode(WHOLE["m4a"][:9_000])
@@ -315,6 +311,8 @@ INTACT = WHOLE | {
     **{f"wav of size {size:x}": piped_wav(size) for size in (0, 0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF)},
     **{f"piped {name}": piped(*ENCODINGS[name][1:]) for name in ("wav 24-bit", "flac", "mp3", "ogg opus", "webm")},
     "a browser's webm": sound_file(tone(rate=48_000), 48_000, "webm", "libopus", options={"live": "1"}),
+    "piped float wav": piped("wav", "pcm_f32le"),
+    "adpcm wav": sound_file(tone(), codec="adpcm_ima_wav"),
     "flac of unknown length": WHOLE["flac"][:22] + bytes(4) + WHOLE["flac"][26:],
     "variable mp3": variable_mp3(),
     "joined mp3": WHOLE["mp3"] * 2,

@@ -10,7 +10,7 @@ def test_text_as_editors_save_it(text, encoding):
     assert decode_text(text.encode(encoding), "a.txt") == text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-@pytest.mark.parametrize("data", ["café au lait".encode("cp1252"), b"text\0more", b"\xff\xfea", bytes(8)])
+@pytest.mark.parametrize("data", ["café au lait".encode("cp1252"), b"\xff\xfea"])
 def test_other_bytes_are_refused_by_name(data):
     with pytest.raises(Fault, match=r"a\.txt") as raised:
         decode_text(data, "a.txt")

@@ -121,6 +121,10 @@ def greys_of(data):
 def test_grey_tiff_of_every_depth(dtype, white, options, deflate):
     greys = 255 - GREYS if options.get("white_is_zero") else GREYS
     data = grey_tiff((greys / 255 * white).astype(dtype), deflate=deflate, **options)
+    if deflate and dtype.startswith(">"):  # Pillow would misread it.
+        with pytest.raises(Refusal, match=r"big-endian TIFF.*compression 8"):
+            decode_image(data)
+        return
     assert greys_of(data) == GREYS[0].tolist()
 
 
@@ -211,17 +215,7 @@ JPEG_KINDS = [{}, {"optimize": True}, {"progressive": True}, {"restart_marker_bl
 
 
 @pytest.mark.parametrize("options", JPEG_KINDS, ids=str)
-@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
-@pytest.mark.parametrize("lost", [1, 2])
-def test_a_jpeg_that_lacks_only_its_end_marker_is_whole(mode, options, lost):
-    for image in (NOISE, PICTURE, Image.new("RGB", (200, 100), "red")):
-        data = image_file(image.convert(mode), "JPEG", exif=orientation(6), **options)
-        assert decode_image(data[:-lost]) == decode_image(data)
-    assert ImageFile.LOAD_TRUNCATED_IMAGES is False
-
-
-@pytest.mark.parametrize("options", JPEG_KINDS, ids=str)
-def test_a_jpeg_that_is_cut_anywhere_else_is_refused(options):
+def test_a_jpeg_that_is_cut_inside_its_picture_is_refused(options):
     thumbnail = image_file(NOISE.resize((8, 8)), "JPEG")
     data = image_file(NOISE, "JPEG", comment=thumbnail, **options)
     for end in range(data.index(b"\xff\xda", data.index(thumbnail) + len(thumbnail)), len(data) - 2):
