@@ -7,7 +7,7 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -39,15 +39,14 @@ class Parser:
         strict: bool = False,
     ) -> None:
         self.cls, self.settings, self.strict = cls, settings, strict
-        self.accepted = {*cls.ignored, *CLIENT_OPTIONS}  # Beside the fields.
+        self.known = [name for spec in specs(cls) for name in spec.names]
+        if cls.refuses_stream:
+            self.known.insert(0, "stream")
+        self.accepted = {*self.known, *cls.ignored, *CLIENT_OPTIONS}
         if issubclass(cls, GenerationRequest):
             self.accepted.update(TENANT_FIELDS)
-        self.known: list[str] = []
         self.defaults: dict[str, Any] = {}
-        if cls.refuses_stream:
-            self.known.append("stream")
         for spec in specs(cls):
-            self.known += spec.names
             text = spec.env and env.read(spec.env, environ)
             if text:
                 self.defaults[spec.name] = self._variable(spec, text)
@@ -101,8 +100,7 @@ class _Reading:
         self.parser, self.parameters, self.top, self.deadline = parser, parameters, top, deadline
         self.beside = {**top, **parameters}
         self.unknown_parameters = self._unknown(parameters)
-        self.unknown_top = self._unknown(top)
-        self.unknown_beside = self.unknown_parameters.keys() | self.unknown_top.keys()
+        self.unknown_top = self._unknown(top, self.unknown_parameters)
         self.shared: dict[str, tuple[Any, int]] = {}  # By field: the parsed value, and its characters.
         self.copied_entries = 0
 
@@ -115,12 +113,16 @@ class _Reading:
                 raise Refusal(f"inputs is {show(inputs)}, but must be an object.", "Put the request's fields in it.")
             inputs = {bare: inputs}
         inputs = inputs or {}
-        if self.parser.cls.refuses_stream:
-            _refuse_stream(self.parameters, inputs, self.top)
         layers = (self.parameters, inputs, self.top)
-        request = self.parser.cls(**self._values(inputs, bare))
+        if self.parser.cls.refuses_stream and asks_to_stream(layer.get("stream") for layer in layers):
+            problem = "stream is true, but the platform's server and `run` send each reply whole and cannot stream."
+            fix = 'Leave stream out, or serve or deploy it with server = "handlerkit" under [deploy] in endpoint.toml.'
+            raise Refusal(problem, fix, kind="no-stream")
+        defaults = {name: copy.copy(value) for name, value in self.parser.defaults.items()}
+        sent = self._sent_values(inputs, bare)
+        request = self.parser.cls(**defaults | sent)
         request.warnings += self._warnings(inputs)
-        request.sent_fields = frozenset(spec.name for spec in specs(self.parser.cls) if _is_sent(spec, layers))
+        request.sent_fields = frozenset(sent)
         if isinstance(request, GenerationRequest):
             request.cache_scope = self._tenant(layers)
         return request
@@ -141,8 +143,8 @@ class _Reading:
             return None
         return hashlib.sha256(ascii(found).encode()).hexdigest()
 
-    def _values(self, inputs: Mapping[str, Any], bare: str | None) -> dict[str, Any]:
-        values = {name: copy.copy(value) for name, value in self.parser.defaults.items()}
+    def _sent_values(self, inputs: Mapping[str, Any], bare: str | None) -> dict[str, Any]:
+        values = {}
         characters = 0
         for spec in specs(self.parser.cls):
             in_parameters = _name_in(self.parameters, spec)
@@ -156,7 +158,7 @@ class _Reading:
                 value, length = self._read(spec, inputs[in_inputs], label, characters)
             elif in_top:
                 value, length = self._read_shared(spec, self.top[in_top], in_top, characters)
-            elif spec.default is REQUIRED and spec.name not in values:
+            elif spec.default is REQUIRED and spec.name not in self.parser.defaults:
                 raise Refusal(f"{spec.name} is missing.", f"Send it in inputs: {spec.help}", kind="missing")
             else:
                 continue
@@ -166,7 +168,7 @@ class _Reading:
 
     def _read(self, spec: Spec, sent: Any, label: str, characters: int) -> tuple[Any, int]:
         """The parsed value and its characters, which come on top of the item's `characters` so far."""
-        length = 0 if spec.media else text_length(sent, check=self._check_time)
+        length = 0 if spec.media else self._text_length(sent)
         self._check_text(label, characters + length)
         return self.parser._value(spec, sent, label, self._check_time), length
 
@@ -180,6 +182,20 @@ class _Reading:
         if isinstance(value, list | dict) or dataclasses.is_dataclass(value):
             value = copy.copy(value)  # A handler may change one item's.
         return value, length
+
+    def _text_length(self, value: Any) -> int:
+        """The characters of text anywhere in a JSON value. Not recursive, since clients choose the depth."""
+        total, pending = 0, [value]
+        while pending:
+            self._check_time()
+            value = pending.pop()
+            if isinstance(value, str):
+                total += len(value)
+            elif isinstance(value, dict):
+                pending += [*value, *value.values()]
+            elif isinstance(value, list | tuple):
+                pending += value
+        return total
 
     def _count_copy(self, label: str, entries: int) -> None:
         most = _COPIED_ENTRIES_A_CHAR * self.parser.settings.max_text_chars
@@ -201,51 +217,45 @@ class _Reading:
         if time.monotonic() > self.deadline:
             raise Refusal("Reading the request took longer than REQUEST_TIME_LIMIT.", "Send less.", kind="time-limit")
 
-    def _unknown(self, layer: Mapping[str, Any]) -> dict[str, None]:
-        """The unknown names, as an ordered set."""
-        expected = {*self.parser.known, *self.parser.accepted}
+    def _unknown(self, layer: Mapping[str, Any], *counted: Container[str]) -> dict[str, None]:
+        """The unknown names that are not yet counted, as an ordered set."""
         unknown: dict[str, None] = {}
         for name, value in layer.items():
             self._check_time()
-            if value is not None and name not in expected and not _asks_nothing(name, value):
+            is_new = not any(name in names for names in (self.parser.accepted, *counted))
+            if is_new and value is not None and not _asks_nothing(name, value):
                 unknown[name] = None
         return unknown
 
     def _warnings(self, inputs: Mapping[str, Any]) -> list[str]:
-        own = self._unknown(inputs)
-        warnings: dict[str, str] = {}
-        for name in itertools.chain(self.unknown_parameters, own, self.unknown_top):
-            if len(warnings) == MAX_UNKNOWN_WARNINGS:
-                break
+        own = self._unknown(inputs, self.unknown_parameters, self.unknown_top)
+        unknown = (self.unknown_parameters, own, self.unknown_top)
+        warnings = []
+        for name in itertools.islice(itertools.chain(*unknown), MAX_UNKNOWN_WARNINGS):
             closest = misspelt(name, self.parser.known)
             if self.parser.strict:
                 fix = f"The nearest is {closest!r}." if closest else f"The fields are {', '.join(self.parser.known)}."
                 raise Refusal(f"{show(name)} is not a known field.", fix, kind="unknown-field")
             hint = f"; the nearest known name is {closest!r}" if closest else ""
-            warnings[name] = f"Ignored the unknown field {show(name)}{hint}."
-        only_own = [name for name in own if name not in self.unknown_beside]
-        more = len(self.unknown_beside) + len(only_own) - len(warnings)
+            warnings.append(f"Ignored the unknown field {show(name)}{hint}.")
+        more = sum(map(len, unknown)) - len(warnings)
         if more:
-            return [*warnings.values(), f"Ignored {more:,} more unknown fields."]
-        return list(warnings.values())
+            warnings.append(f"Ignored {more:,} more unknown fields.")
+        return warnings
 
 
-def _refuse_stream(*layers: Mapping[str, Any]) -> None:
-    sent = [layer["stream"] for layer in layers if layer.get("stream") is not None]
-    if sent and Spec(type=bool).parse(sent[0], "stream"):
-        problem = "stream is true, but the platform's server and `run` send each reply whole and cannot stream."
-        fix = 'Leave stream out, or serve or deploy it with server = "handlerkit" under [deploy] in endpoint.toml.'
-        raise Refusal(problem, fix, kind="no-stream")
+def asks_to_stream(flags: Iterable[Any]) -> bool:
+    """`flags` are the values of `stream` in a body's layers. The first that is set decides."""
+    for flag in flags:
+        if flag is not None:
+            return bool(Spec(type=bool).parse(flag, "stream"))
+    return False
 
 
 def _asks_nothing(name: str, value: Any) -> bool:
     if name == "options":
         return isinstance(value, Mapping) and value.keys() <= CLIENT_OPTIONS
     return name == "stream" and value is False
-
-
-def _is_sent(spec: Spec, layers: tuple[Mapping[str, Any], ...]) -> bool:
-    return any(_name_in(layer, spec) for layer in layers)
 
 
 def _name_in(layer: Mapping[str, Any], spec: Spec) -> str | None:
@@ -260,21 +270,6 @@ def _undo_query(spec: Spec, value: Any) -> Any:
     if isinstance(value, int) and spec.type in (str, str | None):
         return str(value).lower()
     return value
-
-
-def text_length(value: Any, *, check: Check = carry_on) -> int:
-    """The characters of text anywhere in a JSON value. Not recursive, since clients choose the depth."""
-    total, pending = 0, [value]
-    while pending:
-        check()
-        value = pending.pop()
-        if isinstance(value, str):
-            total += len(value)
-        elif isinstance(value, dict):
-            pending += [*value, *value.values()]
-        elif isinstance(value, list | tuple):
-            pending += value
-    return total
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import argparse
 import hmac
 import ipaddress
 import socket
-from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -35,37 +34,30 @@ def key_refusal(scope: Scope, key: str | None) -> HttpError | None:
 
 
 def guard_hosts(app: ASGIApp, listener: socket.socket, flags: argparse.Namespace) -> ASGIApp:
-    """On any other address, the server cannot know its own names unless it is told."""
-    if is_loopback(listener) or flags.allow_host:
-        return _HostGuard(app, flags.allow_host, flags.host)
-    return app
-
-
-class _HostGuard:
     """Starlette's TrustedHostMiddleware does not look at `Origin`, and its refusal names no fix."""
 
-    def __init__(self, app: ASGIApp, allowed: Collection[str], listening_on: str) -> None:
-        self._app, self._allowed = app, allowed
-        self._own_names = {"localhost", listening_on.lower()}
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        chosen = app
+        problem = scope["type"] == "http" and _foreign_host(Headers(scope=scope), flags)
+        if problem:
+            chosen = json_response({"error": f"{problem} To admit it, name it with --allow-host."}, 403)
+        await chosen(scope, receive, send)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http":
-            problem = self._problem(Headers(scope=scope))
-            if problem:
-                app = json_response({"error": f"{problem} To admit it, name it with --allow-host."}, 403)
-        await app(scope, receive, send)
+    if is_loopback(listener) or flags.allow_host:
+        return guarded
+    return app  # On any other address, the server cannot know its own names unless it is told.
 
-    def _problem(self, headers: Headers) -> str | None:
-        host = headers.get("host", "localhost")  # Every browser sends one.
-        name = host_name(host)
-        if name not in self._allowed and name not in self._own_names and not _is_local_address(name):
-            return f"The Host header is {show(host)}, which is not this machine."
-        for origin in headers.getlist("origin"):
-            same_origin = origin.lower() in (f"http://{host.lower()}", f"https://{host.lower()}")
-            if not same_origin and host_name(origin) not in self._allowed:
-                return f"The request comes from a page at {show(origin)}, which is not this server."
-        return None
+
+def _foreign_host(headers: Headers, flags: argparse.Namespace) -> str | None:
+    host = headers.get("host", "localhost")  # Every browser sends one.
+    name = host_name(host)
+    if name not in ("localhost", flags.host.lower(), *flags.allow_host) and not _is_local_address(name):
+        return f"The Host header is {show(host)}, which is not this machine."
+    for origin in headers.getlist("origin"):
+        same_origin = origin.lower() in (f"http://{host.lower()}", f"https://{host.lower()}")
+        if not same_origin and host_name(origin) not in flags.allow_host:
+            return f"The request comes from a page at {show(origin)}, which is not this server."
+    return None
 
 
 def _is_local_address(name: str) -> bool:

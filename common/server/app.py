@@ -16,7 +16,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..endpoint import Endpoint
 from ..errors import Refusal
-from ..fields import Spec, show
+from ..fields import show
+from ..hosting.parser import asks_to_stream
 from ..hosting.worker import MODULE_NAME
 from ..piece import Piece
 from . import metrics, openai, rules
@@ -88,11 +89,7 @@ def _take_stream_flag(service: Service, body: Any) -> bool:
     inputs = body.get("inputs")
     items = inputs if isinstance(inputs, list) else [inputs]
     layers = [body.get("parameters"), *items[: service.queue.max_batch_items], body]
-    sent = [layer.pop("stream", None) for layer in layers if isinstance(layer, dict)]
-    for value in sent:
-        if value is not None:
-            return bool(Spec(type=bool).parse(value, "stream"))
-    return False
+    return asks_to_stream([layer.pop("stream", None) for layer in layers if isinstance(layer, dict)])
 
 
 async def _events(request: Request, call: HttpCall) -> AsyncIterator[str]:

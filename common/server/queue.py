@@ -47,7 +47,7 @@ class Queue:
     def __init__(self, handler: Any, settings: ServerSettings, metrics: Metrics) -> None:
         self.handler, self._settings, self._metrics = handler, settings, metrics
         self.abilities = Abilities.of(type(handler))
-        self._runner: Any = getattr(handler, "__handlerkit__", None)  # A hand-written handler has none.
+        self._runner: Any = handler.__handlerkit__ if isinstance(handler, Endpoint) else None
         limits = self._runner.settings if self._runner else private.read_settings(env.Settings)
         self.stuck_after = stop_after(limits.request_time_limit)
         self.max_batch_items: int = limits.max_batch_items

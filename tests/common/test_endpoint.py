@@ -287,3 +287,14 @@ def test_an_unknown_field_costs_a_bare_handler_no_work_and_a_handler_may_send_wa
 def test_what_clients_send_by_themselves_is_accepted(sent):
     assert Bare()({"inputs": "a"} | sent) == [1.0]
     assert Shout()({"inputs": "a"} | sent)["warnings"] == []
+
+
+def test_a_handlers_own_private_names_collide_with_none_of_the_base_class():
+    class Handler(Endpoint):
+        def load(self, settings):
+            self._settings = self._parser = self._calls = self._begin = self._finish = self._child = "its own"
+
+        def predict(self, request):
+            return self._finish
+
+    assert Handler()({"inputs": {}}) == "its own"

@@ -21,8 +21,6 @@ from ...errors import Explained
 from ...hosting import runtime
 from .. import options
 
-__all__: list[str] = []
-
 log = logging.getLogger("handlerkit")
 
 LISTENER = "HANDLERKIT_LISTENER"  # The descriptor of the open port, for the second start.

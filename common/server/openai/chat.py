@@ -106,7 +106,7 @@ def _fields(service: Service, form: ChatForm) -> dict[str, Any]:
         if value is None:
             continue
         if limit not in declared:
-            raise unsupported(limit, f"{show(name)} is a parameter that")
+            raise unsupported(name, f"{show(name)} is a parameter that")
         if fields.setdefault(limit, value) != value:
             problem = f"{name} is {show(value)}, but another token limit is {show(fields[limit])}."
             raise BadParameter(name, problem, "Send only one of them.")
