@@ -1,21 +1,18 @@
 """Images and sounds: `--image`, `--audio`, and files or folders that are the input, so that nobody types base64."""
 
-import argparse
 import base64
-import copy
 import hashlib
 import json
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from .. import output
 from ..container import request_rules
 from ..errors import Failure, RequestFailed, UsageError
-from ..workspace import Handler
-from ..workspace.request_file import Line, read_requests
+from ..workspace.request_file import Line
 from .fields import Fields, types_of
 
 KINDS = {
@@ -40,12 +37,6 @@ SIGNATURES = {
     rb"....ftypM4A": "audio/m4a",
 }
 NO_BODY: Any = ...  # The request is the file itself. Unlike `object()`, this is still itself after pickling.
-
-
-def add_attachment_options(parser: argparse.ArgumentParser) -> None:
-    for kind, more in (("image", "; repeat it for several"), ("audio", "")):
-        summary = f"send this {kind} with every request{more}"
-        parser.add_argument(f"--{kind}", metavar="FILE", type=Path, action="append", default=[], help=summary)
 
 
 def kind_of(path: Path) -> str | None:
@@ -110,57 +101,40 @@ def content_type(data: bytes) -> str | None:
 class Attachments:
     """The files that go into every request, in place of any media of their kind that it has."""
 
-    def __init__(
-        self, images: list[Path], audio: list[Path], handler: Handler | None = None, *, fields: Fields | None = None
-    ) -> None:
-        self._handler = handler
-        self._target = fields or (Fields(handler) if handler else Fields())
-        files = {}
-        for kind, paths in (("image", images), ("audio", audio)):
-            if paths:
-                files[kind] = [_read(path) for path in paths]
-        self._hold(files)
+    def __init__(self, target: Fields, files: dict[str, list[bytes]]) -> None:
+        self._target = target
+        self.files = files  # By kind.
+        self._fields: dict[str, Any] = {}
+        self._replaced: set[str] = set()
+        for kind, contents in files.items():
+            self._place(kind, [base64.b64encode(data).decode() for data in contents])
+        self._digest = hashlib.sha256(json.dumps(self._fields).encode()).digest()
 
-    def default_requests(self) -> list[Line]:
-        """With no input: the handler's first example, or else the attached files alone."""
-        if self._handler and self._handler.examples:
-            if self._files:
-                output.note(f"The rest of the request is {self._handler.examples[0].name}. Give a FILE to change it.")
-            return read_requests(self._handler.examples[0])
-        if self._files:
-            return [Line(1, self._empty_body(sum(map(len, self._files.values()))))]
-        fix = "Give a request file, or - for standard input."
-        if self._handler:
-            raise UsageError(f"{self._handler.name} has no examples/*.json.", fix)
-        raise UsageError("There is nothing to send.", fix)
+    @classmethod
+    def read(cls, target: Fields, images: list[Path], audio: list[Path]) -> Self:
+        given = {"image": images, "audio": audio}
+        return cls(target, {kind: list(map(_read, paths)) for kind, paths in given.items() if paths})
 
     def body_for(self, path: Path) -> Any:
         """The body of a line that is one media file. Raises if the handler has no place for it."""
         kind = kind_of(path)
         assert kind
-        if kind in self._files:
+        if kind in self.files:
             raise UsageError(f"--{kind} and {path} would fill the same field.", f"Leave out --{kind}.")
         self._fields_for(kind, f"Leave out {path}.")
-        return self._empty_body(1 + len(self._files))
+        return self.empty_body(1 + len(self.files))
 
-    def encode(self, body: Any) -> tuple[bytes, str]:
-        """The bytes to post, and their content type."""
-        if body is NO_BODY:
-            [(kind, [data])] = self._files.items()
+    def encode(self, *lines: Line) -> tuple[bytes, str]:
+        """The bytes to post, and their content type. Several lines make a batch."""
+        if lines[0].body is NO_BODY:
+            [(kind, [data])] = self._with(lines[0].file).files.items()
             return data, content_type(data) or f"{kind}/x-{kind}"
-        return json.dumps(self._attach(body)).encode(), request_rules.JSON
-
-    def encode_lines(self, lines: Sequence[Line]) -> tuple[bytes, str]:
-        """As `encode`, with each line's own file. Several lines make a batch."""
-        if len(lines) == 1:
-            return self._with(lines[0].file).encode(lines[0].body)
-        batch: dict[str, Any] = {}
-        items = []
-        for line in lines:
-            body = self._with(line.file)._attach(line.body)
-            items.append(body["inputs"])
-            batch |= body
-        return json.dumps(batch | {"inputs": items}).encode(), request_rules.JSON
+        bodies = [self._with(line.file)._attach(line.body) for line in lines]
+        body = bodies[0]
+        if len(bodies) > 1:
+            shared = {name: value for each in bodies for name, value in each.items()}
+            body = shared | {"inputs": [each["inputs"] for each in bodies]}
+        return json.dumps(body).encode(), request_rules.JSON
 
     def fingerprint(self, line: Line) -> str:
         """Equal for requests that say the same, however their file was laid out."""
@@ -171,22 +145,12 @@ class Attachments:
         text = "" if line.body is NO_BODY else json.dumps(line.body)
         return hashlib.sha256(digest + text.encode()).hexdigest()[:32]
 
-    def _hold(self, files: dict[str, list[bytes]]) -> None:
-        self._files = files
-        self._fields: dict[str, Any] = {}
-        self._replaced: set[str] = set()
-        for kind, contents in files.items():
-            self._place(kind, [base64.b64encode(data).decode() for data in contents])
-        self._digest = hashlib.sha256(json.dumps(self._fields).encode()).digest()
-
     def _with(self, path: Path | None) -> "Attachments":
         if path is None:
             return self
-        more = copy.copy(self)
-        more._hold(self._files | {str(kind_of(path)): [_read(path, RequestFailed)]})
-        return more
+        return Attachments(self._target, self.files | {str(kind_of(path)): [_read(path, RequestFailed)]})
 
-    def _empty_body(self, file_count: int) -> Any:
+    def empty_body(self, file_count: int) -> Any:
         if file_count == 1 and not self._target.declared:
             return NO_BODY
         return {"inputs": {}}
@@ -216,22 +180,17 @@ class Attachments:
             self._replaced.update([name, *field.get("x-aliases", [])])
 
     def _attach(self, body: Any) -> Any:
-        if not self._fields:
+        if not self._fields or not isinstance(body, dict):  # The server refuses any other body, and says why.
             return body
-        if not isinstance(body, dict):
-            return body  # The server refuses it, and says why.
         body = _without(body, self._replaced)
         if isinstance(body.get("parameters"), dict):
             body["parameters"] = _without(body["parameters"], self._replaced)
         inputs = body.get("inputs")
         if inputs is None:
             inputs = {}
-        if isinstance(inputs, list):
-            items = [self._attach_to_item(item) for item in inputs]
-            body["inputs"] = items
-        else:
-            items = [self._attach_to_item(inputs)]
-            body["inputs"] = items[0]
+        is_batch = isinstance(inputs, list)
+        items = [self._attach_to_item(item) for item in (inputs if is_batch else [inputs])]
+        body["inputs"] = items if is_batch else items[0]
         if not all(isinstance(item, dict) for item in items):
             body |= self._fields  # Bare text has no place for them, but the top level serves every item.
         return body
@@ -239,12 +198,10 @@ class Attachments:
     def _attach_to_item(self, item: Any) -> Any:
         if isinstance(item, dict):
             return _without(item, self._replaced) | self._fields
-        media_type = None
-        if isinstance(item, str):
-            media_type = content_type(decode_base64(item))
+        media_type = isinstance(item, str) and content_type(decode_base64(item))
         if media_type:
             kind = media_type.partition("/")[0]
-            return self._fields if kind in self._files else item
+            return self._fields if kind in self.files else item
         # Where a bare `inputs` would be taken for the file, text beside a file can only be the question.
         declared = self._target.declared or {}
         if any(declared.get(name, {}).get("x-bare") for name in self._replaced):

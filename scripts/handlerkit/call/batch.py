@@ -27,7 +27,7 @@ from .workload import Workload
 
 LEAD = 16  # Times the concurrency: the most results that pile up behind a slow request, or a slow reader.
 PERCENTILES = {"median": 50, "p95": 95, "p99": 99}
-BUSY_TRIES = 3  # For a handler on this machine. A `Sender` has its own patience.
+BUSY_TRIES = 3  # For a handler on this machine. A `Sender` retries by itself.
 
 
 class Poster(Protocol):
@@ -57,7 +57,7 @@ def send_all(
         return journal is not None and line.key in journal
 
     def send(group: list[Line]) -> list[Outcome]:
-        outcomes = grouper.deliver(group)
+        outcomes = batcher.deliver(group)
         for outcome in outcomes:
             if journal is not None and not outcome.problem:
                 journal.add(outcome.line.key, outcome.reply)
@@ -69,7 +69,7 @@ def send_all(
     done = sum(map(is_done, lines))
     if done:
         output.note(f"Kept {done:,} of {len(lines):,} replies from the last run. --restart sends them all again.")
-    grouper = _Grouper(_Courier(poster, workload, answered=next(filter(is_done, lines), None)))
+    batcher = _Batcher(_Prober(poster, workload, answered=next(filter(is_done, lines), None)))
     shown = show_progress and len(lines) > 1 and sys.stderr.isatty()
     with tqdm(total=len(lines), initial=done, unit="line", disable=not shown) as bar:
         groups = _groups(itertools.filterfalse(is_done, lines), workload.batch_size)
@@ -132,29 +132,29 @@ def _may_share_request(one: Line, other: Line) -> bool:
     return one.body | {"inputs": None} == other.body | {"inputs": None}
 
 
-class _Grouper:
+class _Batcher:
     """Halves a batch that fails until the bad lines stand alone, so that each gets its own error."""
 
-    def __init__(self, courier: "_Courier") -> None:
-        self._courier = courier
+    def __init__(self, prober: "_Prober") -> None:
+        self._prober = prober
         self._learning = threading.Lock()
         self._always_list: bool | None = None  # Unknown until a batch has been answered.
         self._takes_batches = True
 
     def deliver(self, lines: Sequence[Line]) -> list[Outcome]:
         if len(lines) == 1 or not self._takes_batches:
-            return [self._courier.deliver(line) for line in lines]
+            return [self._prober.deliver(line) for line in lines]
         replies = self._replies_together(lines)
         if replies is not None:
             return [Outcome(line, reply) for line, reply in zip(lines, replies, strict=True)]
         middle = len(lines) // 2
         outcomes = self.deliver(lines[:middle]) + self.deliver(lines[middle:])
         if all(map(_is_good, outcomes)):
-            self._doubt_batches()
+            self._give_up_batching()
         return outcomes
 
     def _replies_together(self, lines: Sequence[Line]) -> list[Any] | None:
-        replies = self._courier.deliver(*lines).reply
+        replies = self._prober.deliver(*lines).reply
         if not isinstance(replies, list) or len(replies) != len(lines):
             return None
         with self._learning:
@@ -168,7 +168,7 @@ class _Grouper:
 
     def _learn_form(self, line: Line, in_batch: Any) -> bool | None:
         """Whether a lone line's reply comes in a list of its own. None if the batch's item is no such reply at all."""
-        alone = self._courier.deliver(line)
+        alone = self._prober.deliver(line)
         if not _is_good(alone):
             return None
         if _form(alone.reply) == _form(in_batch):
@@ -177,7 +177,7 @@ class _Grouper:
             return True
         return None
 
-    def _doubt_batches(self) -> None:
+    def _give_up_batching(self) -> None:
         """Good lines failed together. Unless some batch has worked, the handler takes none."""
         with self._learning:
             if self._always_list is None and self._takes_batches:
@@ -204,8 +204,8 @@ def _form(reply: Any) -> tuple[int, bool]:
     return depth, isinstance(reply, dict)
 
 
-class _Courier:
-    """Tells a request that gets no answer from a server that gives none, by sending another line.
+class _Prober:
+    """Sends requests. When one gets no reply, it probes with another line to learn whether the server is down.
 
     `answered` is a line that got a reply in an earlier run.
     """
@@ -233,7 +233,7 @@ class _Courier:
 
     def _send(self, *lines: Line, tries: int = BUSY_TRIES) -> Outcome:
         try:
-            outcome = Outcome(lines[0], self._poster.post(*self._attachments.encode_lines(lines)))
+            outcome = Outcome(lines[0], self._poster.post(*self._attachments.encode(*lines)))
         except RequestFailed as error:
             if str(error).startswith(Busy.OPENING) and len(lines) == 1 and tries > 1:
                 return self._send(*lines, tries=tries - 1)
@@ -265,7 +265,7 @@ class _Courier:
         """A line that a working server should answer."""
         if self._answered:
             return self._answered
-        # With no reply so far, only what a line could well have caused is worth a second look.
+        # With no reply so far, probe only after a failure that the line itself could have caused.
         if error.kind not in ("no-answer", "paused"):
             return None
         for end in self._ends:
@@ -283,7 +283,7 @@ def _failure(line: Line, message: str) -> Outcome:
 
 
 class Timed:
-    """Stands in front of a `Poster`. Only replies count, since a refusal is quick and would flatter the figures."""
+    """Times a `Poster`. Only replies count, since a refusal is quick and would lower the latency."""
 
     def __init__(self, poster: Poster) -> None:
         self._poster = poster
@@ -316,17 +316,12 @@ class Timed:
         speed = f"{_figure(self.requests / self.seconds)} requests a second"
         if lines is not None:
             speed += f" ({_figure(lines / self.seconds)} lines)"
-        parts = [f"{name} {_figure(1000 * self._percentile(percent))} ms" for name, percent in PERCENTILES.items()]
+        latencies = sorted(self._latencies.elements())
+        parts = []
+        for name, percent in PERCENTILES.items():
+            rank = math.ceil(len(latencies) * percent / 100)
+            parts.append(f"{name} {_figure(1000 * latencies[rank - 1])} ms")
         return f"{speed}. Latency: {', '.join(parts)}."
-
-    def _percentile(self, percent: int) -> float:
-        """The shortest latency that so many of the requests did not exceed."""
-        left = math.ceil(self.requests * percent / 100)
-        for latency in sorted(self._latencies):
-            left -= self._latencies[latency]
-            if left <= 0:
-                break
-        return latency
 
 
 def describe_cost(timed: Timed, lines: int | None, price: float, replicas: int) -> str:

@@ -10,7 +10,7 @@ from huggingface_hub import InferenceEndpoint
 from .. import hub, output
 from ..common import env
 from ..errors import Failure, RequestFailed, UsageError
-from ..hub.endpoints import add_endpoint_options, connect, find_endpoint, get_endpoint, origin, own_endpoint, parse_url
+from ..hub.endpoints import connect, find_endpoint, get_endpoint, origin, own_endpoint, parse_url
 from ..hub.prices import price_per_hour, replicas_of
 from ..redact import remember
 from ..workspace import Handler
@@ -38,7 +38,7 @@ class Destination:
             return
         output.note(f"Waking {self.label} with a request that is not timed")
         with suppress(RequestFailed):
-            sender.post(*workload.attachments.encode_lines([workload.first]))
+            sender.post(*workload.attachments.encode(workload.first))
 
     def bill(self) -> tuple[float, int] | None:
         """One replica's price an hour, and how many run now, which a load may have changed. None if not known."""
@@ -52,11 +52,6 @@ class Destination:
         with suppress(Failure):
             now = get_endpoint(client, self.endpoint.namespace, self.endpoint.name)
         return price, max(1, replicas_of(now or self.endpoint))
-
-
-def add_destination_options(parser: argparse.ArgumentParser) -> None:
-    add_endpoint_options(parser)
-    add_token_option(parser)
 
 
 def add_token_option(parser: argparse.ArgumentParser) -> None:

@@ -18,7 +18,7 @@ FIELD_NAME = re.compile(r"[^\W\d][\w.-]*")
 
 
 class Fields:
-    """Asks each source in turn, and only if someone needs to know. `keep` names the columns that are not sent."""
+    """Read lazily from the first source that declares any. `keep` names the columns that are not sent."""
 
     def __init__(self, *sources: Handler | Sender, keep: Sequence[str] = ()) -> None:
         self._sources = sources

@@ -55,6 +55,8 @@ _IMMATERIAL = re.compile(
 
 @dataclass(frozen=True)
 class Target:
+    """What answers a run's requests. Replies of another target are not resumed."""
+
     label: str  # For messages. It holds no password or key.
     digests: dict[str, str] = field(default_factory=dict)  # By what a message calls each.
 
@@ -93,7 +95,7 @@ class Journal:
             yield self[key]
 
     def want(self, fingerprint: str) -> str:
-        """The key for one of this run's requests. Equal ones are counted, since each is owed its own sample."""
+        """The key for one of this run's requests. Equal ones are numbered, so that each gets its own sample."""
         row = self._index.execute("SELECT occurrences FROM requests WHERE fingerprint = ?", [fingerprint]).fetchone()
         occurrence = row[0] + 1 if row else 1
         self._index.execute("REPLACE INTO requests VALUES (?, ?)", [fingerprint, occurrence])

@@ -6,11 +6,19 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, suppress
 from typing import Any, Self
 
 import httpx2
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_exception_type,
+    stop_after_attempt,
+    stop_after_delay,
+    wait_exponential,
+    wait_incrementing,
+)
 
 from .. import output
 from ..common.errors import Busy
@@ -27,7 +35,8 @@ DEFAULT_TIMEOUT = 600.0
 NOT_READY = (429, 502, 503)
 CONNECTION_TRIES = 3
 MAX_REDIRECTS = 5
-LONGEST_PAUSE = 5.0
+SCALE_UP = "X-Scale-Up-Timeout"  # The platform's proxy holds a request for so many seconds.
+BACKOFF = wait_exponential(0.25, max=5)
 # The proxy's whole message, and its only sign of a pause. A handler's refusal may well quote a part of it.
 PAUSED = re.compile(r"(Bad Request: )?(The )?endpoint is paused(, ask a maintainer.*|\.)?", re.IGNORECASE)
 _MESSAGE_CHARS = 200
@@ -39,19 +48,13 @@ _MAY_CALL = (
 
 
 class Unavailable(Failure):
-    """There was no reply, and no refusal of this request in particular, so the next one may well fail too."""
+    """The server neither answered nor refused this request, so the next one is likely to fail too."""
 
     kind = "unavailable"
 
 
 class _NotReady(Exception):
     """The request was not worked on, and may be sent again."""
-
-
-@dataclass(frozen=True)
-class _Body:
-    content: bytes
-    content_type: str
 
 
 class Sender:
@@ -71,12 +74,15 @@ class Sender:
         wait: float = DEFAULT_WAIT,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        self._url, self._token, self._wait, self._timeout = parse_url(url), token, wait, timeout
-        self._api_key = api_key
+        self._url, self._wait, self._timeout = parse_url(url), wait, timeout
+        self._credentials = {"Authorization": f"Bearer {token}"} if token else {}
+        if api_key:
+            self._credentials["X-API-Key"] = api_key
         self._name = origin(self._url)  # For messages: the rest of a URL may hold a password or a key.
         self.root = self._url.path.rstrip("/").removesuffix("/predict")  # Empty for the route that takes `inputs`.
-        self._client = httpx2.Client(limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None))
-        self._announced, self._closed = threading.Lock(), threading.Event()
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None)
+        self._client = httpx2.Client(headers={"Accept": request_rules.JSON}, limits=limits)
+        self._announced = threading.Lock()
         self.on_text: OnText | None = None
 
     def __call__(self, body: Any) -> Any:
@@ -84,41 +90,47 @@ class Sender:
 
     def post(self, content: bytes, content_type: str) -> Any:
         """The reply. Raises RequestFailed if this request was refused, and Unavailable otherwise."""
-        return self._once_ready(self._url, _Body(content, content_type), self._reply)
+        request = self._client.build_request("POST", self._url, content=content, headers={"Content-Type": content_type})
+        return self._once_ready(request, self._reply)
 
     def get(self, path: str) -> Any:
         """The JSON document at `path` beside the route that takes requests, or None if there is none."""
-        return self._once_ready(self._url.copy_with(path=self.root + path), None, _document)
-
-    def close(self) -> None:
-        self._closed.set()
-        self._client.close()
+        return self._once_ready(
+            self._client.build_request("GET", self._url.copy_with(path=self.root + path)), _document
+        )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._client.close()
 
-    def _once_ready(self, url: httpx2.URL, body: _Body | None, read: Callable[[httpx2.Response], Any]) -> Any:
-        deadline, pause = time.monotonic() + self._wait, 0.25
-        while True:
-            try:
-                with closing(self._follow(url, body, max(0.0, deadline - time.monotonic()))) as response:
+    def _once_ready(self, request: httpx2.Request, read: Callable[[httpx2.Response], Any]) -> Any:
+        deadline = time.monotonic() + self._wait
+
+        def left() -> float:
+            return max(0.0, deadline - time.monotonic())
+
+        attempts = Retrying(
+            retry=retry_if_exception_type(_NotReady),
+            stop=stop_after_delay(self._wait),
+            wait=lambda state: min(BACKOFF(state), left()),
+            before_sleep=self._announce,
+            reraise=True,
+        )
+        try:
+            for attempt in attempts:
+                with attempt, closing(self._follow(request, left())) as response:
                     self._require_ready(response)
                     return read(response)
-            except _NotReady as error:
-                cause = str(error)
-            left = deadline - time.monotonic()
-            if left <= 0:
-                problem = f"{self._name} was not ready after {self._wait:g} s ({cause})."
-                kind = Busy.kind if Busy.OPENING in cause else None
-                raise Unavailable(problem, "Read the endpoint's logs, or give it longer.", kind=kind)
-            if self._announced.acquire(blocking=False):
-                output.note(f"Waiting up to {self._wait:g} s for {self._name} to be ready ({cause})")
-            if self._closed.wait(min(pause, left)):
-                raise Unavailable("The request was cancelled.")
-            pause = min(pause * 2, LONGEST_PAUSE)
+        except _NotReady as error:
+            problem = f"{self._name} was not ready after {self._wait:g} s ({error})."
+            kind = Busy.kind if Busy.OPENING in str(error) else None
+            raise Unavailable(problem, "Read the endpoint's logs, or give it longer.", kind=kind) from None
+
+    def _announce(self, state: RetryCallState) -> None:
+        if state.outcome and self._announced.acquire(blocking=False):
+            output.note(f"Waiting up to {self._wait:g} s for {self._name} to be ready ({state.outcome.exception()})")
 
     def _require_ready(self, response: httpx2.Response) -> None:
         if not response.is_error:
@@ -129,56 +141,60 @@ class Sender:
         if response.status_code in NOT_READY or _message(response).startswith(Busy.OPENING):
             raise _NotReady(_describe(response))
 
-    def _follow(self, url: httpx2.URL, body: _Body | None, wait: float) -> httpx2.Response:
+    def _follow(self, request: httpx2.Request, wait: float) -> httpx2.Response:
+        """The client's own redirects would carry X-API-Key to another host."""
+        request.extensions["timeout"] = httpx2.Timeout(wait + self._timeout, connect=10).as_dict()
+        request.headers.pop(SCALE_UP, None)
+        if wait:
+            request.headers[SCALE_UP] = str(math.ceil(wait))
         for _ in range(MAX_REDIRECTS + 1):
-            response = self._send(url, body, wait)
+            for name in self._credentials:
+                request.headers.pop(name, None)
+            if origin(request.url) == self._name:
+                request.headers.update(self._credentials)
+            response = self._send(request)
             # The other redirects ask for a GET, which would drop the request and reach the health route.
             if response.status_code not in (307, 308) or response.next_request is None:
                 return response
-            url = response.next_request.url
+            request = response.next_request
         raise Unavailable(f"{self._name} redirected more than {MAX_REDIRECTS} times.", "Give the endpoint's own URL.")
 
-    def _send(self, url: httpx2.URL, body: _Body | None, wait: float) -> httpx2.Response:
-        method, content, headers = "GET", None, {"Accept": request_rules.JSON}
-        if body:
-            method, content, headers["Content-Type"] = "POST", body.content, body.content_type
-        if wait:
-            headers["X-Scale-Up-Timeout"] = str(math.ceil(wait))  # The platform's proxy holds the request that long.
-        if self._token and origin(url) == self._name:
-            headers["Authorization"] = f"Bearer {self._token}"
-        if self._api_key and origin(url) == self._name:
-            headers["X-API-Key"] = self._api_key
-        timeout = httpx2.Timeout(wait + self._timeout, connect=10)
-        request = self._client.build_request(method, url, content=content, headers=headers, timeout=timeout)
-        for attempt in range(CONNECTION_TRIES):  # Handlers keep no state, so sending again is safe.
-            time.sleep(attempt / 2)
-            try:
-                response = self._client.send(request, stream=True)
-                if not _is_stream(response):  # A stream is never sent again, since part of it may have been shown.
-                    with closing(response):
-                        response.read()
-                return response
-            except (httpx2.ReadTimeout, httpx2.WriteTimeout):
-                problem = f"{self._name} gave no answer in {wait + self._timeout:.0f} s."
-                raise Unavailable(problem, "Send less work, or give it longer.", kind="no-answer") from None
-            except httpx2.LocalProtocolError:  # Its message would quote the header.
-                raise Unavailable("The token cannot be sent in a header.", "Remove any line break from it.") from None
-            except httpx2.RequestError as error:
-                last_error = error
-        raise _connection_failure(origin(url), last_error)
+    def _send(self, request: httpx2.Request) -> httpx2.Response:
+        """Handlers keep no state, so it is safe to send again after a broken connection."""
+        retrying = Retrying(
+            retry=retry_if_exception_type(httpx2.RequestError),
+            stop=stop_after_attempt(CONNECTION_TRIES),
+            wait=wait_incrementing(0.5, 0.5),
+            reraise=True,
+        )
+        try:
+            return retrying(self._send_once, request)
+        except httpx2.RequestError as error:
+            raise _connection_failure(origin(request.url), error) from None
+
+    def _send_once(self, request: httpx2.Request) -> httpx2.Response:
+        try:
+            response = self._client.send(request, stream=True)
+            if not _is_stream(response):  # A stream is never sent again, since part of it may have been shown.
+                with closing(response):
+                    response.read()
+            return response
+        except (httpx2.ReadTimeout, httpx2.WriteTimeout):
+            problem = f"{self._name} gave no answer in {request.extensions['timeout']['read']:.0f} s."
+            raise Unavailable(problem, "Send less work, or give it longer.", kind="no-answer") from None
+        except httpx2.LocalProtocolError:  # Its message would quote the header.
+            raise Unavailable("The token cannot be sent in a header.", "Remove any line break from it.") from None
 
     def _reply(self, response: httpx2.Response) -> Any:
         if _is_stream(response):
             return _read_stream(response, self.on_text)
         if response.is_success:
-            try:
+            with suppress(ValueError):
                 return response.json()
-            except ValueError:
-                pass
         status, problem = response.status_code, f"{self._name} answered {_describe(response)}."
         if response.is_success:
             raise Unavailable(f"{problem} That is not JSON.", "Check that the URL is an endpoint's.")
-        if status in (401, 403) and self._token:
+        if status in (401, 403) and "Authorization" in self._credentials:
             raise Unavailable(problem, _MAY_CALL, kind="forbidden")
         if status in (401, 403):
             fix = "The Hub token goes only to your own endpoints. Name a token for this one with --token-env."

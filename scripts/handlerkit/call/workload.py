@@ -18,8 +18,8 @@ from .. import output
 from ..common.fields import show
 from ..errors import Failure, UsageError
 from ..workspace import Handler
-from ..workspace.request_file import BLANK, Line, parse_requests
-from .attachments import NO_BODY, Attachments, add_attachment_options, is_media, media_files
+from ..workspace.request_file import BLANK, Line, parse_requests, read_requests
+from .attachments import NO_BODY, Attachments, is_media, media_files
 from .fields import Fields
 from .numbers import count
 from .sheets import read_delimited, read_workbook
@@ -58,7 +58,7 @@ class DiskList(Generic[T]):
 class Workload:
     lines: DiskList[Line]
     attachments: Attachments
-    first: Line  # That is not empty.
+    first: Line  # The first that is not empty.
     batch_size: int
 
 
@@ -74,7 +74,10 @@ def add_workload_options(parser: argparse.ArgumentParser, *, needs_file: bool = 
     add("--batch-size", metavar="N", type=count, default=1, help="send so many lines in one request")
     add("--sheet", metavar="NAME", help="which of a workbook's sheets holds the requests")
     add("--quoting", choices=["csv", "none"], help="whether quotation marks enclose a table's cells, or are text")
-    add_attachment_options(parser)
+    add(
+        "--image", metavar="FILE", type=Path, action="append", default=[], help="send it with every request; may repeat"
+    )
+    add("--audio", metavar="FILE", type=Path, action="append", default=[], help="send it with every request")
 
 
 def input_paths(args: argparse.Namespace) -> list[Path]:
@@ -85,9 +88,9 @@ def read_workload(args: argparse.Namespace, fields: Fields, handler: Handler | N
     """Reads everything, so that a broken line costs no request. `handler` lends its example if no file is given."""
     if REPLY_KEY in args.keep:
         raise UsageError(f"--keep {REPLY_KEY} would clash with each line's own reply.", "Rename that column.")
-    attachments = Attachments(args.image, args.audio, handler, fields=fields)
+    attachments = Attachments.read(fields, args.image, args.audio)
     try:
-        lines = DiskList(_with_parameters(line, dict(args.set)) for line in _lines(args, attachments, fields))
+        lines = DiskList(_with_parameters(line, dict(args.set)) for line in _lines(args, attachments, fields, handler))
     except RecursionError:
         raise Failure("A request is nested too deeply.", "Flatten it.") from None
     for line in lines:
@@ -113,7 +116,9 @@ def read_file(source: str, fields: Fields, *, sheet: str | None = None, quoting:
             yield from read_delimited(text, name, fields, quoting)
 
 
-def _lines(args: argparse.Namespace, attachments: Attachments, fields: Fields) -> Iterator[Line]:
+def _lines(
+    args: argparse.Namespace, attachments: Attachments, fields: Fields, handler: Handler | None
+) -> Iterator[Line]:
     paths = [Path(file) for file in args.files]
     if len(paths) == 1 and not is_media(paths[0]):
         yield from read_file(args.files[0], fields, sheet=args.sheet, quoting=args.quoting)
@@ -121,9 +126,21 @@ def _lines(args: argparse.Namespace, attachments: Attachments, fields: Fields) -
     if args.keep and not (paths and args.keep == [FILE_KEY]):
         raise UsageError("--keep needs a table or a file of requests.", "Leave it out. A media file's name is kept.")
     if not paths:
-        yield from attachments.default_requests()
+        yield from _default_requests(attachments, handler)
     for number, path in enumerate(media_files(paths), 1):
         yield Line(number, attachments.body_for(path), {FILE_KEY: str(path)}, label=str(path), file=path)
+
+
+def _default_requests(attachments: Attachments, handler: Handler | None) -> list[Line]:
+    """With no input: the handler's first example, or else the attached files alone."""
+    if handler and handler.examples:
+        if attachments.files:
+            output.note(f"The rest of the request is {handler.examples[0].name}. Give a FILE to change it.")
+        return read_requests(handler.examples[0])
+    if attachments.files:
+        return [Line(1, attachments.empty_body(sum(map(len, attachments.files.values()))))]
+    problem = f"{handler.name} has no examples/*.json." if handler else "There is nothing to send."
+    raise UsageError(problem, "Give a request file, or - for standard input.")
 
 
 def _name(source: str) -> str:

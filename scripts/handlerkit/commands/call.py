@@ -5,7 +5,7 @@ import sys
 
 from .. import output
 from ..call.batch import Timed, describe_cost
-from ..call.destination import Destination, add_destination_options, find_destination, is_url
+from ..call.destination import Destination, add_token_option, find_destination, is_url
 from ..call.fields import Fields
 from ..call.journal import endpoint_target
 from ..call.numbers import add_patience_options
@@ -13,6 +13,7 @@ from ..call.replies import Replies, add_reply_options
 from ..call.sender import asks_for_stream
 from ..call.workload import add_workload_options, read_workload
 from ..errors import UsageError
+from ..hub.endpoints import add_endpoint_options
 from ..workspace import Handler, find_handler
 
 MAX_CONCURRENCY = 256
@@ -25,11 +26,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_reply_options(parser)
     add("--concurrency", metavar="N", type=int, help="requests at once (default: two a replica, and at least 4)")
     add_patience_options(parser)
-    add_destination_options(parser)
+    add_endpoint_options(parser)
+    add_token_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    _check_options(args)
+    if args.concurrency is not None and not 1 <= args.concurrency <= MAX_CONCURRENCY:
+        problem = f"--concurrency is {args.concurrency}, but must be from 1 to {MAX_CONCURRENCY}."
+        raise UsageError(problem, "Give such a number.")
     handler = _handler(args)
     destination = find_destination(handler or args.target, args.namespace, args.endpoint, args.token_env)
     with destination.connect(args.wait, args.timeout) as sender:
@@ -45,7 +49,11 @@ def run(args: argparse.Namespace) -> int:
                 destination.wake(sender, workload)
             replies.collect(timed, concurrency, show_progress=not shows_text)
     if replies.fresh:
-        _report(args, destination, timed, replies.fresh)
+        lines = replies.fresh if args.batch_size > 1 else None
+        output.note(timed.describe(lines))
+        bill = args.repeat and destination.bill()
+        if bill:
+            output.note(describe_cost(timed, lines, *bill))
     return int(replies.failures > 0)
 
 
@@ -63,18 +71,3 @@ def _concurrency(args: argparse.Namespace, destination: Destination, *, streams:
     if streams and sys.stderr.isatty() and not args.out:
         return 1  # Someone is reading along.
     return min(max(4, 2 * destination.max_replicas), MAX_CONCURRENCY)
-
-
-def _report(args: argparse.Namespace, destination: Destination, timed: Timed, answered: int) -> None:
-    lines = answered if args.batch_size > 1 else None
-    output.note(timed.describe(lines))
-    bill = destination.bill() if args.repeat else None
-    if bill:
-        output.note(describe_cost(timed, lines, *bill))
-
-
-def _check_options(args: argparse.Namespace) -> None:
-    if args.concurrency is not None and not 1 <= args.concurrency <= MAX_CONCURRENCY:
-        raise UsageError(
-            f"--concurrency is {args.concurrency}, but must be from 1 to {MAX_CONCURRENCY}.", "Give such a number."
-        )

@@ -84,7 +84,7 @@ class Comparison:
         return found
 
     def between(self, a: Any, b: Any) -> list[Difference]:
-        return list(differences(self._heeded(a), self._heeded(b), self.tolerance))
+        return list(differences(self._without_ignored(a), self._without_ignored(b), self.tolerance))
 
     def print_differences(self) -> None:
         for line, found in self.shown:
@@ -103,13 +103,13 @@ class Comparison:
             output.table([("Difference", "Replies"), *counts])
             output.result("")
 
-    def _heeded(self, value: Any) -> Any:
+    def _without_ignored(self, value: Any) -> Any:
         if not self.ignore:
             return value
         if isinstance(value, dict):
-            return {key: self._heeded(inner) for key, inner in value.items() if key not in self.ignore}
+            return {key: self._without_ignored(inner) for key, inner in value.items() if key not in self.ignore}
         if isinstance(value, list):
-            return [self._heeded(inner) for inner in value]
+            return [self._without_ignored(inner) for inner in value]
         return value
 
 
@@ -132,7 +132,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     require_safe_out(args)
     if args.out:
-        _require_replaceable(args.out)
+        if outputs.has_content(outputs.journal_of(args.out)):
+            problem = f"{args.out} is where `call` or `run` keeps its replies."
+            raise Failure(problem, "Choose another --out.", kind="not-ours")
+        outputs.require_replaceable(args.out, "--out")
     if args.token_env and not (is_url(args.a) or is_url(args.b)):
         raise UsageError("--token-env is for a side that is a URL.", "Leave it out. An endpoint gets your Hub token.")
     comparison = Comparison(args.tolerance, args.ignore)
@@ -152,12 +155,6 @@ def run(args: argparse.Namespace) -> int:
     output.result(f"B is {b.label}\n   {timed_b.describe()}")
     _judge(comparison, args.min_agreement)
     return 0
-
-
-def _require_replaceable(out: Path) -> None:
-    if outputs.has_content(outputs.journal_of(out)):
-        raise Failure(f"{out} is where `call` or `run` keeps its replies.", "Choose another --out.", kind="not-ours")
-    outputs.require_replaceable(out, "--out")
 
 
 def _find_side(text: str, args: argparse.Namespace, cleanup: ExitStack) -> _Side:
@@ -201,12 +198,12 @@ def _compare(comparison: Comparison, pairs: Iterator[tuple[Outcome, Outcome]], o
 
 
 def _explain_noise(comparison: Comparison, poster: Poster, workload: Workload) -> None:
-    """Ask B one disputed question again. What it then changes by itself says nothing about A."""
+    """Send B one request again. Whatever differs between its two replies is noise, and says nothing about A."""
     first = comparison.disputed
     if first is None:
         return
     try:
-        again = poster.post(*workload.attachments.encode_lines([first.line]))
+        again = poster.post(*workload.attachments.encode(first.line))
     except Failure:
         return  # The comparison stands without this advice.
     paths = general_paths(comparison.between(first.reply, again))

@@ -9,7 +9,6 @@ from .. import output
 from ..common.errors import Explained
 from ..deploy.cautions import exposure_warnings
 from ..deploy.commit import unpushed_files
-from ..deploy.release import some
 from ..deploy.rollout import FAILED
 from ..deploy.settings import Settings, access_row
 from ..deploy.target import remember_secrets
@@ -20,6 +19,7 @@ from ..hub.prices import Offers, dollars, read_offers, replicas_of
 from ..hub.snapshot import Snapshot, differing
 from ..redact import redact
 from ..workspace import Handler, select_handlers
+from ..workspace.bundle import listed
 
 NOT_DEPLOYED = "notDeployed"
 
@@ -208,4 +208,4 @@ def _commit_rows(status: Status) -> Iterator[tuple[str, str]]:
     else:
         yield "in sync", "unknown"
     if status.unpushed:
-        yield "not on main", some(status.unpushed)
+        yield "not on main", listed(status.unpushed)

@@ -19,9 +19,11 @@ from ..hub import Hub
 from ..hub.receipt import FILENAME as RECEIPT
 from ..hub.snapshot import Snapshot
 from ..workspace import Handler
+from ..workspace.baseline import OLD_COMMON
+from ..workspace.bundle import listed
 from .change import Change
 from .commit import Code, model_differences, read_table, unpushed_files
-from .release import declares_hardware, some
+from .release import declares_hardware
 from .rollout import Rollout
 from .settings import CUSTOM, GEO_REGIONS, Container, Settings, more_open, place
 
@@ -116,10 +118,16 @@ def _change_of_server_warnings(change: Change) -> Iterator[str]:
 
 
 def deploy_warnings(handler: Handler, snapshot: Snapshot, change: Change) -> Iterator[str]:
-    unpushed = unpushed_files(change.rollout.hub, handler, snapshot)
+    try:
+        unpushed = unpushed_files(change.rollout.hub, handler, snapshot)
+    except Failure as error:
+        if error.kind != OLD_COMMON:
+            raise
+        unpushed = []
+        yield f"The folder was not compared with the commit. {error}"
     if unpushed:
         files = [path for path in unpushed if path != RECEIPT]
-        yield f"The folder differs from the commit in {some(files or unpushed)}. It is the commit that will run."
+        yield f"The folder differs from the commit in {listed(files or unpushed)}. It is the commit that will run."
     if change.endpoint is None or change.current is None:
         return
     if more_open(change.access, change.audience):
@@ -141,7 +149,7 @@ def rollback_warnings(hub: Hub, current: Settings, change: Change, target: Snaps
         differences = list(model_differences(hub, running, target))
         if differences:
             yield (
-                f"The weights differ between the two commits, and go back with the code: {some(differences)}. "
+                f"The weights differ between the two commits, and go back with the code: {listed(differences)}. "
                 "To keep the newer weights, push the older code and deploy that."
             )
     previous = change.wanted
@@ -229,7 +237,7 @@ def _stale_manifest(code: Code, access: str, settings: Settings) -> Iterator[Fai
         fields = [field for tree in code.reached.values() for field in declared_variables(tree)]
         logged = sorted(unnamed & {name for name, is_secret in fields if not (is_secret or SOUNDS_SECRET.search(name))})
         if logged:
-            problem = f"{settings.label} would log {some(logged)} at start-up, since its manifest has no such secret."
+            problem = f"{settings.label} would log {listed(logged)} at start-up, since its manifest has no such secret."
             yield Failure(problem, fix, kind="stale-manifest")
 
 

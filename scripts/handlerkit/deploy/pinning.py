@@ -13,9 +13,8 @@ from ..errors import Failure
 from ..hub import Hub
 from ..hub.retry import once
 from ..workspace import Handler, hub_sources
-from ..workspace.bundle import Bundle, build_bundle
+from ..workspace.bundle import Bundle, build_bundle, listed
 from ..workspace.lock import write_if_changed
-from .release import some
 
 
 def pin_models(handler: Handler, *, update: bool = False) -> list[str]:
@@ -104,7 +103,7 @@ def _changed_files(source: Source, old_commit: str, new_commit: str) -> str:
         "added": [path for path in new if path not in old],
         "removed": [path for path in old if path not in new],
     }
-    parts = [f"{verb} {some(sorted(paths))}" for verb, paths in groups.items() if paths]
+    parts = [f"{verb} {listed(sorted(paths))}" for verb, paths in groups.items() if paths]
     return "; ".join(parts) or "no file differs"
 
 

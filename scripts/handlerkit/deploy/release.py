@@ -19,7 +19,6 @@ from .commit import Code
 from .record import VARIABLE, transition
 from .settings import CUSTOM, ENTRY, SOURCE, VLLM, Container, Settings
 
-MAX_NAMES_SHOWN = 8
 TORCH_IMAGE = "pytorch/pytorch:2.5.1-cuda12.4-cudnn9-runtime"
 VLLM_IMAGE = "vllm/vllm-openai:v0.23.0"
 VLLM_BATCH = 128
@@ -157,10 +156,3 @@ def _vllm_container(
 
 def _most_at_once(variables: Mapping[str, str]) -> int:
     return env.load_settings(ServerSettings, variables).max_concurrent_requests
-
-
-def some(names: list[str]) -> str:
-    shown = ", ".join(names[:MAX_NAMES_SHOWN])
-    if len(names) <= MAX_NAMES_SHOWN:
-        return shown
-    return f"{shown} and {len(names) - MAX_NAMES_SHOWN} more"

@@ -16,8 +16,7 @@ from ..hub import Hub
 from ..hub.snapshot import Snapshot
 from ..workspace import Handler, hub_sources
 from ..workspace.baseline import require_current
-from ..workspace.bundle import Bundle, build_bundle
-from .release import some
+from ..workspace.bundle import Bundle, build_bundle, listed
 from .settings import Settings
 
 SETTINGS_FILES = ("handler.py", "interface.py")
@@ -56,7 +55,7 @@ def review_stack(hub: Hub, handler: Handler, snapshot: Snapshot, settings: Setti
         if not reads_pins:
             fix = f"Its common/ is older than {MODELS_LOCK}. After `handlerkit refresh`, {fix}"
         review.warnings.append(
-            f"{settings.label} does not pin {some(unpinned)}, so each start loads the newest commit there, "
+            f"{settings.label} does not pin {listed(unpinned)}, so each start loads the newest commit there, "
             f"and a rollback does not restore it. {fix}"
         )
     return review

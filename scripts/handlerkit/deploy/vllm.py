@@ -4,8 +4,6 @@ vLLM loads the repo that the endpoint names and runs none of its code. So the en
 need not be the handler's, and a variable says which commit of the handler that stands for.
 """
 
-import ast
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,10 +16,11 @@ from ..common.sources import Plan, variable_names
 from ..errors import Failure
 from ..workspace import Handler, own_server, sampling_defaults
 from ..workspace.baseline import Baseline, as_bytes
-from ..workspace.packaged import TEMPLATES, files_under
+from ..workspace.bundle import listed
+from ..workspace.starter_hashes import digest, of_chat_starter
 from .commit import Code
 from .record import VARIABLE, transition
-from .release import BATCH_VARIABLE, some
+from .release import BATCH_VARIABLE
 from .settings import SOURCE, Settings
 from .stack import planned_stack
 
@@ -66,51 +65,46 @@ def for_vllm(
 
 
 def _require_no_code(code: Code, plan: Plan) -> None:
-    originals = _originals(code.handler, plan)
-    own = []
-    for path in sorted(code.snapshot.files):
-        if path.endswith(".py") and path != own_server.ENTRY:
-            source = code.read(path)
-            if source not in originals[path] and _logic(source) not in map(_logic, originals[path]):
-                own.append(path)
+    own = list(_edited_files(code, plan))
     if own:
         fix = f"{_OWN_SERVER} {_BARE_MODEL}"
         if all(path.startswith("common/") for path in own):
             fix += " If common/ is not edited but only older, run `handlerkit refresh` and push."
-        problem = f"vLLM runs none of a handler's code, so what {some(own)} adds to the chat starter would be lost."
+        problem = f"vLLM runs none of a handler's code, so what {listed(own)} adds to the chat starter would be lost."
         raise Failure(problem, fix, kind="code-lost")
 
 
-def _originals(handler: Handler, plan: Plan) -> defaultdict[str, list[bytes]]:
-    """For each path, the forms that do nothing that vLLM does not: the chat starter's, and `common/` unedited."""
-    originals = defaultdict[str, list[bytes]](list)
-    for path, source in files_under(TEMPLATES / "starter"):
-        originals[path].append(source)
+def _edited_files(code: Code, plan: Plan) -> Iterator[str]:
+    """The Python files that are neither the chat starter's nor `common/`, as the tool wrote them."""
+    starter = of_chat_starter(code.handler)
+    common = set[tuple[str, bytes]]()
+    for baseline in filter(None, [Baseline.packaged(), Baseline.read(code.handler.common.parent)]):
+        common.update((f"common/{name}", as_bytes(text)) for name, text in baseline.files.items())
+    for path in sorted(code.snapshot.files):
+        if not path.endswith(".py") or path == own_server.ENTRY:
+            continue
+        source = code.read(path)
+        if (path, source) in common:  # Most files are, and parsing them all is slow.
+            continue
+        if path == "interface.py":
+            source = _without_sampling_defaults(source, plan)
+        originals = starter | {(name, digest(data)) for name, data in common if name == path}
+        if (path, digest(source)) not in originals:
+            yield path
+
+
+def _without_sampling_defaults(interface: bytes, plan: Plan) -> bytes:
+    """`new` copies them from the model's generation_config.json, where vLLM reads some of them too."""
     sampling = {name: value for name, value in sampling_defaults.of_plan(plan).items() if name in SAMPLING_READ_BY_VLLM}
-    [interface] = originals["interface.py"]
-    originals["interface.py"].append(sampling_defaults.add_to_interface(interface.decode(), sampling).encode())
-    for baseline in filter(None, [Baseline.packaged(), Baseline.read(handler.common.parent)]):
-        for name, text in baseline.files.items():
-            originals[f"common/{name}"].append(as_bytes(text))
-    return originals
+    added = sampling_defaults.add_to_interface("", sampling).encode().splitlines()
+    return b"\n".join(line for line in interface.splitlines() if not line or line not in added)
 
 
 def _require_no_defaults(in_use: set[str]) -> None:
     lost = sorted(in_use & {spec.env for spec in specs(ChatRequest) if spec.env})
     if lost:
-        problem = f"vLLM ignores {some(lost)}, so its replies would differ from the handler's."
+        problem = f"vLLM ignores {listed(lost)}, so its replies would differ from the handler's."
         raise Failure(problem, f"{_OWN_SERVER} {_BARE_MODEL}", kind="settings-lost")
-
-
-def _logic(source: bytes) -> str | None:
-    """The code without its comments, layout and module docstring."""
-    try:
-        module = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return None
-    if ast.get_docstring(module) is not None:
-        del module.body[0]
-    return ast.dump(module)
 
 
 def _require_one_model(handler: Handler, plan: Plan) -> None:
@@ -120,7 +114,7 @@ def _require_one_model(handler: Handler, plan: Plan) -> None:
         "and set BASE_MODEL under [deploy] to what it prints."
     )
     if plan.adapters:
-        names = some([adapter.name for adapter in plan.adapters])
+        names = listed([adapter.name for adapter in plan.adapters])
         raise Failure(f"vLLM would load the base alone, and lose these adapters: {names}.", bake, kind="adapter-lost")
     if str(plan.tokenizer) != str(plan.base):
         raise Failure("vLLM would load the base's tokenizer, but the stack has another.", bake, kind="tokenizer-lost")
@@ -152,4 +146,4 @@ def _ignored(model: Model, in_use: set[str]) -> Iterator[str]:
         yield f"vLLM loads the weights as they are stored, and ignores quantization = {model.quantization!r}."
     unread = [name for name in in_use - {VARIABLE, SOURCE, *variable_names(model)} if not name.startswith(READ_BY_VLLM)]
     if unread:
-        yield f"vLLM ignores {some(sorted(unread))}. Clients must send such settings with each request."
+        yield f"vLLM ignores {listed(sorted(unread))}. Clients must send such settings with each request."

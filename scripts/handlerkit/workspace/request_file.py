@@ -2,12 +2,11 @@
 
 import json
 import re
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..common.files import decode_text
+from ..common.files import read_text
 from ..errors import Failure, UsageError
 
 BLANK = re.compile(r"[\s\ufeff\x1a]*")  # Joined files carry a BOM each, and DOS tools end one with Ctrl-Z.
@@ -32,14 +31,12 @@ class Line:
         return self.label or f"line {self.number}"
 
 
-def read_requests(source: str | Path) -> list[Line]:
-    """Every JSON value in a file, or in standard input for `-`. All are parsed before any is sent."""
-    name = "standard input" if source == "-" else str(source)
+def read_requests(path: Path) -> list[Line]:
+    """Every JSON value in a file."""
     try:
-        data = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
+        return parse_requests(read_text(path), str(path))
     except OSError as error:
-        raise UsageError(f"Cannot read {name}: {error.strerror}.", "Give a JSON or JSON Lines file.") from None
-    return parse_requests(decode_text(data, name), name)
+        raise UsageError(f"Cannot read {path}: {error.strerror}.", "Give a JSON or JSON Lines file.") from None
 
 
 def parse_requests(text: str, name: str) -> list[Line]:

@@ -5,7 +5,9 @@ import pytest
 from PIL import Image
 
 from handlerkit.call.attachments import Attachments
+from handlerkit.call.fields import Fields
 from handlerkit.workspace import find_handler
+from handlerkit.workspace.request_file import Line
 from support import ROOT, write_files
 from support.media import b64, image_file, sound_file, tone
 from support.serving import PARROT, PLAIN
@@ -95,7 +97,7 @@ def test_a_changed_file_is_a_new_request(tool, echo, requests):
 def test_bare_inputs_beside_a_file(tmp_path, name, inputs, expected):
     paths = ([tmp_path / "cat.png"], []) if name == "vision_chat" else ([], [tmp_path / "say.wav"])
 
-    content, _ = Attachments(*paths, find_handler(name, ROOT)).encode({"inputs": inputs})
+    content, _ = Attachments.read(Fields(find_handler(name, ROOT)), *paths).encode(Line(1, {"inputs": inputs}))
 
     assert json.loads(content) == {"inputs": expected}
 

@@ -8,11 +8,13 @@ from openai import OpenAI
 
 from handlerkit.deploy.release import VLLM_IMAGE
 from handlerkit.deploy.settings import SOURCE
+from handlerkit.workspace import starter_hashes
 from handlerkit.workspace.packaged import TEMPLATES
 from handlerkit.workspace.sampling_defaults import add_to_interface
 from support import write_files
 from support.hub import WRITE_TOKEN
 from support.pinned import BASE, adapter, lora
+from support.released import write_released
 
 pytestmark = pytest.mark.slow
 
@@ -248,3 +250,16 @@ def test_a_checkpoints_sampling_defaults_are_no_code_where_vllm_reads_them_too(p
     assert (result.code, "interface.py" in result.err) == (code, bool(code))
     push(files={"interface.py": add_to_interface(stock, {key: value * 2})})
     assert "interface.py" in project.deploy("--dry-run").err
+
+
+def test_the_released_chat_starter_is_no_lost_code(project, push, tmp_path_factory):
+    source = tmp_path_factory.mktemp("released")
+    write_released(source, "scripts")
+    push(files={path.name: path.read_bytes() for path in source.glob("scripts/handlerkit/templates/starter/*.py")})
+    succeed(project.deploy("--dry-run"))
+
+
+def test_a_handler_is_compared_with_the_starter_that_it_was_made_from(project, push):
+    record = {"format": 1, "sha256": {"model.py": starter_hashes.digest(EDITED.encode())}}
+    push(files={"model.py": EDITED, starter_hashes.FILENAME: json.dumps(record)})
+    succeed(project.deploy("--dry-run"))
