@@ -8,12 +8,11 @@ from pathlib import Path
 
 from ..common.files import decode_text
 from ..container import request_rules
-from ..container.facts import SKIPPED as SKIPPED
-from ..container.facts import SKIPPED_BESIDE_SAFETENSORS
+from ..container.facts import SKIPPED, SKIPPED_BESIDE_SAFETENSORS
 from ..errors import Failure
 from ..workspace.expected import expected_faults
+from ..workspace.protected import matches
 from ..workspace.request_file import parse_requests
-from .code.reading import own_modules
 from .finding import Finding, Severity
 from .subject import Subject
 
@@ -24,11 +23,12 @@ def check_file_names(subject: Subject) -> Iterator[Finding]:
     files = subject.bundle.files
     has_safetensors = bool(subject.manifest.model) or any(name.endswith("safetensors") for name in files)
     for name in files:
-        pattern = _first_match(name, (*SKIPPED, SKIPPED_BESIDE_SAFETENSORS))
-        if not pattern:
+        patterns = [each for each in (*SKIPPED, SKIPPED_BESIDE_SAFETENSORS) if fnmatchcase(name, each)]
+        if not patterns:
             continue
+        pattern = patterns[0]
         needed = name in subject.graph.reached or _is_named(subject, name.rpartition("/")[2])
-        if not needed and _first_match(name, SPARE_WEIGHTS):
+        if not needed and matches(name, SPARE_WEIGHTS):
             continue
         needed = needed or _may_be_listed(subject, name)
         certain, repo = True, "the repo"
@@ -69,14 +69,7 @@ def _may_be_listed(subject: Subject, name: str) -> bool:
     *folders, file = name.split("/")
     if file.endswith(".py"):
         return False
-    nodes = [node for module in own_modules(subject) for node in ast.walk(module.tree)]
+    nodes = [node for module in subject.modules for node in ast.walk(module.tree)]
     texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
     last_parts = {text.rstrip("/*").rpartition("/")[2] for text in texts}
     return any(part in folders or (part.startswith("*.") and fnmatchcase(file, part)) for part in last_parts)
-
-
-def _first_match(name: str, patterns: tuple[str, ...]) -> str | None:
-    for pattern in patterns:
-        if fnmatchcase(name, pattern):
-            return pattern
-    return None

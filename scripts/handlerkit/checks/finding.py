@@ -17,10 +17,5 @@ class Finding:
 
     @classmethod
     def of(cls, severity: Severity, code: str, place: str, error: object) -> "Finding":
-        """An error that carries no fix, such as one from an older `common/`, is the problem as a whole."""
+        """An error that carries no fix, such as a library's, is the problem as a whole."""
         return cls(severity, code, place, getattr(error, "problem", str(error)), getattr(error, "fix", ""))
-
-    @classmethod
-    def from_message(cls, severity: Severity, code: str, place: str, message: object) -> "Finding":
-        """The released name of `of`."""
-        return cls.of(severity, code, place, message)

@@ -16,8 +16,9 @@ from ..errors import Failure
 from ..workspace.bundle import Bundle
 from ..workspace.lock import requirements
 from .code.import_graph import ImportGraph
+from .code.reading import Call, Module, read_modules
 from .packages.install import Install, predict
-from .packages.pip_file import PipFile, read_pip_file
+from .packages.pip_file import PipFile
 
 
 @dataclass
@@ -46,8 +47,18 @@ class Subject:
         return {name: tree for name, tree in self.trees.items() if name in self.graph.reached}
 
     @cached_property
+    def modules(self) -> list[Module]:
+        """The author's code that runs on the endpoint, without the `common/` that was vendored for it."""
+        own = [name for name in self.reached if not self.bundle.files[name].is_relative_to(self.bundle.handler.common)]
+        return read_modules({name: self.graph.trees[name] for name in own})
+
+    @cached_property
+    def calls(self) -> list[tuple[Module, Call]]:
+        return [(module, call) for module in self.modules for call in module.calls()]
+
+    @cached_property
     def requirements(self) -> PipFile:
-        return read_pip_file(self.bundle.files)
+        return PipFile(self.bundle.files)
 
     @cached_property
     def install(self) -> Install:
@@ -100,8 +111,8 @@ class Subject:
 
     def has(self, package: str) -> bool:
         """Whether the handler's model would find the package."""
-        declared = [each.name for _, each in self.requirements.wanted]
-        return package in (*CONTAINER.packages, *declared, *self.install.pins, *self.packages, *self.locked)
+        in_server = (*CONTAINER.packages, *self.requirements.names, *self.install.pins)
+        return package in (*in_server, *self.packages, *self.locked)
 
     def version(self, package: str) -> Version:
         """The version of one of the container's packages that the handler's model would run on."""

@@ -6,9 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from ..redact import LOGIN, PRIVATE_KEY, holds_password
-from ..redact import redact as redact
-from ..redact.key_formats import TOKEN as TOKEN
-from ..redact.key_formats import issuer
+from ..redact.key_formats import TOKEN, issuer
 from ..workspace.bundle import Bundle
 from ..workspace.protected import LFS_ABOVE_BYTES, protection
 from ..workspace.selection import how_to_name

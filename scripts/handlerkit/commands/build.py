@@ -6,12 +6,12 @@ import os
 from pathlib import Path
 
 from .. import output
-from ..checks import require_no_tokens
+from ..checks import require_passing
+from ..checks.tokens import find_tokens
 from ..errors import Failure
 from ..workspace import find_handler
 from ..workspace.bundle import Bundle, build_for_publishing
 from ..workspace.handlers import real_path
-from ..workspace.shipped import require_startable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     handler = find_handler(args.name)
     bundle = build_for_publishing(handler).published()
-    require_startable(bundle)
-    require_no_tokens([handler])  # The folder is made to be copied elsewhere, such as into an image.
+    require_passing({handler: list(find_tokens(bundle))})  # The folder is made to be copied, such as into an image.
     if real_path(args.out).is_relative_to(handler.folder):
         problem = f"{args.out} is inside the handler's folder, so it would be bundled too."
         raise Failure(problem, "Choose another --out.")

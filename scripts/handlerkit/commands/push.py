@@ -5,7 +5,8 @@ import posixpath
 
 from .. import output
 from ..errors import UsageError
-from ..push.run import Options, push_all
+from ..push.run import push_all
+from ..push.state import Options
 from ..workspace import select_handlers
 
 

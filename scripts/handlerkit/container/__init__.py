@@ -1,5 +1,5 @@
 """The platform's facts: its packages, its rules for a request, and resolving packages for it."""
 
-from .facts import CONTAINER, DATA_FILE, Container
+from .facts import CONTAINER
 
-__all__ = ["CONTAINER", "DATA_FILE", "Container"]
+__all__ = ["CONTAINER"]

@@ -1,4 +1,4 @@
-"""The default container's Python and packages, read from `container.toml`."""
+"""The default container's Python, packages and exported names, read from `container.toml` and `exports.toml`."""
 
 import functools
 import re
@@ -16,6 +16,7 @@ from packaging.version import Version
 from ..errors import Failure
 
 DATA_FILE = Path(__file__).with_name("container.toml")
+EXPORTS_FILE = Path(__file__).with_name("exports.toml")
 # What the server's download skips. Meant for other frameworks' weights, and matched against the whole path.
 SKIPPED = ("tf*", "flax*", "rust*", "*onnx*", "*openvino*", "*mlmodel", "*tflite", "*tar.gz", "*ckpt")
 SKIPPED_BESIDE_SAFETENSORS = "pytorch*"
@@ -89,11 +90,8 @@ class Container:
 CONTAINER = Container(**tomllib.loads(DATA_FILE.read_text(encoding="utf-8")))
 
 
-EXPORTS_FILE = Path(__file__).with_name("exports.toml")
-
-
 @functools.cache
 def exports() -> dict[str, frozenset[str]]:
-    """Each module's public names and submodules."""
+    """The public names and submodules of the container's libraries that handlers import most."""
     lists = tomllib.loads(EXPORTS_FILE.read_text(encoding="utf-8"))
     return {module: frozenset(names.split()) for module, names in lists.items()}

@@ -1,4 +1,4 @@
-"""A handler's `requirements.txt`, installed in front of the replica, which stays as it was built."""
+"""Environments made from the replica, which stays as it was built: one adds `requirements.txt`, one is bare."""
 
 import os
 import re
@@ -19,6 +19,7 @@ INCLUDE = re.compile(r"^(?:-r|--requirement|-c|--constraint)[= ]*", re.MULTILINE
 PIP = """#!/bin/sh
 exec "$(dirname "$0")/python" -m pip "$@"
 """
+BARE = ("torch", "numpy", "pip")
 
 
 def create_layer(base: Environment, folder: Path) -> Environment:
@@ -82,11 +83,11 @@ def _for_cpu_torch(requirements: Path, scratch: Path) -> Path:
     return copy
 
 
-BARE = ("torch", "numpy", "pip")
-
-
 def create_bare_host(python: Path, packages: Path, folder: Path, also: Iterable[str] = ()) -> Path:
-    """`packages` is the site-packages of `python`, and `also` names more of them to keep. Returns the new Python."""
+    """A Python with torch and numpy alone, as our own server may assume, linked from one that has more.
+
+    `packages` is the site-packages of `python`, and `also` names more of them to keep.
+    """
     subprocess.run([python, "-I", "-m", "venv", "--without-pip", folder], check=True)
     (target,) = folder.glob("lib/python*/site-packages")
     for name in _entries(packages, [*BARE, *also]):

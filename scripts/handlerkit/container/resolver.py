@@ -53,17 +53,8 @@ def resolve(
     """
     command = [find_uv_bin(), "pip", "compile", "wanted.in", "--constraints", "limits.in", "--output-file", "pins.txt"]
     command += ["--python-version", CONTAINER.python, "--python-platform", CONTAINER.platform, "--no-python-downloads"]
-    command += [
-        "--quiet",
-        "--no-header",
-        "--color",
-        "never",
-        "--annotation-style",
-        "line",
-        "--excludes",
-        "out.in",
-        *options,
-    ]
+    command += ["--quiet", "--no-header", "--color", "never", "--annotation-style", "line"]
+    command += ["--excludes", "out.in", *options]
     files = {
         "wanted.in": "\n".join(requirements),
         "limits.in": "\n".join(constraints),

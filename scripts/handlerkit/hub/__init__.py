@@ -1,5 +1,5 @@
 """The clients of the Hub and of the Endpoints API."""
 
-from .client import PREUPLOAD_BATCH, PREUPLOAD_SAMPLE_BYTES, SIGN_IN, Hub, Unreadable, repo_name, token
+from .client import SIGN_IN, Hub, Unreadable, repo_name, token
 
-__all__ = ["PREUPLOAD_BATCH", "PREUPLOAD_SAMPLE_BYTES", "SIGN_IN", "Hub", "Unreadable", "repo_name", "token"]
+__all__ = ["SIGN_IN", "Hub", "Unreadable", "repo_name", "token"]

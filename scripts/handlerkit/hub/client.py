@@ -16,7 +16,6 @@ from ..errors import Failure, UsageError
 from ..redact import remember
 from ..workspace import Handler
 from .retry import Refused, retry
-from .snapshot import PREUPLOAD_SAMPLE_BYTES as PREUPLOAD_SAMPLE_BYTES
 from .snapshot import Content, RemoteFile, Snapshot, sample_of, size_of
 
 SIGN_IN = "Set HF_TOKEN to a token with write access, or run `hf auth login`."
@@ -58,7 +57,7 @@ def repo_name(handler: Handler, repo: str | None = None, namespace: str | None =
 
 
 class Hub:
-    """Every call here is safe to repeat, and is retried. Commits are not, and are made in `push/commit.py`."""
+    """Every call here is safe to repeat, and is retried. A commit is not, and is made in `push/commit.py`."""
 
     def __init__(self) -> None:
         self.token = token()

@@ -1,4 +1,4 @@
-"""Finding a handler's endpoint through the Inference Endpoints API."""
+"""Finding an endpoint through the Inference Endpoints API, by its handler or by its URL."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""The receipt: a file in the Hub repo that lists what the last push put there."""
+"""The receipt: a file in the Hub repo that lists what the last push put there, and so which files outlast the next."""
 
 import json
 from collections.abc import Mapping
@@ -29,11 +29,13 @@ class Receipt:
     # Those that are ours only through `include`, being protected by name or in LFS. The latter have their SHA-256.
     included: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def digests(self) -> dict[str, str]:
+        return {**self.files, **self.included}
+
     def to_bytes(self) -> bytes:
-        """In format 1 where that holds it all, so that an older handlerkit can push to the same repo."""
-        document = {"format": 1, "handler": self.handler, "files": dict(sorted(self.files.items()))}
-        if self.included:
-            document |= {"format": FORMAT, "included": dict(sorted(self.included.items()))}
+        files, included = dict(sorted(self.files.items())), dict(sorted(self.included.items()))
+        document = {"format": FORMAT, "handler": self.handler, "files": files, "included": included}
         return json.dumps(document, indent=2).encode() + b"\n"
 
 
@@ -60,13 +62,13 @@ def parse_receipt(data: bytes, repo: str) -> Receipt | None:
             receipt = Receipt(handler, files, included)
         case _:
             return None
-    if all(isinstance(digest, str) for digest in (*receipt.files.values(), *receipt.included.values())):
+    if all(isinstance(digest, str) for digest in receipt.digests.values()):
         return receipt
     return None
 
 
 def lasting_files(hub: Hub, repo: str) -> tuple[Snapshot, list[str]]:
-    """Not the last push's code, which the next one replaces or deletes, nor what the server skips.
+    """The repo's files, less what the server skips and the last push's code, which the next one replaces or deletes.
 
     The receipt's `included` files count as lasting, since a push from a checkout that lacks them keeps them.
     """

@@ -3,13 +3,13 @@
 Left alone, the client has no timeout, retries only some of its routes, and sleeps for as long as a server asks.
 """
 
-import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
 
 import httpx2
+import tenacity
 from huggingface_hub import get_session, set_client_factory
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
@@ -62,27 +62,23 @@ def once(call: Callable[[], T]) -> T:
 
 def retry(call: Callable[[], T]) -> T:
     """For calls that are safe to repeat."""
-    tries = 0
-    while True:
-        try:
-            return once(call)
-        except Transient as error:
-            tries += 1
-            pause(error, tries)
+    retrying = tenacity.Retrying(retry=tenacity.retry_if_exception_type(Transient), wait=_next_pause)
+    return retrying(once, call)
 
 
-def pause(error: Transient, tries: int) -> None:
-    """Wait before the next try, or raise if there is to be none."""
+def _next_pause(state: tenacity.RetryCallState) -> float:
+    """The seconds to wait before the next try. Raises if there is to be none."""
+    error = state.outcome and state.outcome.exception()
+    assert isinstance(error, Transient)
     if error.wait > LONGEST_PAUSE:
         problem = f"{error}, and asks for a wait of {error.wait:g} s."
         raise Transient(problem, error.wait, "Run the command again after that.")
-    if tries > len(PAUSES):
-        raise Transient(
-            f"{error}, after {tries} tries.", error.wait, "Check the connection, and run the command again later."
-        )
-    seconds = max(error.wait, PAUSES[tries - 1])
+    if state.attempt_number > len(PAUSES):
+        problem = f"{error}, after {state.attempt_number} tries."
+        raise Transient(problem, error.wait, "Check the connection, and run the command again later.")
+    seconds = max(error.wait, PAUSES[state.attempt_number - 1])
     output.note(f"{error}; trying again in {seconds:g} s")
-    time.sleep(seconds)
+    return seconds
 
 
 class _Client(httpx2.Client):

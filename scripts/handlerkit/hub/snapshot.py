@@ -1,4 +1,4 @@
-"""A Hub repo at one commit: its files, known by their hashes."""
+"""A Hub repo at one commit, with its files known by their hashes, and local files to compare with them."""
 
 import contextlib
 import hashlib
@@ -14,37 +14,6 @@ from huggingface_hub import constants
 from .. import output
 from ..workspace.protected import LFS_ABOVE_BYTES
 
-
-@dataclass(frozen=True)
-class RemoteFile:
-    oid: str  # The git hash of the file, or of its LFS pointer.
-    size: int
-    lfs_sha256: str | None = None
-
-    @property
-    def digest(self) -> str:
-        """The hash of the bytes themselves, however an LFS pointer to them is worded."""
-        return self.lfs_sha256 or self.oid
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    repo: str
-    commit: str | None = None  # None for a repo that does not exist yet, or cannot be seen.
-    files: Mapping[str, RemoteFile] = field(default_factory=dict)
-
-    def entry(self, data: bytes) -> RemoteFile:
-        """How this repo would list a file with these bytes."""
-        algorithm = "sha256" if len(self.commit or "") == 64 else "sha1"
-        return RemoteFile(hashlib.new(algorithm, b"blob %d\0%s" % (len(data), data)).hexdigest(), len(data))
-
-
-def differing(one: Mapping[str, RemoteFile], other: Mapping[str, RemoteFile]) -> list[str]:
-    pairs = {(path, file.digest) for path, file in one.items()}
-    other_pairs = {(path, file.digest) for path, file in other.items()}
-    return sorted({path for path, _ in pairs ^ other_pairs})
-
-
 POINTER_START = b"version https://git-lfs.github.com/spec/v1\n"
 PREUPLOAD_SAMPLE_BYTES = 512
 KNOWN_HASHES = "handlerkit/sha256-1"  # Under HF_HOME. The number is the format: entries in another are not found.
@@ -52,22 +21,11 @@ SETTLED_SECONDS = 2  # Some file systems keep times no finer, so a second write 
 ANNOUNCE_ABOVE_BYTES = 2**28
 
 
-@dataclass(frozen=True)
 class LargeFile:
     """A local file that is read only when its size does not settle a question."""
 
-    size: int
-    source: Path | None = None  # Without one, the size is all that is known.
-    stamp: tuple[int, ...] = ()
-
-    @classmethod
-    def at(cls, source: Path) -> "LargeFile":
-        return cls(source.stat().st_size, source, _stamp(source))
-
-    @property
-    def path(self) -> Path:
-        assert self.source
-        return self.source
+    def __init__(self, path: Path) -> None:
+        self.path, self.size, self.stamp = path, path.stat().st_size, _stamp(path)
 
     @property
     def changed(self) -> bool:
@@ -126,34 +84,59 @@ def is_pointer(content: Content) -> bool:
     return isinstance(content, bytes) and content.startswith(POINTER_START)
 
 
-def listed_as(snapshot: Snapshot, content: Content, *, in_lfs: bool) -> RemoteFile:
-    if not in_lfs:
-        return snapshot.entry(_whole(content))
-    sha256, size = _sha256(content), size_of(content)
-    pointer = POINTER_START + f"oid sha256:{sha256}\nsize {size}\n".encode()
-    return RemoteFile(snapshot.entry(pointer).oid, size, sha256)
+@dataclass(frozen=True)
+class RemoteFile:
+    oid: str  # The git hash of the file, or of its LFS pointer.
+    size: int
+    lfs_sha256: str | None = None
+
+    @property
+    def digest(self) -> str:
+        """The hash of the bytes themselves, however an LFS pointer to them is worded."""
+        return self.lfs_sha256 or self.oid
 
 
-def is_same(snapshot: Snapshot, content: Content, remote: RemoteFile) -> bool:
-    if is_pointer(content):
-        return listed_as(snapshot, content, in_lfs=False).oid == remote.oid
-    if size_of(content) != remote.size:
-        return False
-    if isinstance(content, LargeFile) and not content.source:
-        return True
-    return listed_as(snapshot, content, in_lfs=bool(remote.lfs_sha256)).digest == remote.digest
+@dataclass(frozen=True)
+class Snapshot:
+    repo: str
+    commit: str | None = None  # None for a repo that does not exist yet, or cannot be seen.
+    files: Mapping[str, RemoteFile] = field(default_factory=dict)
+
+    def is_in_lfs(self, path: str) -> bool:
+        return path in self.files and bool(self.files[path].lfs_sha256)
+
+    def holds(self, path: str, content: Content) -> bool:
+        """Whether the repo's file has these bytes, or is what this LFS pointer points to."""
+        remote = self.files.get(path)
+        if remote is None:
+            return False
+        if is_pointer(content):
+            return self.entry(content).oid == remote.oid
+        if size_of(content) != remote.size:
+            return False
+        return self.entry(content, in_lfs=self.is_in_lfs(path)).digest == remote.digest
+
+    def entry(self, content: Content, *, in_lfs: bool = False) -> RemoteFile:
+        """How this repo would list such a file."""
+        if in_lfs:
+            sha256, size = _sha256(content), size_of(content)
+            pointer = POINTER_START + f"oid sha256:{sha256}\nsize {size}\n".encode()
+            return RemoteFile(self.entry(pointer).oid, size, sha256)
+        data = content.path.read_bytes() if isinstance(content, LargeFile) else content
+        algorithm = "sha256" if len(self.commit or "") == 64 else "sha1"
+        return RemoteFile(hashlib.new(algorithm, b"blob %d\0%s" % (len(data), data)).hexdigest(), len(data))
+
+
+def differing(one: Mapping[str, RemoteFile], other: Mapping[str, RemoteFile]) -> list[str]:
+    pairs = {(path, file.digest) for path, file in one.items()}
+    other_pairs = {(path, file.digest) for path, file in other.items()}
+    return sorted({path for path, _ in pairs ^ other_pairs})
 
 
 def _sha256(content: Content) -> str:
     if isinstance(content, LargeFile):
         return content.sha256
     return hashlib.sha256(content).hexdigest()
-
-
-def _whole(content: Content) -> bytes:
-    if isinstance(content, LargeFile):
-        return content.path.read_bytes()
-    return content
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

@@ -38,12 +38,10 @@ def show_conflicts(push: Push) -> None:
     flags = []
     for conflict in push.plan.conflicts:
         output.note(f"  conflict: {conflict.path} {conflict.problem}")
-        if conflict.adoptable:
-            flags += ["--adopt", conflict.path]
-            if conflict.path != FILENAME:
-                output.result(_diff(push, conflict.path))
-        elif conflict.replaceable:
-            flags += ["--replace", conflict.path]
+        if conflict.flag:
+            flags += [conflict.flag, conflict.path]
+        if conflict.flag == "--adopt" and conflict.path != FILENAME:
+            output.result(_diff(push, conflict.path))
     if flags:
         output.note(
             f"  Copy what you want to keep into {push.handler.folder}. "

@@ -1,7 +1,6 @@
 """A push of several handlers: all are planned before any is written."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from .. import output
 from ..common.fields import nearest
@@ -10,44 +9,30 @@ from ..hub import Hub, Unreadable, repo_name
 from ..hub.snapshot import Snapshot
 from ..workspace import Handler
 from ..workspace.protected import is_plain_path, protection
-from ..workspace.shipped import require_startable
 from .commit import commit
 from .report import show_conflicts, show_plan, warn_of_unpushed_checks
-from .state import Push, ReadOnly, covers
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    repo: str | None = None
-    namespace: str | None = None
-    adopt: Sequence[str] = ()
-    weights: bool = False
-    replace: Sequence[str] = ()
-    dry_run: bool = False
-    create: bool = False
-    pull_request: bool = False
-    check: bool = True
+from .state import Options, Push, ReadOnly, covered
 
 
 def push_all(handlers: Sequence[Handler], options: Options) -> None:
     hub = Hub()
     names = [repo_name(handler, options.repo, options.namespace) for handler in handlers]
-    pushes = [
-        Push(hub, handler, options.adopt, weights=options.weights, replace=options.replace) for handler in handlers
-    ]
+    pushes = [Push(hub, handler, options) for handler in handlers]
     for push in pushes:
         push.bundle.announce_omissions()
     _require_replaceable(pushes, options.replace)
     if not options.dry_run:
         hub.require_token()
     for push, name in zip(pushes, names, strict=True):
-        _look(push, name, options)
+        _look(push, name)
     _require_separate_repos(pushes)
     _require_adoptable(pushes, options.adopt)
     _require_repos(pushes, options)
-    _check([push for push in pushes if not push.plan.idle], options)
+    busy = [push for push in pushes if not push.plan.idle]
+    if busy:
+        _check(busy, options, offline=not hub.token)
     for push in pushes:
-        _ask_hub(push, options)
+        _ask_hub(push)
     for push in pushes:
         # Without a token, a repo that is not to be seen may well exist, and a diff against nothing would mislead.
         show_plan(push, diff=options.dry_run and bool(push.exists or hub.token))
@@ -57,10 +42,10 @@ def push_all(handlers: Sequence[Handler], options: Options) -> None:
     if options.dry_run:
         output.note("Dry run: nothing was written.")
     else:
-        _write([push for push in pushes if push.plan.touched], options)
+        _write([push for push in pushes if push.plan.touched])
 
 
-def _look(push: Push, name: str, options: Options) -> None:
+def _look(push: Push, name: str) -> None:
     hub = push.hub
     if "/" not in name and not hub.token:
         push.look_at(Snapshot(name))
@@ -69,7 +54,7 @@ def _look(push: Push, name: str, options: Options) -> None:
     try:
         push.look_at(hub.snapshot(repo) or Snapshot(repo))
     except Unreadable:
-        if hub.token or not options.dry_run:
+        if hub.token or not push.options.dry_run:
             raise
         push.look_at(Snapshot(repo))
 
@@ -86,16 +71,14 @@ def _require_separate_repos(pushes: Sequence[Push]) -> None:
 
 
 def _require_adoptable(pushes: Sequence[Push], adopt: Sequence[str]) -> None:
-    known: set[str] = set()
-    for push in pushes:
-        known |= push.adoptable
+    known = {path for push in pushes for path in push.adoptable}
     for named in adopt:
         kind = _protected_kind(pushes, named, known)
         if kind and is_plain_path(named):
             problem = f"--adopt {named}: that is {kind}, which this flag never writes or deletes."
             fix = "Use --replace for a model's file. For the handler's own, name it in `include` under `[bundle]`."
             raise Failure(problem, fix)
-        if not any(covers(named, path) for path in known):
+        if not covered([named], known):
             raise Failure(
                 f"--adopt {named}: the bundle has no such file.",
                 f"Give its path in the repo, such as {nearest(named, sorted(known))}.",
@@ -103,11 +86,9 @@ def _require_adoptable(pushes: Sequence[Push], adopt: Sequence[str]) -> None:
 
 
 def _require_replaceable(pushes: Sequence[Push], replace: Sequence[str]) -> None:
-    known: set[str] = set()
-    for push in pushes:
-        known |= push.replaceable
+    known = {path for push in pushes for path in push.replaceable}
     for named in replace:
-        if any(covers(named, path) for path in known):
+        if covered([named], known):
             continue
         fix = "For the handler's own files, use --adopt."
         if known:
@@ -118,10 +99,8 @@ def _require_replaceable(pushes: Sequence[Push], replace: Sequence[str]) -> None
 def _protected_kind(pushes: Sequence[Push], named: str, known: set[str]) -> str | None:
     if any(named in push.included for push in pushes):
         return None  # The plan knows whether it is the handler's own.
-    for push in pushes:
-        remote = push.plan.snapshot.files.get(named)
-        if remote and remote.lfs_sha256:
-            return "an LFS file"
+    if any(push.plan.snapshot.is_in_lfs(named) for push in pushes):
+        return "an LFS file"
     if any(path.startswith(f"{named}/") for path in known):
         return None  # A folder may have any name.
     return protection(named)
@@ -145,40 +124,33 @@ def _require_repos(pushes: Sequence[Push], options: Options) -> None:
         raise Failure(f"{problem}.", "Check the name and the token's access, or add --create to make a private repo.")
 
 
-def _check(pushes: Sequence[Push], options: Options) -> None:
-    if not pushes:
-        return
-    from .. import checks  # Only here, since a push with nothing to do should not pay for the import.
-    from ..checks.tokens import find_in_uploads
+def _check(pushes: Sequence[Push], options: Options, *, offline: bool) -> None:
+    # Only here, since a push with nothing to do should not pay for the import.
+    from ..checks import check_bundle, require_passing
+    from ..checks.tokens import find_in_uploads, find_tokens
 
-    handlers = [push.handler for push in pushes]
-    if not options.check:
-        checks.require_no_tokens(handlers)
-        for push in pushes:
-            require_startable(push.bundle)
-    elif pushes[0].hub.token:
-        checks.require_passing(handlers, {push.handler.name: push.repo for push in pushes if push.exists})
-    else:  # As on a pull request from a fork, where every gated or private model would be a false alarm.
+    if options.check and offline:  # As on a pull request from a fork, where a gated model would be a false alarm.
         output.note("There is no Hub token, so only the offline checks run.")
-        checks.require_passing(handlers, offline=True)
+    findings = {}
+    for push in pushes:
+        if options.check:
+            repo = push.repo if push.exists and not offline else None
+            found = check_bundle(push.bundle, repo=repo, offline=offline)
+        else:
+            found = list(find_tokens(push.bundle))
+        findings[push.handler] = [*found, *find_in_uploads(push.bundle, push.plan.writes)]
+    require_passing(findings)
 
-    secrets = []
-    for push in pushes:  # The checks pass over what only a push can know to be leaving the machine.
-        secrets += [checks.describe(push.handler, each) for each in find_in_uploads(push.bundle, push.plan.writes)]
-    if secrets:
-        output.note("\n".join(secrets))
-        raise Failure("The files to upload hold a secret.", "Correct the errors above.", kind="checks")
 
-
-def _ask_hub(push: Push, options: Options) -> None:
+def _ask_hub(push: Push) -> None:
     if not push.plan.touched:
         return
     if push.exists and push.hub.token:
         try:
-            push.ask_how_files_are_stored(pull_request=options.pull_request)
+            push.ask_how_files_are_stored()
             return
         except ReadOnly:
-            if not options.dry_run:
+            if not push.options.dry_run:
                 raise
     if push.exists:
         output.note(f"Without a token that may write to {push.repo}, its .gitignore and LFS rules are not checked.")
@@ -192,18 +164,18 @@ def _require_no_conflicts(pushes: Sequence[Push]) -> None:
         raise Failure("Nothing was committed, to any repo.", fix, kind="conflict")
 
 
-def _write(pushes: Sequence[Push], options: Options) -> None:
+def _write(pushes: Sequence[Push]) -> None:
     for push in pushes:
         if not push.exists:
             push.look_at(push.hub.create_private(push.repo))
             output.note(f"Created {push.repo}")
-            _ask_hub(push, options)
+            _ask_hub(push)
             show_conflicts(push)
     _require_no_conflicts(pushes)
     for index, push in enumerate(pushes):
         try:
             if push.plan.touched:
-                output.result(f"{push.handler.name}: {commit(push, pull_request=options.pull_request)}")
+                output.result(f"{push.handler.name}: {commit(push)}")
         except Failure:
             rest = [each.handler.name for each in pushes[index + 1 :]]
             if rest:

@@ -20,7 +20,6 @@ from .imports import vendored
 from .outputs import is_output
 from .protected import LFS_ABOVE_BYTES, protection
 from .selection import DEMO, Patterns, how_to_name, walk
-from .selection import NEVER_SHIPPED as NEVER_SHIPPED
 
 LINK_ABOVE_BYTES = 8 * 2**20
 MOST_NAMES_SHOWN = 10

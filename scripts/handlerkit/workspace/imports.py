@@ -1,4 +1,4 @@
-"""The import tracer: what a file imports, found without running it. The bundler and `check` both follow it."""
+"""The import tracer: what a file imports, found without running it, and so what a bundle vendors of `common/`."""
 
 import ast
 import os
@@ -6,14 +6,13 @@ import posixpath
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 
 from .selection import walk
 
-CATCH_ALL = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 IMPORTERS = ("import_module", "__import__")
-PROBES = ("find_spec", "available", "version_info", "sys.platform", "platform.system", "os.name", "HAS_", "has_")
+PACKAGE = "common"
 
 
 @dataclass(frozen=True)
@@ -44,34 +43,6 @@ class Import:
         return posixpath.join(*package, path).rstrip("/")
 
 
-def all_imports(source: bytes, file: str) -> Iterator[Import]:
-    """A file's imports in every branch. Every push pays for this, so it does not work out when each runs."""
-    context = Import(file)
-    imports_by_call = any(function.encode() in source for function in IMPORTERS)
-    pending: list[ast.AST] = [ast.parse(source)]
-    while pending:
-        node = pending.pop()
-        if imports_by_call or not isinstance(node, ast.expr):
-            yield from _imports_of(node, context)
-            pending += ast.iter_child_nodes(node)
-
-
-def find_imports(tree: ast.AST, context: Import, children: Callable[[ast.AST], list[ast.AST]]) -> Iterator[Import]:
-    """A file's imports in order, and when each runs. `context` names the file, and says how it was itself imported."""
-    pending = [(tree, context)]
-    while pending:
-        node, context = pending.pop()
-        yield from _imports_of(node, context)
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-            context = replace(context, eager=False)
-        guarded = _guarded(node)
-        for child in reversed(children(node)):
-            if child in guarded:
-                pending.append((child, replace(context, optional=True)))
-            else:
-                pending.append((child, context))
-
-
 def modules_loaded(path: str, names: Iterable[str]) -> list[str]:
     """What `from path import names` may load: each package on the way, the module, and a submodule for each name."""
     parts = path.split("/")
@@ -87,7 +58,7 @@ def source_of(path: str, exists: Callable[[str], bool]) -> str | None:
     return None
 
 
-def _imports_of(node: ast.AST, context: Import) -> Iterator[Import]:
+def imports_of(node: ast.AST, context: Import) -> Iterator[Import]:
     if isinstance(node, ast.Import):
         for alias in node.names:
             yield replace(context, line=node.lineno, module=alias.name)
@@ -109,32 +80,6 @@ def _imported_by_call(call: ast.Call) -> str | None:
     return None
 
 
-def _guarded(node: ast.AST) -> set[ast.AST]:
-    """The statements directly below `node` whose imports may fail, or are tried only if they would work."""
-    if isinstance(node, ast.Try) and any(map(_survives_import_error, node.handlers)):
-        # A fallback import is needed only where the first choice is missing, which `check` cannot always tell.
-        return {*node.body, *node.handlers, *node.orelse}
-    if isinstance(node, ast.With) and any("suppress(" in ast.unparse(item) for item in node.items):
-        return set(node.body)
-    if isinstance(node, ast.If):
-        condition = ast.unparse(node.test)
-        if any(probe in condition for probe in PROBES):
-            return {*node.body, *node.orelse}
-    return set()
-
-
-def _survives_import_error(handler: ast.ExceptHandler) -> bool:
-    if isinstance(handler.body[-1], ast.Raise):
-        return False
-    if handler.type is None:
-        return True
-    caught = {node.id for node in ast.walk(handler.type) if isinstance(node, ast.Name)}
-    return bool(caught & CATCH_ALL)
-
-
-PACKAGE = "common"
-
-
 def vendored(sources: Mapping[str, Path], root: Path) -> set[str]:
     """The paths, from `root`, of what the sources import of its `common/`, directly or not."""
     files: set[str] = set()
@@ -153,15 +98,6 @@ def vendored(sources: Mapping[str, Path], root: Path) -> set[str]:
             if is_package and module != PACKAGE:
                 files.update(f"{module}/{each}" for each in _data_files(root / module))
     return files
-
-
-def lacking(sources: Mapping[str, Path], root: Path, complete: Path) -> list[str]:
-    """The modules of `complete`'s `common/` that the sources import directly, and that `root`'s does not have."""
-    modules: set[str] = set()
-    for name, path in sources.items():
-        modules |= _imported_by(name, path)
-    known = [module for module in sorted(modules) if source_of(module, partial(_exists, complete))]
-    return [module for module in known if not source_of(module, partial(_exists, root))]
 
 
 def _exists(root: Path, name: str) -> bool:
@@ -194,7 +130,7 @@ def _common_modules(name: str, source: bytes) -> frozenset[str]:
     """Every branch counts, since a module may also be run as a script."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            imports = list(all_imports(source, name))
+            imports = list(_all_imports(source, name))
     except (SyntaxError, ValueError, RecursionError):
         return frozenset()  # `check` reports it, with its line.
     modules = set()
@@ -202,3 +138,15 @@ def _common_modules(name: str, source: bytes) -> frozenset[str]:
         if each.path.split("/")[0] == PACKAGE:
             modules.update(modules_loaded(each.path, each.names))
     return frozenset(modules)
+
+
+def _all_imports(source: bytes, file: str) -> Iterator[Import]:
+    """A file's imports in every branch. Every push pays for this, so it does not work out when each runs."""
+    context = Import(file)
+    imports_by_call = any(function.encode() in source for function in IMPORTERS)
+    pending: list[ast.AST] = [ast.parse(source)]
+    while pending:
+        node = pending.pop()
+        if imports_by_call or not isinstance(node, ast.expr):
+            yield from imports_of(node, context)
+            pending += ast.iter_child_nodes(node)

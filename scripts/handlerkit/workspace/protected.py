@@ -1,4 +1,7 @@
-"""The files that a push leaves alone unless it is told otherwise, known by name, in any folder and any case."""
+"""The files that a push leaves alone unless told otherwise, and which of them make up a model.
+
+All are known by name, in any folder and any case.
+"""
 
 import posixpath
 import re
@@ -39,8 +42,31 @@ MODEL_CODE = (
     "modeling_*", "modelling_*", "configuration_*", "tokenization_*", "processing_*", "image_processing_*",
     "video_processing_*", "feature_extraction_*",
 )
-# fmt: on
 MODEL_FOLDERS = ("additional_chat_templates", "checkpoint-[0-9]*", "*.mlpackage", "*.mlmodelc")
+MAIN_WEIGHTS = (  # The names under which the libraries look for a model.
+    "model*.safetensors", "pytorch_model*", "diffusion_pytorch_model*", "tf_model*", "flax_model*", "consolidated.*",
+    "adapter_model*", "model.bin", "model.onnx", "*-of-?????.*", "*.index.json",
+)
+MODULES = "modules.json"
+MODULE_CONFIGS = (  # Those of sentence-transformers.
+    MODULES, "config_sentence_transformers.json", "sentence_*_config.json", "router_config.json", "cnn_config.json",
+    "lstm_config.json", "wordembedding_config.json", "whitespacetokenizer_config.json", "phrasetokenizer_config.json",
+)
+MAIN_CONFIGS = ("config.json", "adapter_config.json", *MODULE_CONFIGS)
+LIBRARY_CONFIGS = (
+    *MAIN_CONFIGS, "generation_config.json", "params.json", "scheduler_config.json", "quantize_config.json",
+    "quantization_config.json",
+)
+TRAINER_STATE = (
+    "optimizer*", "scheduler.pt", "scheduler.bin", "scaler.pt", "rng_state*", "random_states_*", "*optim_states.pt",
+    "training_args.bin", "trainer_state.json",
+)
+# fmt: on
+TRAINER_FOLDERS = ("checkpoint-[0-9]*", "tmp-checkpoint-[0-9]*", "global_step[0-9]*", "runs", "wandb", "mlruns")
+TRAINER_LOGS = ("events.out.tfevents.*",)
+MODULE_FOLDERS = ("[0-9]_*", "[0-9][0-9]_*", "*_[0-9]_*")  # Such as 1_Pooling, and a Router's query_0_Transformer.
+TENSOR_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth")
+DATA_SUFFIXES = (".pkl", ".pickle", ".joblib", ".npy", ".npz")
 
 
 def protection(path: str) -> str | None:
@@ -74,36 +100,9 @@ def matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-# fmt: off
-MAIN_WEIGHTS = (  # The names under which the libraries look for a model.
-    "model*.safetensors", "pytorch_model*", "diffusion_pytorch_model*", "tf_model*", "flax_model*", "consolidated.*",
-    "adapter_model*", "model.bin", "model.onnx", "*-of-?????.*", "*.index.json",
-)
-MODULES = "modules.json"
-MODULE_CONFIGS = (  # Those of sentence-transformers.
-    MODULES, "config_sentence_transformers.json", "sentence_*_config.json", "router_config.json", "cnn_config.json",
-    "lstm_config.json", "wordembedding_config.json", "whitespacetokenizer_config.json", "phrasetokenizer_config.json",
-)
-MAIN_CONFIGS = ("config.json", "adapter_config.json", *MODULE_CONFIGS)
-LIBRARY_CONFIGS = (
-    *MAIN_CONFIGS, "generation_config.json", "params.json", "scheduler_config.json", "quantize_config.json",
-    "quantization_config.json",
-)
-TRAINER_STATE = (
-    "optimizer*", "scheduler.pt", "scheduler.bin", "scaler.pt", "rng_state*", "random_states_*", "*optim_states.pt",
-    "training_args.bin", "trainer_state.json",
-)
-# fmt: on
-TRAINER_FOLDERS = ("checkpoint-[0-9]*", "tmp-checkpoint-[0-9]*", "global_step[0-9]*", "runs", "wandb", "mlruns")
-TRAINER_LOGS = ("events.out.tfevents.*",)
-MODULE_FOLDERS = ("[0-9]_*", "[0-9][0-9]_*", "*_[0-9]_*")  # Such as 1_Pooling, and a Router's query_0_Transformer.
-TENSOR_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth")
-DATA_SUFFIXES = (".pkl", ".pickle", ".joblib", ".npy", ".npz")
-
-
 def model_folders(paths: Iterable[str]) -> set[str]:
     """The folders in which these paths hold a model or an adapter."""
-    return {posixpath.dirname(fold(path)) for path in paths if is_main_weights(path) or _is_named(path, (MODULES,))}
+    return {posixpath.dirname(fold(path)) for path in paths if _is_named(path, (*MAIN_WEIGHTS, MODULES))}
 
 
 def home(path: str, paths: Collection[str]) -> str:
@@ -127,21 +126,27 @@ def lies_with_a_model(path: str, folders: Collection[str]) -> bool:
     return any(str(parent) in folders or matches(parent.name, MODULE_FOLDERS) for parent in parents)
 
 
-def is_main_weights(path: str) -> bool:
-    return _is_named(path, MAIN_WEIGHTS)
-
-
 def is_part(path: str) -> bool:
     """Whether it is one of the files that are saved together, and that are wrong with those of another model."""
     return _is_named(path, (*MAIN_WEIGHTS, *MAIN_CONFIGS)) or protection(path) in (TOKENIZER, PROCESSOR)
 
 
-def holds_tensors(path: str) -> bool:
-    return _is_named(path, TENSOR_FILES)
+def makes_the_model(path: str) -> bool:
+    return is_part(path) or _is_named(path, TENSOR_FILES)
 
 
-def is_library_config(path: str) -> bool:
-    return _is_named(path, LIBRARY_CONFIGS)
+def go_together(new: list[str], other: str) -> bool:
+    """Whether `other` must change with the new files. An adapter may join its base, and says nothing about that."""
+    is_the_bases = is_part(other) and not _is_an_adapters(other)
+    return any(not (is_the_bases and _is_an_adapters(path)) for path in new)
+
+
+def may_be_private(path: str, folders: Collection[str]) -> bool:
+    """People keep a `db_config.json` or a `token.pickle` out of git for what it holds, and weights for their size."""
+    if protection(path) != CONFIGURATION:
+        return is_data(path)
+    alone_at_the_top = "/" not in path and "" not in folders
+    return alone_at_the_top or not _is_named(path, LIBRARY_CONFIGS)
 
 
 def is_data(path: str) -> bool:
@@ -162,6 +167,10 @@ def trainer_output(path: str, in_use: Collection[str] = ()) -> str | None:
     if is_log or _is_named(path, TRAINER_STATE):
         return path
     return None
+
+
+def _is_an_adapters(path: str) -> bool:
+    return protection(path) == ADAPTER or posixpath.basename(path).startswith("adapter_")
 
 
 def _is_named(path: str, patterns: tuple[str, ...]) -> bool:

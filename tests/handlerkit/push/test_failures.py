@@ -70,7 +70,7 @@ def test_a_lasting_fault_ends_after_five_tries(push, repo, hub, route, fault):
 
 @pytest.mark.parametrize("headers", [{"Retry-After": "7"}, {"RateLimit": '"api";r=0;t=7'}])
 def test_the_wait_that_the_hub_asks_for_is_kept(push, repo, hub, monkeypatch, headers):
-    monkeypatch.setattr(retry.time, "sleep", (slept := []).append)
+    monkeypatch.setattr("time.sleep", (slept := []).append)
     hub.fail("/tree/", 429, headers=headers)
     assert push("one").code == 0 and slept == [7]
 

@@ -61,7 +61,7 @@ def test_a_file_is_added_updated_and_deleted(push, repo, folder, pattern, path, 
         assert push("one").out == "one -> acme/one: up to date\n"
     (folder / path).unlink()
     assert push("one").code == 0 and repo.head.changed == {path, RECEIPT} and path not in repo.files
-    assert json.loads(repo.files[RECEIPT])["format"] == 1
+    assert json.loads(repo.files[RECEIPT])["included"] == {}
 
 
 @pytest.mark.parametrize("pushed_before", [False, True])

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from handlerkit.hub.receipt import FILENAME, Receipt, parse_receipt
 from handlerkit.hub.snapshot import RemoteFile, Snapshot
-from handlerkit.push.changes import Choices
-from handlerkit.push.plan import IGNORED, LFS, make_plan
+from handlerkit.push.plan import Choices, Plan
 
 # Listed here, and not asked of the code under test.
 PROTECTED = ["README.md", "readme.MD", ".gitattributes", ".env", "w.safetensors", "Config.json", "adapter_config.json"]
@@ -20,6 +19,16 @@ PATHS = [*CODE, *PROTECTED, *(f"sub/{name}" for name in PROTECTED)]
 TRICKS = ["", ".", "/", "sub/", "./README.md", "/README.md", "sub/../README.md", "README.md.", "sub\\..\\w", FILENAME]
 CONTENTS = [b"a", b"b", b""]
 entry = Snapshot("acme/model").entry
+LFS, IGNORED = "lfs", "ignored"
+
+
+def make_plan(bundle, snapshot, receipt, adopt=(), diverted=None, choices=None):
+    """As a push does it. `diverted` is what the Hub would do with a file, in place of committing it as it is."""
+    plan = Plan("me", bundle, snapshot, receipt, replace(choices or Choices(), adopt=adopt))
+    if plan.touched and diverted:
+        in_lfs = {path for path in diverted if diverted[path] == LFS}
+        plan.store(in_lfs=in_lfs, dropped=diverted.keys() - in_lfs)
+    return plan
 
 
 def draw_situation(random):
@@ -51,7 +60,7 @@ situations = st.integers(0, 2**32).map(Random).map(draw_situation)
 @given(situations)
 def test_no_plan_touches_a_file_that_is_protected_or_not_ours(situation):
     bundle, snapshot, receipt, adopt, diverted = situation
-    plan = make_plan("me", *situation)
+    plan = make_plan(*situation)
     claims = receipt.files if receipt and (receipt.handler == "me" or FILENAME in adopt) else {}
     assert not (plan.conflicts and plan.touched)
     for path in set(plan.touched) - {FILENAME}:
@@ -70,13 +79,13 @@ def test_no_plan_touches_a_file_that_is_protected_or_not_ours(situation):
 @given(situations)
 def test_a_plan_delivers_all_the_code_and_leaves_nothing_to_do(situation):
     bundle, snapshot, receipt, adopt, _ = situation
-    plan = make_plan("me", bundle, snapshot, receipt, adopt)
+    plan = make_plan(bundle, snapshot, receipt, adopt)
     if plan.conflicts:
         return
     assert all(plan.outcome[path].oid == entry(data).oid for path, data in bundle.items() if path in CODE)
     if FILENAME in plan.writes:
         receipt = parse_receipt(plan.writes[FILENAME], snapshot.repo)
-    again = make_plan("me", bundle, Snapshot(snapshot.repo, "1" * 40, plan.outcome), receipt)
+    again = make_plan(bundle, Snapshot(snapshot.repo, "1" * 40, plan.outcome), receipt)
     assert again.idle and again.left_behind == plan.left_behind and again.up_to_date == (not plan.left_behind)
 
 
@@ -116,7 +125,7 @@ def draw_upload(random):
         named=some(included, random.choice([0, 0.5])),
     )
     adopt = some(paths, random.choice([0, 1]))
-    return bundle, Snapshot("acme/model", "0" * 40, remote), receipt, adopt, dict.fromkeys(binary, LFS), None, choices
+    return bundle, Snapshot("acme/model", "0" * 40, remote), receipt, adopt, dict.fromkeys(binary, LFS), choices
 
 
 uploads = st.integers(0, 2**32).map(Random).map(draw_upload)
@@ -130,8 +139,8 @@ def arrives(plan, path, data):
 @settings(max_examples=1500)
 @given(uploads)
 def test_no_flag_or_pattern_loses_a_file_or_mixes_two_models(situation):
-    bundle, snapshot, receipt, adopt, _, _, choices = situation
-    plan = make_plan("me", *situation)
+    bundle, snapshot, receipt, adopt, _, choices = situation
+    plan = make_plan(*situation)
     assert not (plan.conflicts and plan.touched)
     assert not set(plan.touched) & set(NEVER)
     for path in plan.deletes:
@@ -155,8 +164,8 @@ def test_no_flag_or_pattern_loses_a_file_or_mixes_two_models(situation):
 @settings(max_examples=1000)
 @given(uploads)
 def test_a_plan_admits_all_that_it_leaves_behind_and_owns_no_model_unasked(situation):
-    bundle, snapshot, receipt, _, diverted, _, choices = situation
-    plan = make_plan("me", *situation)
+    bundle, snapshot, receipt, _, diverted, choices = situation
+    plan = make_plan(*situation)
     if plan.conflicts:
         return
     missing = {path for path, data in bundle.items() if not arrives(plan, path, data)}
@@ -168,4 +177,4 @@ def test_a_plan_admits_all_that_it_leaves_behind_and_owns_no_model_unasked(situa
         receipt = parse_receipt(plan.writes[FILENAME], snapshot.repo)
     assert {*receipt.files, *receipt.included} & set(MODELS) <= set(choices.named)
     after = Snapshot(snapshot.repo, "1" * 40, plan.outcome)
-    assert make_plan("me", bundle, after, receipt, (), diverted, None, choices).idle
+    assert make_plan(bundle, after, receipt, (), diverted, choices).idle

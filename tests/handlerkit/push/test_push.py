@@ -4,10 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
 from handlerkit.hub.receipt import FILENAME as RECEIPT
+from handlerkit.push import state
+from handlerkit.workspace import bundle
 from support import ROOT, write_files
 from support.hub import READ_TOKEN, STRANGER_TOKEN
 from support.tool import git_commit
@@ -202,6 +205,14 @@ def test_a_failed_check_blocks_every_handler_unless_skipped(tool, repo, hub, wor
     assert result.code == 1 and "checks failed for two" in result.err and not hub.seen("^POST")
     assert tool("push", "one").code == 0
     assert tool("push", "--create", "--no-check").code == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-check"]])
+def test_a_push_builds_its_bundle_once_and_plans_once(tool, repo, monkeypatch, flags):
+    monkeypatch.setattr(bundle, "Bundle", Mock(wraps=bundle.Bundle))
+    monkeypatch.setattr(state, "Plan", Mock(wraps=state.Plan))
+    assert tool("push", "one", *flags).code == 0 and RECEIPT in repo.files
+    assert (bundle.Bundle.call_count, state.Plan.call_count) == (1, 1)
 
 
 def test_a_hard_coded_token_blocks_the_push_even_unchecked(push, repo, hub, workspace):

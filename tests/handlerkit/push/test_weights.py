@@ -65,7 +65,7 @@ def test_a_trainers_folder_goes_in_one_commit_without_its_clutter(push, repo, hu
     assert {path: data for path, data in repo.files.items() if path.startswith("lora/")} == ADAPTER
     assert repo.head.tree[WEIGHTS].lfs and len(hub.seen(PUT)) == 1 and f"Uploading {WEIGHTS}" in result.err
     assert all(f"lora/{name}" in result.err for name in ("checkpoint-5/", "runs/", "optimizer.pt", "training_args.bin"))
-    assert json.loads(repo.files[RECEIPT])["format"] == 1 and b"lora/" not in repo.files[RECEIPT]
+    assert json.loads(repo.files[RECEIPT])["included"] == {} and b"lora/" not in repo.files[RECEIPT]
     assert "up to date" in push("one", "--weights").out and "up to date" in push("one").out
 
     for path in ADAPTER:

@@ -90,19 +90,36 @@ def test_a_folder_that_an_outer_repository_ignores_keeps_its_files(folder, rule)
 
 
 RULES = ["*.txt", "!*.txt", "a", "!a", "a/", "!a/", "/b", "b/*", "!b/x.txt", "**/y", "!y", "a/**", "*/", "!*/", "a/b"]
+RULES += ["!**/a", "!a/**", "a/**/", "**/b/y", "!**/a/b", "a/**/y", "**/*", "*", "/*", "*.TXT", "[x-y]* ", "!b/*/"]
 
 
 @settings(max_examples=40)
 @given(st.fixed_dictionaries({place: st.lists(st.sampled_from(RULES), max_size=3) for place in ("", "a/", "a/b/")}))
-def test_without_a_repository_the_rules_are_read_as_git_reads_them(rules):
+def test_the_rules_are_read_as_git_reads_them(rules):
     names = [f"{place}{name}" for place in ("", "a/", "b/", "a/b/", "a/a/", "b/a/") for name in ("x.txt", "y")]
     with tempfile.TemporaryDirectory() as temporary:
         folder = write_files(Path(temporary), dict.fromkeys(names, ""))
         write_files(folder, {f"{place}.gitignore": "\n".join(lines) for place, lines in rules.items()})
-        ours = ignored_files(folder, names, "handler.py")
         subprocess.run(["git", "init", "-q", folder], check=True)
         listed = subprocess.check_output(["git", "ls-files", "-oi", "--exclude-standard"], cwd=folder, text=True)
-        assert ours == set(listed.split()) & set(names) == ignored_files(folder, names, "handler.py")
+        assert ignored_files(folder, names, "handler.py") == set(listed.split()) & set(names)
+
+
+def test_gits_settings_count_in_a_linked_work_tree_too(folder, tmp_path):
+    top = folder.parents[1]
+    git_commit(top)
+    write_files(tmp_path, {"top/.git/info/exclude": "*.pem", "rules": "id_rsa"})
+    settings = [["config", "core.ignoreCase", "true"], ["config", "core.excludesFile", tmp_path / "rules"]]
+    for step in [*settings, ["worktree", "add", "-q", tmp_path / "linked"]]:
+        subprocess.run(["git", "-C", top, *step], check=True)
+    linked = write_files(tmp_path / "linked/handlers/one", {"KEY.PEM": "", "id_rsa": "", "kept.txt": ""})
+    assert shipped(linked) == {"kept.txt"}
+
+
+def test_an_ignored_folder_with_a_tracked_handler_ships_only_what_is_tracked(folder):
+    git_commit(folder.parents[1])
+    write_files(folder.parents[1], {".gitignore": "handlers/", "handlers/one/id_rsa": ""})
+    assert shipped(folder) == set()
 
 
 def test_include_overrules_git_and_exclude_overrules_both(folder):
@@ -117,6 +134,7 @@ def test_include_overrules_git_and_exclude_overrules_both(folder):
     [
         ({"endpoint.toml": 'bundle.exclude = ["*.py"]'}, "essential"),
         ({".gitignore": "handler.py"}, "essential"),
+        ({".gitignore": "key[[:digit:]]"}, "bad-pattern"),
         ({".gitignore": "*.toml", "endpoint.toml": "", "a.py": "import common.manifest"}, "essential"),
         ({"endpoint.toml": "bundle.exclude = ['a\\']"}, "bad-pattern"),
         ({"endpoint.toml": 'bundle.exclude = ["./notes.txt"]'}, "bad-pattern"),

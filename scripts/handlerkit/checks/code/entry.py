@@ -4,12 +4,13 @@ import ast
 from collections.abc import Iterator
 
 from ...container import CONTAINER
+from ...workspace.imports import Import
 from ..finding import Finding, Severity
 from ..subject import Subject
-from .import_graph import ENTRY, Import, children
+from .import_graph import ENTRY, children
+from .reading import Function
 
 CLASS = "EndpointHandler"
-Function = ast.FunctionDef | ast.AsyncFunctionDef
 METHODS = {"__init__": 'def __init__(self, path: str = "")', "__call__": "def __call__(self, data)"}
 PASSED = {"__init__": "the model's path", "__call__": "the request"}
 

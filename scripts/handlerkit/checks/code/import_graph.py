@@ -3,14 +3,14 @@
 import ast
 import posixpath
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from ...workspace.imports import CATCH_ALL as CATCH_ALL
-from ...workspace.imports import PROBES as PROBES
-from ...workspace.imports import Import as Import
-from ...workspace.imports import find_imports, modules_loaded, source_of
+from ...workspace.imports import Import, imports_of, modules_loaded, source_of
 
 ENTRY = "handler.py"
 NEVER_ON_THE_ENDPOINT = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "t.TYPE_CHECKING", "__name__ == '__main__'", "False")
+CATCH_ALL = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
+PROBES = ("find_spec", "available", "version_info", "sys.platform", "platform.system", "os.name", "HAS_", "has_")
 
 
 class ImportGraph:
@@ -58,7 +58,7 @@ class ImportGraph:
             self.reached.add(context.file)
             if context.file not in self.trees:
                 continue
-            for each in find_imports(self.trees[context.file], context, children):
+            for each in _find_imports(self.trees[context.file], context):
                 yield each
                 pending += [Import(file, optional=each.optional, eager=each.eager) for file in self._files_run(each)]
 
@@ -84,6 +84,45 @@ def running(node: ast.AST) -> Iterator[ast.AST]:
         current = pending.pop()
         yield current
         pending += reversed(children(current))
+
+
+def _find_imports(tree: ast.AST, context: Import) -> Iterator[Import]:
+    """A file's imports in order, and when each runs. `context` names the file, and says how it was itself imported."""
+    pending = [(tree, context)]
+    while pending:
+        node, context = pending.pop()
+        yield from imports_of(node, context)
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            context = replace(context, eager=False)
+        guarded = _guarded(node)
+        for child in reversed(children(node)):
+            if child in guarded:
+                pending.append((child, replace(context, optional=True)))
+            else:
+                pending.append((child, context))
+
+
+def _guarded(node: ast.AST) -> set[ast.AST]:
+    """The statements directly below `node` whose imports may fail, or are tried only if they would work."""
+    if isinstance(node, ast.Try) and any(map(_survives_import_error, node.handlers)):
+        # A fallback import is needed only where the first choice is missing, which `check` cannot always tell.
+        return {*node.body, *node.handlers, *node.orelse}
+    if isinstance(node, ast.With) and any("suppress(" in ast.unparse(item) for item in node.items):
+        return set(node.body)
+    if isinstance(node, ast.If):
+        condition = ast.unparse(node.test)
+        if any(probe in condition for probe in PROBES):
+            return {*node.body, *node.orelse}
+    return set()
+
+
+def _survives_import_error(handler: ast.ExceptHandler) -> bool:
+    if isinstance(handler.body[-1], ast.Raise):
+        return False
+    if handler.type is None:
+        return True
+    caught = {node.id for node in ast.walk(handler.type) if isinstance(node, ast.Name)}
+    return bool(caught & CATCH_ALL)
 
 
 def _without_script_functions(tree: ast.Module) -> ast.Module:

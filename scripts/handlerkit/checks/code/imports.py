@@ -9,13 +9,13 @@ from pathlib import Path
 
 from ...common.hosting import runtime
 from ...container import CONTAINER
+from ...workspace.imports import Import
 from ..finding import Finding, Severity
 from ..packages.import_names import STANDARD_LIBRARY, is_known, known_providers, provided
 from ..packages.install import is_avoided
 from ..packages.requirements import IN_THE_LOCK, how_to_add
 from ..subject import Subject
-from .import_graph import Import
-from .reading import own_modules
+from .paths import EXTENDS_SYS_PATH
 
 # The names that a model's own code has, which lies beside its weights in the Hub repo.
 _MODEL_CODE = re.compile(r"(modell?ing|configuration|tokenization|(image_|video_)?processing|feature_extraction)_\w+")
@@ -98,8 +98,7 @@ def _is_installed(subject: Subject, each: Import) -> bool:
     dotted = ".".join([each.module, *each.names])
     if dotted == "google" or dotted.startswith("google.protobuf"):
         return True
-    declared = [requirement.name for _, requirement in subject.requirements.wanted]
-    packages = {*CONTAINER.packages, *declared, *subject.install.pins, *subject.install.unbuilt}
+    packages = {*CONTAINER.packages, *subject.requirements.names, *subject.install.pins, *subject.install.unbuilt}
     if each.eager:
         return _among(each.top, packages)
     if subject.private and runtime.LOCK not in subject.bundle.files:
@@ -156,8 +155,7 @@ def _may_be_in_repo(subject: Subject, module: str) -> bool:
         return False
     if subject.repo or _MODEL_CODE.fullmatch(module):
         return True
-    calls = [call for each in own_modules(subject) for call in each.calls()]
-    added = [ast.unparse(call.node) for call in calls if call.function in ("sys.path.insert", "sys.path.append")]
+    added = [ast.unparse(call.node) for _, call in subject.calls if call.function in EXTENDS_SYS_PATH]
     return any("__file__" not in text for text in added)
 
 
@@ -174,8 +172,8 @@ def _may_provide(subject: Subject, *, known: bool) -> list[str]:
     """Packages that could bring a module unseen. If its package is `known`, only by depending on that."""
     names = list(subject.install.unbuilt)
     if not known:
-        declared = {requirement.name for _, requirement in subject.requirements.wanted}
-        names += [name for name in sorted({*declared, *subject.packages}) if _is_unaccounted(subject, name)]
+        declared = {*subject.requirements.names, *subject.packages}
+        names += [name for name in sorted(declared) if _is_unaccounted(subject, name)]
     return list(dict.fromkeys(names))
 
 

@@ -14,7 +14,7 @@ from ..model.architecture import class_is_too_new
 from ..packages.requirements import how_to_add, how_to_upgrade
 from ..subject import Subject
 from .import_graph import running
-from .reading import Call, Module, own_modules
+from .reading import Call, Module
 
 LOADS_A_MODEL = re.compile(
     r"transformers\.(pipeline|(AutoModel\w*|\w+For[A-Z]\w+|\w+Model)\.from_pretrained)"
@@ -38,12 +38,11 @@ REMOVED = {
 
 def check_libraries(subject: Subject) -> Iterator[Finding]:
     yield from _missing_imports(subject)
-    for module in own_modules(subject):
-        for call in module.calls():
-            yield from _missing_attribute(subject, module, call)
-            yield from _needed_packages(subject, module, call)
-            if LOADS_A_MODEL.fullmatch(call.function):
-                yield from _arguments(subject, module, call)
+    for module, call in subject.calls:
+        yield from _missing_attribute(subject, module, call)
+        yield from _needed_packages(subject, module, call)
+        if LOADS_A_MODEL.fullmatch(call.function):
+            yield from _arguments(subject, module, call)
 
 
 def _missing_imports(subject: Subject) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Files of the repo that are opened by a relative path. The server's working folder is not the repo."""
+"""Faulty calls: opening a repo's file by a relative path, installing packages, and returning errors as replies."""
 
 import ast
 import posixpath
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..finding import Finding
 from ..subject import Subject
 from .import_graph import running
-from .reading import Call, Module, own_modules
+from .reading import Call, Module
 
 # Functions whose first argument is a file or a folder to read, by the last part of their name.
 READERS = {
@@ -24,11 +24,13 @@ PATH_KEYWORDS = {
 }
 EXTENDS_SYS_PATH = ("sys.path.append", "sys.path.insert")
 WRITE_MODE = re.compile(r"[wax][bt+]{0,2}(:\w+)?")
+RUNS_A_COMMAND = {"system", "run", "call", "check_call", "check_output", "Popen", "popen", "getoutput", "main"}
+PIP_INSTALL = re.compile(r"\bpip3?\b\W+(?:\S+\W+){0,4}?install\b")
 
 
 def check_paths(subject: Subject) -> Iterator[Finding]:
-    modules = own_modules(subject)
-    calls = [(module, call) for module in modules for call in module.calls()]
+    """The server's working folder is not the repo."""
+    calls = subject.calls
     if any(call.function in ("os.chdir", "contextlib.chdir") for _, call in calls):
         return
     has_other_folder = any(_adds_a_folder_that_may_exist(module, call) for module, call in calls)
@@ -84,12 +86,8 @@ def _writes(module: Module, call: Call) -> bool:
     return opens and any(WRITE_MODE.fullmatch(module.path(mode) or "") for mode in modes)
 
 
-RUNS_A_COMMAND = {"system", "run", "call", "check_call", "check_output", "Popen", "popen", "getoutput", "main"}
-PIP_INSTALL = re.compile(r"\bpip3?\b\W+(?:\S+\W+){0,4}?install\b")
-
-
 def check_habits(subject: Subject) -> Iterator[Finding]:
-    for module in own_modules(subject):
+    for module in subject.modules:
         for call in module.calls():
             if _installs(module, call):
                 problem = "It runs `pip install`, which changes the server's packages after they were imported."

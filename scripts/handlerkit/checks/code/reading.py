@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..finding import Severity
-from ..subject import Subject
 from .import_graph import children, running
 
 JOINS_PATHS = ("os.path.join", "pathlib.Path", "pathlib.PurePath", "str", "os.path.abspath", "os.fspath")
 MAX_DEPTH = 8
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+SERVERS_CALL = ast.Call(ast.Name("EndpointHandler"), [ast.Name("path")], [])
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Module:
     def __init__(self, name: str, tree: ast.Module, calls: list[ast.Call]) -> None:
         """`calls` are those of all the author's modules."""
         self.name, self.tree = name, tree
-        self._defaults = used_defaults(tree, calls)
+        self._defaults = _used_defaults(tree, calls)
         self._origins: dict[str, str] = {}
         self._values: dict[str, ast.expr] = {}
         self._changed_entries: set[tuple[str, str]] = set()  # A dict's name, and a key.
@@ -106,11 +107,7 @@ class Module:
             yield from self._calls(child, severity)
 
 
-def own_modules(subject: Subject) -> list[Module]:
-    """The author's code that runs on the endpoint, without the `common/` that was vendored for it."""
-    common = subject.bundle.handler.common
-    names = [name for name in subject.reached if not subject.bundle.files[name].is_relative_to(common)]
-    trees = {name: subject.graph.trees[name] for name in names}
+def read_modules(trees: dict[str, ast.Module]) -> list[Module]:
     calls = [node for tree in trees.values() for node in running(tree) if isinstance(node, ast.Call)]
     return [Module(name, tree, calls) for name, tree in trees.items()]
 
@@ -166,12 +163,8 @@ def _goes_on_after_errors(node: ast.AST) -> bool:
     return isinstance(node, ast.Try) and any(not isinstance(each.body[-1], ast.Raise) for each in node.handlers)
 
 
-Function = ast.FunctionDef | ast.AsyncFunctionDef
-SERVERS_CALL = ast.Call(ast.Name("EndpointHandler"), [ast.Name("path")], [])
-
-
-def used_defaults(tree: ast.Module, calls: list[ast.Call]) -> dict[ast.expr, ast.expr]:
-    """For each reading of such a parameter, the default. A function is known by its name alone."""
+def _used_defaults(tree: ast.Module, calls: list[ast.Call]) -> dict[ast.expr, ast.expr]:
+    """For each use of a parameter that some call leaves out, its default. A function is known by its name alone."""
     callers: dict[str, list[ast.Call]] = {}
     for call in [*calls, SERVERS_CALL]:
         name = getattr(call.func, "id", None) or getattr(call.func, "attr", "")

@@ -3,7 +3,6 @@
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -23,13 +22,22 @@ _COMMENT_OR_OPTION = re.compile(r"(^|\s)#.*|\s--(hash|config-settings)[= ]\S+")
 _NAME_IN_ADDRESS = re.compile(r"egg=([\w.-]+)|github\.com/[^/]+/([\w-]+)/?(?:\.git|@|#|archive|$)")
 
 
-@dataclass
 class PipFile:
-    wanted: list[tuple[str, Requirement]] = field(default_factory=list)  # Each with its place.
-    constraints: list[Requirement] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    other_index: bool = False
-    builds: list[str] = field(default_factory=list)  # The places that name the container's torch with its build.
+    def __init__(self, files: Mapping[str, Path]) -> None:
+        """`files` are the bundle's, since one file may include another."""
+        self.wanted: list[tuple[str, Requirement]] = []  # Each with its place.
+        self.constraints: list[Requirement] = []
+        self.findings: list[Finding] = []
+        self.other_index = False
+        self.builds: list[str] = []  # The places that name the container's torch with its build.
+        self._files = files
+        self._seen: set[str] = set()
+        if FILENAME in files:
+            self._read(FILENAME, constraining=False)
+
+    @property
+    def names(self) -> list[str]:
+        return [requirement.name for _, requirement in self.wanted]
 
     def place(self, package: str) -> str:
         for place, requirement in self.wanted:
@@ -37,32 +45,19 @@ class PipFile:
                 return place
         return FILENAME
 
-
-def read_pip_file(files: Mapping[str, Path]) -> PipFile:
-    reader = _Reader(files)
-    if FILENAME in files:
-        reader.read(FILENAME, constraining=False)
-    return reader.result
-
-
-class _Reader:
-    def __init__(self, files: Mapping[str, Path]) -> None:
-        self.files, self.result = files, PipFile()
-        self.seen: set[str] = set()
-
-    def read(self, name: str, *, constraining: bool) -> None:
-        self.seen.add(name)
+    def _read(self, name: str, *, constraining: bool) -> None:
+        self._seen.add(name)
         try:
-            text = decode_text(self.files[name].read_bytes(), name)
+            text = decode_text(self._files[name].read_bytes(), name)
         except ValueError as error:
-            self.result.findings.append(Finding.of("error", "requirements", name, error))
+            self.findings.append(Finding.of("error", "requirements", name, error))
             return
         for number, line in _logical_lines(text):
             try:
                 self._read_line(name, number, line, constraining)
             except Failure as error:
                 problem = f"{error.problem} So pip installs nothing."
-                self.result.findings.append(Finding("error", "requirements", f"{name}:{number}", problem, error.fix))
+                self.findings.append(Finding("error", "requirements", f"{name}:{number}", problem, error.fix))
 
     def _read_line(self, name: str, number: int, line: str, constraining: bool) -> None:
         include = INCLUDE.fullmatch(line)
@@ -70,27 +65,27 @@ class _Reader:
             option, target = include.groups()
             self._include(name, target, constraining=option in ("-c", "--constraint"))
         elif line.startswith(OTHER_INDEX):
-            self.result.other_index = True
+            self.other_index = True
         elif not line.startswith(OTHER_OPTIONS):
             plain = CONTAINER.without_build(line)
             if plain != line:
-                self.result.builds.append(f"{name}:{number}")
+                self.builds.append(f"{name}:{number}")
             self._add(f"{name}:{number}", _requirement(plain), constraining)
 
     def _include(self, name: str, target: str, *, constraining: bool) -> None:
         other = posixpath.normpath(posixpath.join(posixpath.dirname(name), target))
-        if other not in self.files:
+        if other not in self._files:
             raise Failure(f"{target} is not in the bundle.", "Copy its lines here.")
-        if other not in self.seen:
-            self.read(other, constraining=constraining)
+        if other not in self._seen:
+            self._read(other, constraining=constraining)
 
     def _add(self, place: str, requirement: Requirement, constraining: bool) -> None:
         if not CONTAINER.applies(requirement):
             return
         if constraining:
-            self.result.constraints.append(requirement)
+            self.constraints.append(requirement)
         else:
-            self.result.wanted.append((place, requirement))
+            self.wanted.append((place, requirement))
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:

@@ -1,4 +1,4 @@
-"""What `pip install -r requirements.txt` would do to the server's own Python, and whether the lock is current."""
+"""What `pip install -r requirements.txt` would do to the server's own Python, and how to get a package safely."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -6,11 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from ...common.hosting import runtime
 from ...container import CONTAINER, moves
-from ...container.resolver import NoSolution, Pin, ResolverFailed
-from ...errors import Failure
-from ...workspace import lock
+from ...container.resolver import NoSolution, ResolverFailed
 from ..finding import Finding
 from ..subject import Subject
 from .install import effective_lines, lines_that_fit, may_be_transformers_5, refused_at_sight, resolve_lines
@@ -23,6 +20,8 @@ USE_THE_RUNTIME = (
 # The server's builds differ in these, so a pin that suits one breaks another.
 NEVER_PINNED = ("starlette", "huggingface-hub")
 _REHEARSE = "Run `handlerkit rehearse`, which installs it and starts the server."
+IN_THE_LOCK = "runtime.packages in endpoint.toml, and run `handlerkit lock`"
+ADOPT = f"derive EndpointHandler from common.endpoint's Endpoint, list it under {IN_THE_LOCK}"
 
 
 def check_requirements(subject: Subject) -> Iterator[Finding]:
@@ -41,44 +40,6 @@ def check_requirements(subject: Subject) -> Iterator[Finding]:
         yield _unresolved(install.error, file.other_index)
     if moves.moved(install.versions):
         yield from _blame(subject, [each for each in lines if not each.url])
-
-
-def resolved(subject: Subject) -> dict[str, Pin] | ResolverFailed:
-    """The packages that requirements.txt leads to, as far as the index can say."""
-    return subject.install.error or subject.install.pins
-
-
-def check_lock(subject: Subject) -> Iterator[Finding]:
-    handler = subject.bundle.handler
-    if not subject.manifest.runtime.packages:
-        return
-    fix = f"Run `handlerkit lock {handler.name}` and commit the result."
-    try:
-        wanted = lock.requirements(handler)
-        if not subject.private:
-            yield _never_installed(subject, wanted)
-            return
-        if runtime.LOCK not in subject.bundle.files:
-            yield Finding("error", "lock", runtime.LOCK, "The lock is missing.", fix)
-            return
-        reason = lock.staleness(handler)
-        if reason:
-            yield Finding("error", "lock", runtime.LOCK, f"The lock is stale: {reason}.", fix)
-    except Failure as error:
-        yield Finding.of("error", "manifest", "endpoint.toml", error)
-    except ValueError as error:
-        yield Finding.of("error", "lock", runtime.LOCK, error)
-
-
-def _never_installed(subject: Subject, wanted: list[Requirement]) -> Finding:
-    problem = "runtime.packages is never installed, because handler.py does not use common.endpoint."
-    fix = "Derive EndpointHandler from its Endpoint, or move the packages to requirements.txt."
-    for each in wanted:
-        known = each.name in CONTAINER.packages and not subject.has_unknown_version(each.name)
-        if known and subject.version(each.name) not in each.specifier:
-            problem += f" It would run on {each.name} {subject.version(each.name)}, in place of `{each}`."
-            return Finding("error", "lock", "endpoint.toml", problem, fix)
-    return Finding("warning", "lock", "endpoint.toml", problem, fix)
 
 
 def _at_sight(place: str, requirement: Requirement) -> Iterator[Finding]:
@@ -153,7 +114,7 @@ def _pulls_in(subject: Subject, line: Requirement | None, moved: dict[str, str])
         return Finding("warning", "server-package", place, f"{change}, which other packages may rely on.", _REHEARSE)
     fix = _REHEARSE
     if line and line.name not in in_server and lines_that_fit(line) != [str(line)]:
-        fix = f"Write {listed(lines_that_fit(line))} instead, which moves none. Or run `handlerkit rehearse`."
+        fix = f"Write {_listed(lines_that_fit(line))} instead, which moves none. Or run `handlerkit rehearse`."
     problem = f"{change}. The server imports that, and has started with such versions."
     return Finding("warning", "server-package", place, problem, fix)
 
@@ -177,15 +138,11 @@ def _error(place: str, change: str, line: Requirement | None, *, transformers_5:
     fix = f"Remove the line, or choose a version that fits the container. {USE_THE_RUNTIME}"
     working = _working_lines(line)
     if working:
-        fix = f"Write {listed(working)} instead. {USE_THE_RUNTIME}"
+        fix = f"Write {_listed(working)} instead. {USE_THE_RUNTIME}"
     if transformers_5:
         problem = f"{change}. On transformers 5 the server dies before it reads the handler."
         return Finding("error", "transformers-5", place, problem, fix)
     return Finding("error", "server-package", place, f"{change}, with which the server is not known to start.", fix)
-
-
-IN_THE_LOCK = "runtime.packages in endpoint.toml, and run `handlerkit lock`"
-ADOPT = f"derive EndpointHandler from common.endpoint's Endpoint, list it under {IN_THE_LOCK}"
 
 
 def how_to_add(subject: Subject, package: str, *, eager: bool) -> str:
@@ -203,9 +160,9 @@ def how_to_add(subject: Subject, package: str, *, eager: bool) -> str:
 def how_to_upgrade(subject: Subject, package: str) -> str:
     if subject.private:
         return f"Name a {package} that has it under {IN_THE_LOCK}."
-    lines = listed(moves.newest_pins(package))
+    lines = _listed(moves.newest_pins(package))
     return f"Put {lines} in requirements.txt, and run `handlerkit rehearse`. For a newer {package} still, {ADOPT}."
 
 
-def listed(lines: list[str]) -> str:
+def _listed(lines: list[str]) -> str:
     return " and ".join(f"`{line}`" for line in lines)

@@ -1,4 +1,4 @@
-"""What server.lock must hold: all that a handler takes from the default container, which its new host lacks."""
+"""Whether the locks are current, and what server.lock must hold: all that a handler takes from the container."""
 
 from collections.abc import Iterator
 
@@ -22,6 +22,39 @@ WITH_TORCH = ("mpmath", "networkx", "sympy")
 UNUSABLE = ("pyctcdecode", "hypothesis", "pygtrie", "sortedcontainers")
 # transformers does not ask for these, but fails on a chat template or a SentencePiece tokenizer without them.
 WITH_TRANSFORMERS = ("jinja2", "protobuf", "sentencepiece")
+
+
+def check_lock(subject: Subject) -> Iterator[Finding]:
+    handler = subject.bundle.handler
+    if not subject.manifest.runtime.packages:
+        return
+    fix = own_server.how_to_lock(handler)
+    try:
+        wanted = lock.requirements(handler)
+        if not subject.private:
+            yield _never_installed(subject, wanted)
+            return
+        if runtime.LOCK not in subject.bundle.files:
+            yield Finding("error", "lock", runtime.LOCK, "The lock is missing.", fix)
+            return
+        reason = lock.staleness(handler)
+        if reason:
+            yield Finding("error", "lock", runtime.LOCK, f"The lock is stale: {reason}.", fix)
+    except Failure as error:
+        yield Finding.of("error", "manifest", "endpoint.toml", error)
+    except ValueError as error:
+        yield Finding.of("error", "lock", runtime.LOCK, error)
+
+
+def _never_installed(subject: Subject, wanted: list[Requirement]) -> Finding:
+    problem = "runtime.packages is never installed, because handler.py does not use common.endpoint."
+    fix = "Derive EndpointHandler from its Endpoint, or move the packages to requirements.txt."
+    for each in wanted:
+        known = each.name in CONTAINER.packages and not subject.has_unknown_version(each.name)
+        if known and subject.version(each.name) not in each.specifier:
+            problem += f" It would run on {each.name} {subject.version(each.name)}, in place of `{each}`."
+            return Finding("error", "lock", "endpoint.toml", problem, fix)
+    return Finding("warning", "lock", "endpoint.toml", problem, fix)
 
 
 def server_recipe(handler: Handler) -> lock.Recipe:

@@ -2,9 +2,7 @@
 
 import pytest
 
-from handlerkit.checks import require_no_tokens
-from handlerkit.errors import Failure
-from handlerkit.workspace import Handler
+from handlerkit.cli import main
 from support import write_files
 
 TOKEN = "hf_" + "aB3dE5gH7j" * 3 + "kLmN"
@@ -172,9 +170,11 @@ def test_reports_everything_at_once_with_errors_first(check):
 
 
 def test_the_token_scan_alone_blocks_and_does_not_print_the_token(tmp_path, capsys):
-    require_no_tokens([Handler(write_files(tmp_path, {"handler.py": "def broken(:"}))])
-    with pytest.raises(Failure):
-        require_no_tokens([Handler(write_files(tmp_path, {"a/config.json": f'"{TOKEN}"'}))])
+    build = ["build", str(tmp_path / "mine"), "--out", str(tmp_path / "out")]
+    write_files(tmp_path / "mine", {"handler.py": "def broken(:"})
+    assert main(build) == 0
+    write_files(tmp_path / "mine", {"a/config.json": f'"{TOKEN}"'})
+    assert main(build) == 1
     printed = capsys.readouterr().err
     assert "a/config.json:1" in printed
     assert TOKEN not in printed
