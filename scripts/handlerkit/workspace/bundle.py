@@ -14,6 +14,7 @@ from ..common import manifest
 from ..common.hosting import runtime
 from ..errors import Failure
 from . import own_server
+from .baseline import require_current
 from .git import ignored_files
 from .handlers import Handler, find_root, real_path
 from .imports import vendored
@@ -85,6 +86,7 @@ class Bundle:
 
 def build_bundle(handler: Handler, *, with_server: bool = False) -> Bundle:
     """`with_server` adds the server even if the handler has not chosen it."""
+    require_current(handler)
     bundle = Bundle(handler, {})
     patterns = Patterns(handler)
     _add_own_files(bundle, patterns)

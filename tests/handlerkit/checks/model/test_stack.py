@@ -274,12 +274,12 @@ def test_a_repo_that_is_not_there_yet_is_not_checked_but_an_empty_one_fails(stac
     hub.seed("acme/base", saved / "base")
     hub.seed("tester/mine", {"README.md": ""})
     handler = stack(f'base = "acme/base"\n{ADAPTER.format(".")}')
-    require_passing([handler])
+    require_passing({handler: check_handler(handler)})
     assert "own repo was not checked" in said(handler, "unchecked")
     assert "The weights take" in said(handler, "info")
     assert "tester/mine) has no adapter_config.json" in said(handler, repo="tester/mine")
     with pytest.raises(Failure, match="mine"):
-        require_passing([handler], {"mine": "tester/mine"})
+        require_passing({handler: check_handler(handler, repo="tester/mine")})
 
 
 def test_a_gated_base(stack, saved, hub):
