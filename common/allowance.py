@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from .errors import Busy, Refusal
 
-__all__: list[str] = []
+__all__ = ["Allowance"]
 
 _POLL_SECONDS = 0.05
 

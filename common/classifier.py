@@ -1,9 +1,25 @@
 """What transformers' text-classification pipelines would get wrong about a stack's model."""
 
+from typing import Any
+
+import transformers
+
 from .loading import sentence_modules
 from .stack import Stack
 
-__all__ = ["saved_activation"]
+__all__ = ["ZeroShotPipeline", "saved_activation"]
+
+
+class ZeroShotPipeline(transformers.ZeroShotClassificationPipeline):
+    """Finds the contradiction logit by its label. transformers takes the first, or the last if entailment is first."""
+
+    def postprocess(self, model_outputs: Any, multi_label: bool = False) -> Any:
+        taken = -1 if self.entailment_id == 0 else 0
+        for label, index in self.model.config.label2id.items():
+            if label.lower().startswith("contra"):
+                for output in model_outputs:
+                    output["logits"][..., taken] = output["logits"][..., index]
+        return super().postprocess(model_outputs, multi_label)
 
 
 def saved_activation(stack: Stack) -> str | None:

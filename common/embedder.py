@@ -15,7 +15,7 @@ from .loading.sentence_model import wrap_stack
 from .one_pass import fit_tokenizer, in_batches, position_limit, require_fit, require_time_for_any
 from .stack import Stack
 
-__all__ = ["Embedder", "Job"]
+__all__ = ["Embedder", "Texts"]
 
 log = logging.getLogger("handlerkit")
 
@@ -50,7 +50,7 @@ class Text:
         return min(self.tokens, self.prompt.limit)
 
 
-Job = list[Text]  # An item's `text`, and then its `sentences`.
+Texts = list[Text]  # An item's `text`, and then its `sentences`.
 
 
 class Embedder:
@@ -72,7 +72,7 @@ class Embedder:
             self.prompts[DEFAULT] = self.prompts[default]
         log.info("Prompts and routes: %s", self._names())
 
-    def prepare(self, request: EmbeddingRequest) -> Job:
+    def prepare(self, request: EmbeddingRequest) -> Texts:
         """Measure an item's texts, or refuse it."""
         sentences, most = request.sentences or [], self.settings.max_sentences
         if len(sentences) > most:
@@ -91,11 +91,11 @@ class Embedder:
             texts.append(self._text(request, f"sentences[{index}]", sentence, prompt))
         return texts
 
-    def answer(self, jobs: list[Job]) -> list[Any]:
-        """For each job a vector, or a score for each of its sentences."""
-        texts = list(itertools.chain.from_iterable(jobs))
+    def answer(self, items: list[Texts]) -> list[Any]:
+        """For each item a vector, or a score for each of its sentences."""
+        texts = list(itertools.chain.from_iterable(items))
         vectors = iter(in_batches(texts, self._run, self.settings.batch_size))
-        return [self._reply(job[0], [next(vectors) for _ in job]) for job in jobs]
+        return [self._reply(item[0], [next(vectors) for _ in item]) for item in items]
 
     def _find_prompts(self) -> dict[str, Prompt]:
         """The names that do something. The library gives every model an empty `query` and `document`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-__all__ = ["Fault", "Refusal"]
+__all__ = ["Fault", "Refusal", "require_format"]
 
 
 class Explained(Exception):

@@ -12,7 +12,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from .errors import Refusal
 
-__all__ = ["field", "show"]
+__all__ = ["Spec", "field", "parse_table", "show"]
 
 REQUIRED: Any = dataclasses.MISSING
 BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
@@ -107,7 +107,8 @@ def _declared(cls: type, name: str) -> Spec:
 
 
 def parse_table(cls: type, table: Mapping[str, Any], prefix: str = "", *, check: Check = carry_on) -> Any:
-    """Build a dataclass from a mapping that may hold no other keys."""
+    """Build a dataclass from a mapping that may hold no other keys. A null counts as absent."""
+    table = {key: value for key, value in table.items() if value is not None}
     known = {spec.name: spec for spec in specs(cls)}
     for key in table:
         if key not in known:

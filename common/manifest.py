@@ -222,16 +222,12 @@ class Manifest:
         hardware_table = dataclasses.asdict(self.hardware) | stage.hardware
         deploy_table = dataclasses.asdict(inherited) | {"name": None} | stage.deploy
         try:
-            hardware = parse_table(Hardware, _without_unset(hardware_table), "hardware.")
-            deploy = parse_table(Deploy, _without_unset(deploy_table), "deploy.")
+            hardware = parse_table(Hardware, hardware_table, "hardware.")
+            deploy = parse_table(Deploy, deploy_table, "deploy.")
         except Fault as error:
             raise Fault(f"In stages.{name}, {error.problem}", error.fix) from None
         deploy = dataclasses.replace(deploy, variables=self.deploy.variables | deploy.variables)
         return dataclasses.replace(self, hardware=hardware, deploy=deploy, stages={})
-
-
-def _without_unset(table: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in table.items() if value is not None}
 
 
 def load_manifest(folder: Path) -> Manifest:

@@ -13,7 +13,7 @@ from .env import Settings
 from .errors import Refusal
 from .fields import field, show
 
-__all__ = ["Decoded", "ImageSettings", "MediaSettings", "media_bytes"]
+__all__ = ["Decoded", "ImageSettings", "MediaSettings", "media_bytes", "no_deadline"]
 
 T = TypeVar("T")
 

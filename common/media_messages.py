@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from .errors import Refusal
 from .generation.messages import Message, Messages, Part, Picture, Sound, require_question
 
-__all__: list[str] = []
+__all__ = ["decoded", "join_last_user_message", "media_in", "require_short_text"]
 
 Medium = TypeVar("Medium", Picture, Sound)
 

@@ -13,7 +13,7 @@ from .errors import Fault, require_format
 from .source import BAD_FILE, MISSING_FILE, Source, SourceError, require_finished
 from .vocab import covering_tokenizer, extends
 
-__all__ = ["Plan", "PlannedAdapter", "plan_stack", "select_base"]
+__all__ = ["Plan", "PlannedAdapter", "adapter_role", "plan_stack", "select_base"]
 
 ADAPTER_CONFIG = "adapter_config.json"
 MAX_ADAPTER_CHAIN = 8

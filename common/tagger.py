@@ -16,7 +16,7 @@ from .fields import show
 from .one_pass import fit_tokenizer, in_batches, require_time_for_any
 from .stack import Stack
 
-__all__ = ["Job", "Tagger"]
+__all__ = ["Tagger", "Tokenized"]
 
 OUTSIDE = "O"
 LABEL = regex.compile(r"(?:([BIESLU])-)?(.*)")  # The schemes BIO, BIOES and BILOU, or no scheme.
@@ -52,7 +52,7 @@ class Window:
 
 
 @dataclass
-class Job:
+class Tokenized:
     request: TaggingRequest
     spans: list[Span]  # Of each token of the text.
     first_index: int  # How many tokens the tokenizer puts before those.
@@ -79,13 +79,13 @@ class Tagger:
         self.labels = [self.model.config.id2label[index] for index in range(self.model.config.num_labels)]
         self._room = self.tokenizer.model_max_length - self.tokenizer.num_special_tokens_to_add()
 
-    def prepare(self, request: TaggingRequest) -> Job:
+    def prepare(self, request: TaggingRequest) -> Tokenized:
         """Split an item into tokens, words and windows, or refuse it."""
         self._require_known_labels(request)
         stride = self._stride(request.stride)
         encoded, spans = self._encode(request.text)
         if not spans:  # The tokenizer drops some characters, and the text has no others.
-            return Job(request, [], 0, [], [])
+            return Tokenized(request, [], 0, [], [])
         head = encoded.pop("special_tokens_mask").index(0)
         words = _words(request.text, spans)
         windows = []
@@ -96,13 +96,13 @@ class Tagger:
             }
             shift = head - read.start
             windows.append(Window(request, inputs, slice(kept.start + shift, kept.stop + shift)))
-        return Job(request, spans, head, words, windows)
+        return Tokenized(request, spans, head, words, windows)
 
-    def answer(self, jobs: list[Job]) -> list[list[dict[str, Any]]]:
-        """For each job its entities, in the text's order. Each `word` is `text[start:end]`."""
-        windows = [window for job in jobs for window in job.windows]
+    def answer(self, items: list[Tokenized]) -> list[list[dict[str, Any]]]:
+        """For each item its entities, in the text's order. Each `word` is `text[start:end]`."""
+        windows = [window for item in items for window in item.windows]
         scores = iter(in_batches(windows, self._run, self.batch_size))
-        return [self._reply(job, [next(scores) for _ in job.windows]) for job in jobs]
+        return [self._reply(item, [next(scores) for _ in item.windows]) for item in items]
 
     def _require_known_labels(self, request: TaggingRequest) -> None:
         known = {OUTSIDE, *(_split(label)[1] for label in self.labels)}
@@ -139,30 +139,30 @@ class Tagger:
         scores = self.model(**batch.to(self.model.device)).logits.float().softmax(-1).cpu().numpy()
         return [rows[window.kept] for window, rows in zip(windows, scores, strict=True)]
 
-    def _reply(self, job: Job, by_window: list[np.ndarray]) -> list[dict[str, Any]]:
+    def _reply(self, item: Tokenized, by_window: list[np.ndarray]) -> list[dict[str, Any]]:
         if not by_window:
             return []
         scores = np.concatenate(by_window)  # A row a token, and a column a label.
-        if job.request.aggregation_strategy == "none":
-            return self._tokens(job, scores)
+        if item.request.aggregation_strategy == "none":
+            return self._tokens(item, scores)
         return [
-            {"entity_group": each.group, **_found(job.request.text, each.start, each.end, each.scores)}
-            for each in self._entities(job, scores)
-            if each.group not in job.request.ignore_labels
+            {"entity_group": each.group, **_found(item.request.text, each.start, each.end, each.scores)}
+            for each in self._entities(item, scores)
+            if each.group not in item.request.ignore_labels
         ]
 
-    def _tokens(self, job: Job, scores: np.ndarray) -> list[dict[str, Any]]:
-        text, found = job.request.text, []
-        for index, (span, row) in enumerate(zip(job.spans, scores, strict=True), job.first_index):
+    def _tokens(self, item: Tokenized, scores: np.ndarray) -> list[dict[str, Any]]:
+        text, found = item.request.text, []
+        for index, (span, row) in enumerate(zip(item.spans, scores, strict=True), item.first_index):
             label = self.labels[row.argmax()]
-            if {label, _split(label)[1]}.isdisjoint(job.request.ignore_labels):
+            if {label, _split(label)[1]}.isdisjoint(item.request.ignore_labels):
                 found.append({"entity": label, "index": index, **_found(text, *_trim(text, span), [row.max()])})
         return found
 
-    def _entities(self, job: Job, scores: np.ndarray) -> list[Entity]:
+    def _entities(self, item: Tokenized, scores: np.ndarray) -> list[Entity]:
         entities: list[Entity] = []
-        for word in job.words:
-            label, word_scores = self._label(scores[word.tokens], job.request.aggregation_strategy)
+        for word in item.words:
+            label, word_scores = self._label(scores[word.tokens], item.request.aggregation_strategy)
             place, group = _split(label)
             if not entities or entities[-1].is_closed or entities[-1].group != group or place in OPENING:
                 entities.append(Entity(group, word.start, word.end, []))

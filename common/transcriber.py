@@ -47,7 +47,7 @@ class Transcript:
 
 
 @dataclass
-class _Job:
+class _Attempt:
     clip: Clip
     options: Options
 
@@ -98,28 +98,28 @@ class Transcriber:
             clips = cut_into_clips(recording.sound.get(), self.rate, recording.speech)
             clips = list(filter(self._model.holds_speech, clips))
             options = self._model.with_language(recording.options, clips)
-            plans.append((recording, options, [_Job(clip, options) for clip in clips]))
-        results = iter(self._hear([job for _, _, jobs in plans for job in jobs]))
+            plans.append((recording, options, [_Attempt(clip, options) for clip in clips]))
+        results = iter(self._hear([attempt for _, _, attempts in plans for attempt in attempts]))
         transcripts = []
-        for recording, options, jobs in plans:
-            heard = self._joined([next(results) for _ in jobs])
+        for recording, options, attempts in plans:
+            heard = self._joined([next(results) for _ in attempts])
             transcripts.append(Transcript(heard.text, heard.cues, recording.duration, language_name(options)))
         return transcripts
 
-    def _hear(self, jobs: list[_Job]) -> list[Heard]:
+    def _hear(self, attempts: list[_Attempt]) -> list[Heard]:
         """With times that count from the recording's start."""
         results = []
-        for job, heard in zip(jobs, in_batches(jobs, self._run, self._batch_size), strict=True):
-            seconds = job.clip.span.seconds
+        for attempt, heard in zip(attempts, in_batches(attempts, self._run, self._batch_size), strict=True):
+            seconds = attempt.clip.span.seconds
             if heard.stopped_early and seconds > LEAST_DIVIDED_SECONDS:
-                parts = [_Job(clip, job.options) for clip in job.clip.divided(seconds / 2)]
+                parts = [_Attempt(clip, attempt.options) for clip in attempt.clip.divided(seconds / 2)]
                 results.append(self._joined(self._hear(parts)))
             else:
-                results.append(Heard(heard.text, job.clip.place(heard.cues)))
+                results.append(Heard(heard.text, attempt.clip.place(heard.cues)))
         return results
 
-    def _run(self, jobs: list[_Job]) -> list[Heard]:
-        return self._model.hear([job.clip for job in jobs], jobs[0].options)
+    def _run(self, attempts: list[_Attempt]) -> list[Heard]:
+        return self._model.hear([attempt.clip for attempt in attempts], attempts[0].options)
 
     def _joined(self, parts: list[Heard]) -> Heard:
         text = self._model.separator.join(part.text for part in parts if part.text)

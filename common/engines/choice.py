@@ -10,6 +10,8 @@ from .engine import Engine, Unsupported
 from .scheduler import Scheduler
 from .start import start_scheduler
 
+__all__ = ["start_decoder"]
+
 log = logging.getLogger("handlerkit")
 
 Convert = Callable[[Any, DecoderSettings], Engine]

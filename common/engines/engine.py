@@ -8,6 +8,8 @@ import torch
 
 from ..errors import Fault
 
+__all__ = ["Engine", "Prompt", "Unsupported"]
+
 
 @dataclass(eq=False)
 class Prompt:

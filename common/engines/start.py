@@ -11,6 +11,8 @@ from .meter import METERS
 from .scheduler import Scheduler
 from .token_rules import TokenRules, end_ids
 
+__all__ = ["start_scheduler"]
+
 log = logging.getLogger("handlerkit")
 
 

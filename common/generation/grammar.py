@@ -10,6 +10,8 @@ import torch
 
 from ..errors import Refusal
 
+__all__ = ["allowed_tokens", "keep_only", "token_table"]
+
 # Where any white space is allowed, a small model may write nothing else until its tokens run out.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance recurses through a schema, `$ref` included. Near 1,000 levels, or 40,000 required names, its stack

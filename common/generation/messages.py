@@ -6,6 +6,8 @@ from typing import Any
 from ..errors import Refusal
 from ..fields import Spec, show
 
+__all__ = ["Message", "Picture", "Sound", "read_messages"]
+
 Messages = list[dict[str, Any]]  # As transformers takes them. Each `content` is text or a list of parts.
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}

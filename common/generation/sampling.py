@@ -9,6 +9,8 @@ import torch
 from ..errors import Fault
 from ..request import GenerationRequest
 
+__all__ = ["penalize", "pick"]
+
 GREEDY_BELOW = 1e-5
 
 

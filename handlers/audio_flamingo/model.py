@@ -1,30 +1,32 @@
 """One resident Audio Flamingo 3, on which each job runs with the think adapter or without it."""
 
+import math
 from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+import transformers
 
 from common.allowance import Allowance
 from common.audio import decode_audio
 from common.chat import Chat, Messages, Turn
 from common.errors import Fault, Refusal
-from common.generation.messages import Sound
+from common.generation.messages import Message, Sound, read_messages
 from common.manifest import Manifest
-from common.media_messages import decoded, media_in
+from common.media_messages import decoded, join_last_user_message, media_in, require_short_text
 from common.piece import Piece
 from common.request import GenerationRequest
 from flamingo_checkpoint import THINK, plan_checkpoint
-from flamingo_conversation import ask_for_reasoning, read_conversation
-from flamingo_features import ShortFeatures
 from interface import DEFAULT_PROMPT, Request, Settings
 
 SINGLE = "single"
 SINGLE_TRAINED_SECONDS = 150
 SOUNDS_AT_ONCE = 4  # In `prepare`. The spectrogram of ten minutes takes some hundreds of megabytes to make.
 MIN_SAMPLES = 321  # Fewer make no audio token, and the model would answer without having heard anything.
+REASONING = "Please think and reason about the input audio before you respond."
 
 
 @dataclass
@@ -129,3 +131,53 @@ class AudioFlamingo:
                 "For long sound, send think_mode: true with reason: false."
             )
         return {"type": "audio", "audio": samples}
+
+
+class ShortFeatures(transformers.WhisperFeatureExtractor):
+    """Whisper's spectrogram of the processor's windows of one sound, without transforming the padding to 30 s.
+
+    Every frame of padding is the same, so one is made and repeated.
+    """
+
+    def __call__(self, windows: Any, **options: Any) -> Any:
+        longest = max(len(window) for window in windows)
+        frames = math.ceil((longest + self.n_fft) / self.hop_length)  # The last of them hears only padding.
+        missing = self.nb_max_frames - frames
+        if missing <= 0 or self.dither:
+            return super().__call__(windows, **options)
+        short = super().__call__(windows, **options | {"max_length": frames * self.hop_length})
+        short["input_features"] = torch.nn.functional.pad(short["input_features"], (0, missing), mode="replicate")
+        short["attention_mask"] = torch.nn.functional.pad(short["attention_mask"], (0, missing))
+        return short
+
+
+def read_conversation(request: Request, settings: Settings) -> list[Message]:
+    """Every form of request as one list of messages, checked before the sound is decoded."""
+    messages = read_messages(request.messages or [], settings.max_message_parts, request.warnings)
+    beside = []
+    if request.audio_base64 is not None:
+        beside.append(Sound(request.audio_base64, "audio_base64"))
+    if not messages and not beside:
+        fix = 'Send {"inputs": {"audio_base64": BASE64, "prompt": ...}}, or messages.'
+        raise Refusal("audio_base64 is missing.", fix, kind="missing")
+    join_last_user_message(messages, beside, request.prompt.strip(), DEFAULT_PROMPT)
+
+    sounds = media_in(messages, Sound)
+    if len(sounds) > 1:  # The processor pairs each prompt with exactly one.
+        raise Refusal(
+            f"{sounds[1].label} is a second sound, after {sounds[0].label}, but the model takes one in a conversation.",
+            "Start a new conversation for it, or join the two into one file.",
+            kind="too-many-sounds",
+        )
+    if request.messages:
+        require_short_text(messages, settings.max_text_chars)
+    return messages
+
+
+def ask_for_reasoning(message: Message) -> None:
+    """Once, on a line of its own."""
+    text = "".join(part for part in message.parts if isinstance(part, str))
+    if not text:
+        message.parts.append(REASONING)
+    elif REASONING not in text:
+        message.parts.append(f"\n{REASONING}")

@@ -40,10 +40,10 @@ class EndpointHandler(Endpoint[Settings, Request, "Task"]):
     @staticmethod
     def other_sources(manifest: Manifest, repo: Path, settings: Settings) -> list["Source"]:
         """What `handlerkit lock` pins besides the checkpoint."""
-        from voice.sources import checkpoint_source, llm_source, named_llm
+        from voice.sources import checkpoint_source, llm_source
 
         checkpoint = checkpoint_source(manifest, repo, settings.base_model)
-        return [llm_source(settings.llm_repo or named_llm(checkpoint), repo)]
+        return [llm_source(checkpoint, repo, settings.llm_repo)]
 
     def load(self, settings: Settings) -> None:
         from model import VoiceChat

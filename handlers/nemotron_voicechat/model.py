@@ -19,8 +19,7 @@ from interface import Request, Settings
 from voice.checkpoint import Network
 from voice.config import VoiceConfig
 from voice.encoding import encode_audio
-from voice.events import condense, tool_calls, transcript
-from voice.feed import EventFeed
+from voice.events import EventFeed, condense, tool_calls, transcript
 from voice.frame_loop import Exchange, Parts, Stop
 from voice.hearing import Hearing
 from voice.sources import checkpoint_source, llm_source
@@ -40,7 +39,7 @@ class VoiceChat:
         warnings.filterwarnings("ignore", "In CPU autocast")
         checkpoint = checkpoint_source(manifest, repo, settings.base_model)
         config = VoiceConfig.parse(checkpoint.read_json("config.json"))
-        llm = llm_source(settings.llm_repo or config.llm, repo)
+        llm = llm_source(checkpoint, repo, settings.llm_repo)
         device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
         llm_dtype = _llm_dtype(manifest, settings)
         log.info("Loading %s on %s, with its LLM (%s) in %s", checkpoint, device, llm, llm_dtype)

@@ -6,7 +6,15 @@ from typing import Any, Literal
 from common.env import DecoderSettings
 from common.fields import field
 from common.request import GenerationRequest
-from t5.system_prompt import SYSTEM_PROMPT
+
+# The default system prompt is a model input, so the wording is exact.
+HOW_TO_REFUSE = (
+    "If the context does not answer the question, reply exactly: 'I am sorry but I don't have any information on that'."
+)
+SYSTEM_PROMPT = (
+    "You are Teapot, an open-source AI assistant optimized for low-end devices, providing short, accurate responses "
+    f"without hallucinating while excelling at information extraction and text summarization. {HOW_TO_REFUSE}"
+)
 
 
 @dataclass(kw_only=True)

@@ -17,12 +17,11 @@ from common.generate import Completion, FinishReason, Job
 from common.manifest import Manifest
 from common.request import GenerationRequest
 from common.stack import Stack, load_stack
-from interface import Request, Settings
+from interface import HOW_TO_REFUSE, SYSTEM_PROMPT, Request, Settings
 from t5.answers import is_refusal, loops
 from t5.extraction import Field, parse_fields
 from t5.passages import merge
 from t5.prompting import Context, Prompt, Prompter
-from t5.system_prompt import HOW_TO_REFUSE, SYSTEM_PROMPT
 
 RETRY_NGRAM_SIZE = 3
 

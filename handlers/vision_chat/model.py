@@ -9,19 +9,19 @@ from PIL import Image
 
 from common.allowance import Allowance
 from common.chat import Chat, Messages, Turn
-from common.errors import Fault
-from common.generation.messages import Picture
+from common.errors import Fault, Refusal
+from common.generation.messages import Message, Picture, read_messages
 from common.image import decode_image
 from common.manifest import Manifest
-from common.media_messages import decoded, media_in
+from common.media_messages import decoded, join_last_user_message, media_in, require_short_text
 from common.request import GenerationRequest
 from common.sources import plan_stack
-from conversation import DEFAULT_QUESTION, read_conversation
 from interface import Request, Settings
 from tiling import Tiling
 
 MAX_ASPECT = 100  # Qwen's processors refuse an image that is over 200 times as long as it is wide.
 WARM_UP_SIZE = (224, 56)  # Some processors scale up the long side and cut tiles, and a strip makes few of them.
+DEFAULT_QUESTION = "Describe the image."
 
 
 class VisionChat:
@@ -94,3 +94,26 @@ class VisionChat:
                 "Save the processor with the model, as well as the tokenizer, "
                 "or set BASE_MODEL to a vision chat model.",
             )
+
+
+def read_conversation(request: Request, settings: Settings) -> list[Message]:
+    """Every form of request as one list of messages, checked before any image is decoded."""
+    _require_few_images(len(request.images or []), settings.max_images)
+    messages = read_messages(request.messages or [], settings.max_message_parts, request.warnings)
+
+    pictures = [Picture(each, f"images[{at}]") for at, each in enumerate(request.images or [])]
+    if request.image is not None:
+        pictures.insert(0, Picture(request.image, "image"))
+    if not messages and not pictures:
+        raise Refusal("image is missing.", 'Send {"inputs": {"image": BASE64, "text": ...}}, or images, or messages.')
+    join_last_user_message(messages, pictures, request.text, DEFAULT_QUESTION)
+
+    _require_few_images(len(media_in(messages, Picture)), settings.max_images)
+    if request.messages:
+        require_short_text(messages, settings.max_text_chars)
+    return messages
+
+
+def _require_few_images(count: int, most: int) -> None:
+    if count > most:
+        raise Refusal(f"There are {count:,} images; the limit is {most:,} (MAX_IMAGES).", "Send fewer.")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from common import env
 from common.errors import Fault, Refusal
-from common.fields import Spec, field, schema, specs
+from common.fields import Spec, field, parse_table, schema, specs
 from common.hosting.parser import Parser
 from common.request import GenerationRequest
 
@@ -212,3 +212,16 @@ def test_a_bad_variable_is_a_fault_and_no_refusal():
 def test_the_read_token_is_the_second_choice():
     assert env.hub_token({"HF_TOKEN": " ", "HF_READ_TOKEN": "b"}) == "b"
     assert env.hub_token({"HF_TOKEN": "'a'", "HF_READ_TOKEN": "b"}) == "a"
+
+
+def test_a_null_inside_an_object_counts_as_absent():
+    @dataclass
+    class Options:
+        name: str
+        language: str | None = None
+        beams: int = 1
+
+    sent = {"name": "a", "language": None, "beams": None}
+    assert Spec(type=Options).parse(sent, "options") == Options("a")
+    with pytest.raises(Refusal, match="name is missing"):
+        parse_table(Options, sent | {"name": None})

@@ -18,6 +18,8 @@ from ...machine import cache_folder
 from . import graph, int8
 from .graph import Graph
 
+__all__ = ["load_graphs"]
+
 log = logging.getLogger("handlerkit")
 
 CHECKSUMS = "checksums.txt"

@@ -17,6 +17,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read at import, and
 
 import onnxruntime
 
+__all__ = ["Graph", "GraphWriter", "Session", "Value", "as_array", "require_plain"]
+
 Value = str  # The name of a graph's input, or of a node's output.
 
 FUSED_DOMAIN = "com.microsoft"

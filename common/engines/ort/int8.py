@@ -7,6 +7,8 @@ import torch
 
 from .graph import GraphWriter, Value
 
+__all__ = ["linears_of"]
+
 ROTATED_BLOCK = 16
 
 

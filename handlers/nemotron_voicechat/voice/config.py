@@ -8,8 +8,6 @@ from omegaconf.errors import OmegaConfBaseException
 
 from common.errors import Fault
 
-from .sources import DEFAULT_LLM
-
 STT = "model.stt.model"
 TTS = "model.speech_generation.model"
 SECTIONS = (f"{STT}.perception.preprocessor", f"{STT}.perception.encoder", f"{TTS}.tts_config", f"{TTS}.codec_config")
@@ -60,10 +58,6 @@ class VoiceConfig:
         tts["data"] = {key: data.get(key, value) for key, value in defaults.items()} | (tts.get("data") or {})
         tts["exp_manager"] = {"explicit_log_dir": ""}  # Read on construction, and written to only in validation.
         return cls(stt, tts, config.model.get("inference_speaker_name") or "Aria")
-
-    @property
-    def llm(self) -> str:
-        return self.stt.get("pretrained_llm") or DEFAULT_LLM
 
     def channel_weight(self, channel: str) -> float:
         weight = self.stt.get(f"duplex_{channel}_channel_weight")

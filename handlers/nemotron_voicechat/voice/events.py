@@ -1,8 +1,55 @@
-"""The projector's events, as one reply carries them."""
+"""An exchange's events: from the projector a frame at a time, and condensed as one reply carries them."""
 
 from collections.abc import Iterable
 
-from channel_projector import Event
+import numpy as np
+
+from channel_projector import Event, Options, Projector, Samples
+
+from .encoding import encode_audio
+from .frame_loop import Exchange, Stop
+from .task import Task
+
+
+class EventFeed:
+    """The events that follow the task's continuation. Unless `with_audio`, their `audio_data` is empty."""
+
+    def __init__(self, task: Task, exchange: Exchange, *, with_audio: bool) -> None:
+        request, state = task.request, task.state
+        voice, vocabulary = exchange.parts.voice, exchange.parts.vocabulary
+        self._exchange, self._name = exchange, task.request_id
+        self._with_audio = with_audio and "audio" in request.modalities
+        self._first = self._next = len(state.text_ids)
+        self._projector = Projector(lambda *_: "", voice.sample_rate, voice.frame_samples)
+        self._projector.configure(vocabulary.ids, vocabulary.token_bytes)
+        options = Options(
+            modalities=request.modalities,
+            response_format=request.response_format,
+            speed=request.speed,
+            tool_names={tool["name"] for tool in state.tools},
+        )
+        self._projector.begin(self._name, options)
+        # The client has these events. They may leave a turn or a character open.
+        self._projector.push(self._name, state.text_ids, state.function_ids, self._silence(self._first))
+        if self._with_audio:
+            self._projector.encode_audio = encode_audio
+
+    def take(self, stop: Stop | None) -> list[Event]:
+        """Of the frames made since the last call. At a `stop`, also what was pending, unless a call only pauses it."""
+        frames = slice(self._next, None)
+        text_ids, function_ids = self._exchange.text_ids[frames], self._exchange.function_ids[frames]
+        self._next += len(text_ids)
+        audio = self._silence(len(text_ids))
+        if self._with_audio and text_ids:
+            audio = np.concatenate(self._exchange.audio[frames])
+        events = self._projector.push(self._name, text_ids, function_ids, audio)
+        if stop not in (None, "call") and self._next > self._first:
+            events += self._projector.close(self._name)
+        return events
+
+    def _silence(self, frames: int) -> Samples:
+        """Tells the projector how far the audio has come, and takes no memory."""
+        return np.broadcast_to(np.float32(0), frames * self._projector.frame_samples)
 
 
 def condense(events: Iterable[Event]) -> list[Event]:

@@ -9,19 +9,57 @@ from typing import Any, Literal
 import torch
 from transformers import DynamicCache
 
-from channel_projector import Samples
-from common.generation import sampling
+from channel_projector import Samples, SpecialIds
+from common.generation.sampling import penalize, pick
 from common.request import GenerationRequest
 
 from .config import VoiceConfig
 from .hearing import Hearing
 from .speech import Speech, Voice
-from .turn_taking import Floor
 from .vocabulary import Vocabulary
 
 PROMPT_BLOCK = 512  # Bounds the memory that a long prompt takes.
 
 Stop = Literal["turn", "call", "frame_limit", "token_limit", "time_limit"]
+PATIENCE_FRAMES = 25  # Two seconds.
+
+
+@dataclass
+class Floor:
+    """Tells when an exchange is over. The model is full-duplex, so it may finish a turn while the caller speaks."""
+
+    ids: SpecialIds
+    frame: int = -1
+    in_call: bool = False
+    call_ended: bool = False  # At this very frame.
+    speaking_since: int | None = None
+    last_turn: tuple[int, int] | None = None  # The frames at which it began and ended.
+
+    def advance(self, text_id: int, function_id: int, *, is_word: bool) -> None:
+        self.frame += 1
+        self.call_ended = self.in_call and function_id == self.ids.end_of_call
+        if function_id == self.ids.start_of_call:
+            self.in_call = True
+        elif self.call_ended:
+            self.in_call = False
+        if self.speaking_since is None and (is_word or text_id == self.ids.bos):
+            self.speaking_since = self.frame
+        elif self.speaking_since is not None and text_id == self.ids.eos:
+            self.last_turn = (self.speaking_since, self.frame)
+            self.speaking_since = None
+
+    def answered(self, input_ends: int, result_ends: int = 0) -> bool:
+        """Whether the model has had its say. The arguments are the first frames after all input and after a result.
+
+        A turn that began after the input is the answer. One that began earlier may be the answer to a recording that
+        ends in silence, or only a greeting, so it counts once no other has followed for a while.
+        """
+        if self.in_call or self.speaking_since is not None or self.last_turn is None:
+            return False
+        began, ended = self.last_turn
+        if ended < result_ends:
+            return False
+        return began >= input_ends or self.frame >= max(ended, input_ends) + PATIENCE_FRAMES
 
 
 @dataclass(frozen=True)
@@ -145,10 +183,10 @@ class Exchange:
             if boost:
                 scores[getattr(self.ids, role)] += boost
         # Not on the pad, or the model could never fall silent.
-        sampling.penalize(scores, self._words, self.request.repetition_penalty)
+        penalize(scores, self._words, self.request.repetition_penalty)
         # Seeded anew each frame, so that replayed frames need no draws.
         generator = torch.Generator(self.device).manual_seed(hash((self.seed, len(self.text_ids))))
-        token = sampling.pick(scores, self.request, generator)
+        token = pick(scores, self.request, generator)
         if token is None:
             return self.ids.pad
         return token

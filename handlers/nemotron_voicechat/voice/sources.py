@@ -20,12 +20,11 @@ def checkpoint_source(manifest: Manifest, repo: Path, base_model: str | None) ->
     return dataclasses.replace(base, role="The checkpoint")
 
 
-def llm_source(location: str, repo: Path) -> Source:
-    return Source.parse(location, repo, os.environ, role="The LLM", fix="LLM_REPO")
+def llm_source(checkpoint: Source, repo: Path, llm_repo: str | None) -> Source:
+    return Source.parse(llm_repo or _named_llm(checkpoint), repo, os.environ, role="The LLM", fix="LLM_REPO")
 
 
-def named_llm(checkpoint: Source) -> str:
-    """`VoiceConfig.llm`, for `lock` and `check`, which may run where OmegaConf is not installed."""
+def _named_llm(checkpoint: Source) -> str:
     table = checkpoint.read_json("config.json")
     section: Any = table
     for key in ("model", "stt", "model"):
@@ -33,6 +32,6 @@ def named_llm(checkpoint: Source) -> str:
     name = str(section.get("pretrained_llm") or DEFAULT_LLM)
     if "${" not in name:
         return name
-    from .config import VoiceConfig  # Only OmegaConf resolves a reference to another key.
+    from omegaconf import OmegaConf  # Only for a reference to another key, since `lock` may run without it.
 
-    return VoiceConfig.parse(table).llm
+    return OmegaConf.create(table).model.stt.model.pretrained_llm or DEFAULT_LLM

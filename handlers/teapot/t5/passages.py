@@ -5,8 +5,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+
+from common.request import Request
 
 MAX_CHUNK_TOKENS = 64
 SENTENCE_END = re.compile(r"[.!?][\"'\u201d)\]]*(?=\s)|(?=\n)")
@@ -16,6 +19,9 @@ SUFFIX = re.compile(r"(?<=\w{3})(?:ing|ed|es|e|s)$")
 QUESTION_WORDS = frozenset(["what", "which", "who", "whom", "when", "where", "why", "how", "do", "does", "did"])
 K1, B = 1.2, 0.75  # BM25's usual constants.
 NEIGHBOUR_SHARE = 0.3  # An answer is often in the sentence next to the one that names its subject.
+DOCUMENTS_AT_ONCE = 1024  # The deadline is checked between them.
+
+Offsets = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True, order=True)
@@ -26,7 +32,7 @@ class Chunk:
     tokens: int
 
 
-def split(document: int, text: str, offsets: Sequence[tuple[int, int]], most: int) -> Iterator[Chunk]:
+def split(document: int, text: str, offsets: Offsets, most: int) -> Iterator[Chunk]:
     """Sentences, cut between words where one has over `most` tokens. `offsets` are the tokens' places in `text`."""
     sentence_ends = {match.end() for match in SENTENCE_END.finditer(text)}
     first, last_word_end = 0, None
@@ -104,6 +110,56 @@ def merge(chunks: Iterable[Chunk], documents: Sequence[str]) -> list[Chunk]:
             chunk = Chunk(last.document, last.start, max(last.end, chunk.end), last.tokens + chunk.tokens)
         merged.append(chunk)
     return merged
+
+
+class Documents:
+    """A context's documents, tokenised at most once and indexed at most once for each size of chunk."""
+
+    def __init__(self, tokenizer: Any, texts: Sequence[str]) -> None:
+        self.tokenizer = tokenizer
+        self.texts = texts
+        self.joined = "\n".join(texts)
+        self._offsets: dict[int, Offsets] | None = None
+        self._tokens = 0
+        self._indexes: dict[int, Index] = {}
+
+    def text(self, chunk: Chunk) -> str:
+        return self.texts[chunk.document][chunk.start : chunk.end]
+
+    def count_tokens(self, request: Request) -> int:
+        self._tokenize(request)
+        return self._tokens
+
+    def index(self, budget: int, request: Request) -> Index:
+        """A long question leaves little room, and the chunks must be small enough for it. Halving keeps sizes few."""
+        size = MAX_CHUNK_TOKENS
+        while size > 1 and 2 * size > budget:
+            size //= 2
+        if size not in self._indexes:
+            self._indexes[size] = Index(self.texts, self._chunks(size, request))
+        return self._indexes[size]
+
+    def _chunks(self, size: int, request: Request) -> Iterator[Chunk]:
+        for number, offsets in self._tokenize(request).items():
+            for chunk in split(number, self.texts[number], offsets, size):
+                request.require_time("Reading the context")
+                yield chunk
+
+    def _tokenize(self, request: Request) -> dict[int, Offsets]:
+        """Where the tokens lie in each document that is not blank."""
+        if self._offsets is not None:
+            return self._offsets
+        filled = [number for number, text in enumerate(self.texts) if text.strip()]
+        offsets: dict[int, Offsets] = {}
+        for start in range(0, len(filled), DOCUMENTS_AT_ONCE):
+            request.require_time("Reading the context")
+            numbers = filled[start : start + DOCUMENTS_AT_ONCE]
+            texts = [self.texts[number] for number in numbers]
+            encoded = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            offsets.update(zip(numbers, encoded["offset_mapping"], strict=True))
+        self._tokens = sum(map(len, offsets.values()))
+        self._offsets = offsets  # Last, since it tells another thread that both are there.
+        return offsets
 
 
 def _adjoin(first: Chunk, second: Chunk, documents: Sequence[str]) -> bool:

@@ -12,8 +12,7 @@ from common.errors import Refusal
 from common.literal import LiteralText
 from common.request import Request
 
-from . import passages
-from .documents import Documents
+from .passages import Chunk, Documents, merge
 
 # Prose has about four. A longer text that still fits is mostly blanks, or characters that the vocabulary lacks.
 MAX_CHARACTERS_A_TOKEN = 16
@@ -30,7 +29,7 @@ class Part:
 class Prompt:
     ids: list[int]  # At most the model's limit: the end, where the whole is longer.
     tokens: int  # Of the whole.
-    kept: list[passages.Chunk] = field(default_factory=list)  # Empty when the whole context fits.
+    kept: list[Chunk] = field(default_factory=list)  # Empty when the whole context fits.
     shared: list[Part | Documents] = field(default_factory=list)  # Held for the other prompts of the request.
 
 
@@ -123,7 +122,7 @@ class Context:
             kept = self.documents.index(budget, self.request).best(question, budget)
         while kept:  # A chunk may take a token more in its new surroundings.
             self.request.require_time("Reading the context")
-            merged = passages.merge(kept, self.documents.texts)
+            merged = merge(kept, self.documents.texts)
             prompt = self.prompter.join([*self._lines(kept, merged), *ending], self.request)
             if prompt.tokens <= limit:
                 prompt.kept = merged
@@ -136,7 +135,7 @@ class Context:
             kind="too-long",
         )
 
-    def _lines(self, kept: list[passages.Chunk], merged: list[passages.Chunk]) -> list[str]:
+    def _lines(self, kept: list[Chunk], merged: list[Chunk]) -> list[str]:
         chunks = merged
         if sum(chunk.end - chunk.start for chunk in merged) > self.prompter.long_text:
             chunks = sorted(kept)  # Other questions keep other neighbours, and can share only the single chunks.

@@ -1,16 +1,19 @@
 """The pipeline starter on real weights, through InferenceClient and HTTP, against transformers' own pipeline."""
 
 import io
+import math
 
 import httpx2
 import pytest
+import torch
 from huggingface_hub.errors import BadRequestError
 from PIL import Image
 from sentence_transformers import CrossEncoder
-from transformers import pipeline
+from transformers import BertConfig, BertForSequenceClassification, pipeline
 
 from handlerkit.local import StartFailed
 from support.media import b64, image_file
+from support.stacks import saved
 from support.starters import close_to, copy_starter, example, example_file, fields, new_handler, served
 
 pytestmark = pytest.mark.model
@@ -142,6 +145,23 @@ class TestZeroShotClassification(Served):
     def test_labels_that_cannot_be_read_are_refused(self, server):
         for labels in ([], ["word " * 2000], list(map(str, range(257)))):
             assert "candidate_labels" in refusal(server, "Hi", candidate_labels=labels)
+
+
+@pytest.mark.parametrize(
+    "logits", [{"neutral": 3, "entailment": 1, "contradiction": 0}, {"ENTAILMENT": 1, "CONTRADICTION": 0, "NEUTRAL": 3}]
+)
+def test_zero_shot_finds_the_contradiction_by_its_name(load_endpoint, tmp_path, logits):
+    labels = dict(enumerate(logits))
+    config = BertConfig(hidden_size=12, num_hidden_layers=1, intermediate_size=4, id2label=labels)
+    config.label2id = {label: index for index, label in labels.items()}
+    model = BertForSequenceClassification(config)
+    model.classifier.weight.data.zero_()
+    model.classifier.bias.data = torch.tensor(list(logits.values())).float()
+    saved(model, tmp_path / "nli")
+    folder = copy_starter("pipeline", tmp_path / "handler", tmp_path / "nli", "zero-shot-classification", SEQUENCES)
+    items = [{"candidate_labels": ["a"]}, {"candidate_labels": ["a", "b"], "multi_label": True}]
+    replies = load_endpoint(folder)({"inputs": [{"text": "Hi", **item} for item in items]})
+    assert [each["score"] for reply in replies for each in reply] == close_to([1 / (1 + math.exp(-1))] * 3)
 
 
 class TestImageClassification(Served):

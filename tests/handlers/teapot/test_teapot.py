@@ -9,8 +9,9 @@ from huggingface_hub import snapshot_download
 
 from handlerkit.errors import RequestFailed
 from handlerkit.local import StartFailed
-from t5.system_prompt import SYSTEM_PROMPT
+from support import import_file
 
+SYSTEM_PROMPT = import_file("handlers/teapot/interface.py").SYSTEM_PROMPT
 MODEL = "google/flan-t5-small"
 FACT, QUESTION = "The vault code is 7391.", "What is the vault code?"
 FILLER = "The weather was mild and the market was busy that day. " * 50

@@ -3,10 +3,12 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from support import import_file
 from t5.answers import is_refusal, loops
 from t5.extraction import Field, parse_fields
 from t5.prompting import Context, Prompter
-from t5.system_prompt import SYSTEM_PROMPT
+
+SYSTEM_PROMPT = import_file("handlers/teapot/interface.py").SYSTEM_PROMPT
 
 
 @pytest.fixture(scope="module")

@@ -16,10 +16,10 @@ from common.endpoint import Endpoint
 from interface import Request, Settings
 
 if TYPE_CHECKING:
-    from common.embedder import Job
+    from common.embedder import Texts
 
 
-class EndpointHandler(Endpoint[Settings, Request, "Job"]):
+class EndpointHandler(Endpoint[Settings, Request, "Texts"]):
     adds_warnings = False
     gathers = True  # The items of any requests may share a `predict_batch`.
 
@@ -28,11 +28,11 @@ class EndpointHandler(Endpoint[Settings, Request, "Job"]):
 
         self.model = Encoder(self.manifest, self.path, settings)
 
-    def prepare(self, request: Request) -> "Job":
+    def prepare(self, request: Request) -> "Texts":
         return self.model.prepare(request)
 
-    def predict_batch(self, jobs: list["Job"]) -> list[Any]:
-        return self.model.answer(jobs)
+    def predict_batch(self, items: list["Texts"]) -> list[Any]:
+        return self.model.answer(items)
 
     def embedding_inputs(self, text: str) -> dict[str, Any]:
         """Turns on OpenAI's /v1/embeddings, whose vectors have length 1."""

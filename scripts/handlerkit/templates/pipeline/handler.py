@@ -33,8 +33,8 @@ class EndpointHandler(Endpoint[Settings, Request, Any]):
     def prepare(self, request: Request) -> Any:
         return self.model.prepare(request)
 
-    def predict_batch(self, jobs: list[Any]) -> list[Any]:
-        return self.model.answer(jobs)
+    def predict_batch(self, items: list[Any]) -> list[Any]:
+        return self.model.answer(items)
 
     if TASK == "automatic-speech-recognition":
 

@@ -11,13 +11,13 @@ from tasks import images, speech, text
 
 
 class Runner(Protocol):
-    """What does a task. `prepare` makes a job of one request, and `answer` gives a reply for each job."""
+    """What does a task. `prepare` makes an item of one request, and `answer` gives a reply for each item."""
 
     def sample(self) -> Any: ...
 
     def prepare(self, request: Any) -> Any: ...
 
-    def answer(self, jobs: list[Any]) -> list[Any]: ...
+    def answer(self, items: list[Any]) -> list[Any]: ...
 
 
 TASKS: dict[str, Callable[[Stack, Settings], Runner]] = {

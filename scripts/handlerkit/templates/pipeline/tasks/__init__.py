@@ -12,7 +12,7 @@ from interface import TASK, Request, Settings
 
 
 @dataclass
-class Job:
+class Item:
     request: Any
     read: Callable[[], Any]  # Gives the pipeline's input. Media is never a string, which it would open as a path.
     options: dict[str, Any]  # The pipeline's.
@@ -26,7 +26,7 @@ class Job:
 
 class Task:
     def __init__(self, stack: Stack, settings: Settings, **parts: Any) -> None:
-        """`parts` are the tokenizer and processors that the task's pipeline needs."""
+        """`parts` go to `transformers.pipeline`: the tokenizer and processors that the task needs."""
         if not getattr(stack.model, "hf_device_map", None):
             parts["device"] = stack.model.device  # Or the pipeline would move it.
         self.pipeline = transformers.pipeline(TASK, model=stack.model, **parts)
@@ -39,20 +39,20 @@ class Task:
         """A request to run at start-up."""
         raise NotImplementedError
 
-    def prepare(self, request: Any) -> Job:
+    def prepare(self, request: Any) -> Item:
         raise NotImplementedError
 
-    def reply(self, job: Job, output: Any) -> Any:
+    def reply(self, item: Item, output: Any) -> Any:
         return output
 
-    def answer(self, jobs: list[Job]) -> list[Any]:
-        outputs = in_batches(jobs, self._run, self.batch_size)
-        return [self.reply(job, output) for job, output in zip(jobs, outputs, strict=True)]
+    def answer(self, items: list[Item]) -> list[Any]:
+        outputs = in_batches(items, self._run, self.batch_size)
+        return [self.reply(item, output) for item, output in zip(items, outputs, strict=True)]
 
-    def _run(self, jobs: list[Job]) -> list[Any]:
-        self._under_way = [job.request for job in jobs]
-        inputs = (job.read() for job in jobs)  # One at a time, since a decoded image may be large.
+    def _run(self, items: list[Item]) -> list[Any]:
+        self._under_way = [item.request for item in items]
+        inputs = (item.read() for item in items)  # One at a time, since a decoded image may be large.
         try:
-            return list(self.pipeline(inputs, batch_size=self.batch_size, **jobs[0].options))
+            return list(self.pipeline(inputs, batch_size=self.batch_size, **items[0].options))
         finally:
             self._under_way = [Request()]

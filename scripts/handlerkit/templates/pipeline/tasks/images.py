@@ -7,7 +7,7 @@ from common.image import decode_image
 from common.media import Decoded
 from common.stack import Stack
 from interface import ImageClassification, ImageRequest, ObjectDetection, Settings
-from tasks import Job, Task
+from tasks import Item, Task
 
 MAX_ASPECT = 50  # Processors scale the shorter side up, which makes a sliver huge, or the longer down, to nothing.
 
@@ -38,15 +38,15 @@ class Classifier(ImageTask):
     def sample(self) -> ImageClassification:
         return ImageClassification(image=Image.new("RGB", (64, 64)))
 
-    def prepare(self, request: ImageClassification) -> Job:
+    def prepare(self, request: ImageClassification) -> Item:
         image, _ = self.decode(request)
-        return Job(request, image.get, {"top_k": request.top_k, "function_to_apply": request.function_to_apply})
+        return Item(request, image.get, {"top_k": request.top_k, "function_to_apply": request.function_to_apply})
 
 
 class Detector(ImageTask):
     def sample(self) -> ObjectDetection:
         return ObjectDetection(image=Image.new("RGB", (64, 64)))
 
-    def prepare(self, request: ObjectDetection) -> Job:
+    def prepare(self, request: ObjectDetection) -> Item:
         image, size = self.decode(request)
-        return Job(request, image.get, {"threshold": request.threshold}, shape=size)
+        return Item(request, image.get, {"threshold": request.threshold}, shape=size)

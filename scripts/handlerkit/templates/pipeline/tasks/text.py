@@ -3,19 +3,19 @@
 from typing import Any
 
 from common import tagger
-from common.classifier import saved_activation
+from common.classifier import ZeroShotPipeline, saved_activation
 from common.errors import Fault, Refusal
 from common.literal import LiteralText
 from common.one_pass import fit_tokenizer, require_fit
 from common.stack import Stack
 from interface import Settings, TextClassification, TextRequest, TokenClassification, ZeroShotClassification
-from tasks import Job, Task
+from tasks import Item, Task
 
 
 class TextTask(Task):
-    def __init__(self, stack: Stack, settings: Settings) -> None:
+    def __init__(self, stack: Stack, settings: Settings, **parts: Any) -> None:
         fit_tokenizer(stack.tokenizer, stack.model)
-        super().__init__(stack, settings, tokenizer=stack.tokenizer)
+        super().__init__(stack, settings, tokenizer=stack.tokenizer, **parts)
         self.tokenizer = stack.tokenizer
         self.limit = stack.tokenizer.model_max_length
         self.escape = LiteralText(stack.tokenizer).escape  # So that `[SEP]` in a text is only text.
@@ -38,13 +38,13 @@ class Classifier(TextTask):
     def sample(self) -> TextClassification:
         return TextClassification(text="Hello.")
 
-    def prepare(self, request: TextClassification) -> Job:
+    def prepare(self, request: TextClassification) -> Item:
         label, texts = "the text", {"text": self.escape(request.text)}
         if request.text_pair is not None:
             label, texts["text_pair"] = "the pair", self.escape(request.text_pair)
         function = request.function_to_apply or self.activation
         options = {"top_k": request.top_k, "function_to_apply": function, "truncation": True}
-        return Job(request, lambda: texts, options, self.measure(request, label, *texts.values()))
+        return Item(request, lambda: texts, options, self.measure(request, label, *texts.values()))
 
 
 class Tagger(tagger.Tagger):
@@ -57,7 +57,7 @@ class Tagger(tagger.Tagger):
 
 class ZeroShotClassifier(TextTask):
     def __init__(self, stack: Stack, settings: Settings) -> None:
-        super().__init__(stack, settings)
+        super().__init__(stack, settings, pipeline_class=ZeroShotPipeline)
         if self.pipeline.entailment_id < 0:
             problem = f"The model's labels are {list(stack.model.config.label2id)[:5]}, and none is `entailment`."
             raise Fault(problem, "Use an NLI model, or name its labels in config.json.", kind="no-entailment")
@@ -65,7 +65,7 @@ class ZeroShotClassifier(TextTask):
     def sample(self) -> ZeroShotClassification:
         return ZeroShotClassification(text="Hello.", candidate_labels=["a greeting"])
 
-    def prepare(self, request: ZeroShotClassification) -> Job:
+    def prepare(self, request: ZeroShotClassification) -> Item:
         text, hypotheses = self.escape(request.text), list(self._hypotheses(request))
         longest = max(hypotheses, key=self.count)
         if self.count(longest) > self.limit // 2:
@@ -73,10 +73,10 @@ class ZeroShotClassifier(TextTask):
             raise Refusal(problem, "Shorten candidate_labels or hypothesis_template.", kind="too-long")
         options = {"candidate_labels": hypotheses, "hypothesis_template": "{}", "multi_label": request.multi_label}
         tokens = self.measure(request, "the text, with the longest label in its template,", text, longest)
-        return Job(request, lambda: text, options, tokens)
+        return Item(request, lambda: text, options, tokens)
 
-    def reply(self, job: Job, output: Any) -> Any:
-        labels = self._hypotheses(job.request)
+    def reply(self, item: Item, output: Any) -> Any:
+        labels = self._hypotheses(item.request)
         ranked = zip(output["labels"], output["scores"], strict=True)
         return [{"label": labels[hypothesis], "score": score} for hypothesis, score in ranked]
 
