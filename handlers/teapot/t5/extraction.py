@@ -72,8 +72,6 @@ def parse_fields(declared: dict[str, Any] | list[Any], most: int) -> list[Field]
         raise Refusal(problem, "Send that many.")
     parsed: dict[str, Field] = {}
     for label, table in _tables(declared):
-        if isinstance(table, dict):
-            table = {key: value for key, value in table.items() if value is not None}
         each = Spec(type=Field).parse(table, label)
         if not each.name.strip() or each.name in parsed:
             raise Refusal(f"{label} has the blank or repeated name {show(each.name)}.", "Give each field its own.")
