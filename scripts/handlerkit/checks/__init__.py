@@ -9,10 +9,10 @@ from ..errors import Failure
 from ..redact import redact
 from ..workspace import Handler
 from ..workspace.bundle import Bundle, build_bundle
+from .code.calls import check_habits, check_paths
 from .code.entry import check_entry, check_syntax
 from .code.imports import check_imports
 from .code.libraries import check_libraries
-from .code.paths import check_habits, check_paths
 from .contents import check_examples, check_file_names
 from .endpoint import check_endpoint
 from .finding import LABELS, Finding

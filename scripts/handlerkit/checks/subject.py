@@ -17,8 +17,7 @@ from ..workspace.bundle import Bundle
 from ..workspace.lock import requirements
 from .code.import_graph import ImportGraph
 from .code.reading import Call, Module, read_modules
-from .packages.install import Install, predict
-from .packages.pip_file import PipFile
+from .packages.install import Install, PipFile, predict
 
 
 @dataclass

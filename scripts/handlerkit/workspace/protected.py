@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import PurePosixPath
 
 CARD, HIDDEN, WEIGHTS, ADAPTER = "a model card", "a hidden file", "a weights file", "an adapter file"
@@ -69,6 +70,7 @@ TENSOR_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth")
 DATA_SUFFIXES = (".pkl", ".pickle", ".joblib", ".npy", ".npz")
 
 
+@cache  # A plan asks about each path many times.
 def protection(path: str) -> str | None:
     """What kind of protected file this is, to complete "it is ..."; None for a file that a push may own."""
     *folders, name = parts = fold(path).split("/")

@@ -4,12 +4,15 @@ import hashlib
 from dataclasses import replace
 from random import Random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handlerkit.hub.receipt import FILENAME, Receipt, parse_receipt
 from handlerkit.hub.snapshot import RemoteFile, Snapshot
 from handlerkit.push.plan import Choices, Plan
+
+pytestmark = pytest.mark.slow
 
 # Listed here, and not asked of the code under test.
 PROTECTED = ["README.md", "readme.MD", ".gitattributes", ".env", "w.safetensors", "Config.json", "adapter_config.json"]

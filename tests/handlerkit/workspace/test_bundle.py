@@ -3,10 +3,11 @@ import sys
 
 import pytest
 
+from handlerkit.cli import main
 from handlerkit.errors import Failure
 from handlerkit.workspace import find_handler
 from handlerkit.workspace.bundle import build_bundle
-from support import cli, write_files
+from support import write_files
 
 WORKSPACE = {
     "common/__init__.py": "",
@@ -45,15 +46,15 @@ def test_a_bundle_is_the_folder_and_the_common_modules_it_imports(root):
 
 def test_two_builds_give_the_same_bytes_as_the_sources(root, tmp_path):
     for out in ("a", "b", "a"):
-        assert cli("build", "one", "--out", tmp_path / out, cwd=root).returncode == 0
+        assert main(["build", str(root / "handlers/one"), "--out", str(tmp_path / out)]) == 0
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
     assert contents(tmp_path / "a")["common/indirect.py"] == WORKSPACE["common/indirect.py"].encode()
 
 
-def test_build_overwrites_nothing(root, tmp_path):
+def test_build_overwrites_nothing(root, tmp_path, capsys):
     out = write_files(tmp_path / "out", {"handler.py": "mine"})
-    done = cli("build", "one", "--out", out, cwd=root)
-    assert done.returncode == 1 and "already holds handler.py" in done.stderr
+    assert main(["build", str(root / "handlers/one"), "--out", str(out)]) == 1
+    assert "already holds handler.py" in capsys.readouterr().err
     assert contents(out) == {"handler.py": b"mine"}
 
 

@@ -93,6 +93,7 @@ RULES = ["*.txt", "!*.txt", "a", "!a", "a/", "!a/", "/b", "b/*", "!b/x.txt", "**
 RULES += ["!**/a", "!a/**", "a/**/", "**/b/y", "!**/a/b", "a/**/y", "**/*", "*", "/*", "*.TXT", "[x-y]* ", "!b/*/"]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.fixed_dictionaries({place: st.lists(st.sampled_from(RULES), max_size=3) for place in ("", "a/", "a/b/")}))
 def test_the_rules_are_read_as_git_reads_them(rules):
@@ -145,6 +146,7 @@ def test_a_choice_that_would_break_the_endpoint_is_refused(folder, files, kind):
     assert refusal(write_files(folder, files)) == kind
 
 
+@pytest.mark.slow
 def test_ignored_weights_are_there_for_a_run_but_are_not_built(folder, tmp_path):
     write_files(folder, {".gitignore": "*.safetensors\nid_rsa\n*.faiss", "model.safetensors": "w", "id_rsa": ""})
     write_files(folder, {"large.faiss": bytes(10 * 2**20 + 1)})

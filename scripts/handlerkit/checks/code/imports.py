@@ -15,7 +15,7 @@ from ..packages.import_names import STANDARD_LIBRARY, is_known, known_providers,
 from ..packages.install import is_avoided
 from ..packages.requirements import IN_THE_LOCK, how_to_add
 from ..subject import Subject
-from .paths import EXTENDS_SYS_PATH
+from .calls import EXTENDS_SYS_PATH
 
 # The names that a model's own code has, which lies beside its weights in the Hub repo.
 _MODEL_CODE = re.compile(r"(modell?ing|configuration|tokenization|(image_|video_)?processing|feature_extraction)_\w+")

@@ -10,8 +10,7 @@ from ...container import CONTAINER, moves
 from ...container.resolver import NoSolution, ResolverFailed
 from ..finding import Finding
 from ..subject import Subject
-from .install import effective_lines, lines_that_fit, may_be_transformers_5, refused_at_sight, resolve_lines
-from .pip_file import FILENAME
+from .install import FILENAME, effective_lines, lines_that_fit, may_be_transformers_5, refused_at_sight, resolve_lines
 
 USE_THE_RUNTIME = (
     "If the handler needs that version, derive EndpointHandler from common.endpoint's Endpoint, list the package "
