@@ -1,14 +1,20 @@
-"""A workspace, handlers and receipts that the released tool made, taken up by this one."""
+"""Workspaces, handlers and receipts that the released tools made, taken up by this one."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
+from handlerkit.checks import check_handler
+from handlerkit.cli import main
+from handlerkit.workspace import find_handler, starter_hashes
+from handlerkit.workspace.bundle import build_bundle
+from handlerkit.workspace.environment import run_python
 from support import cli, write_files
 from support.hub import Hub
-from support.released import write_released
+from support.released import FIRST, SECOND, write_released
 
 pytestmark = pytest.mark.slow
 
@@ -40,19 +46,21 @@ class EndpointHandler(Endpoint):
 """
 
 
-@pytest.fixture(scope="module")
-def released_tool(tmp_path_factory):
-    """The variables under which `cli` runs the released tool."""
-    folder = tmp_path_factory.mktemp("released")
-    write_released(folder, "common", "handlers", "scripts")
-    return {"PYTHONPATH": str(folder / "scripts")}
+COPIES = ["teapot", "sinllama_mcq", "vision_chat", "audio_flamingo", "nemotron_voicechat"]
+MADE_WITH = {
+    "chat": [],
+    "embeddings": ["--model", "sentence-transformers/all-MiniLM-L6-v2"],
+    "pipeline": ["--model", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"],
+    **{name: ["--from", name] for name in COPIES},
+}
+RUN_EACH = "import json, sys; from handlerkit.cli import main; sys.exit(any(map(main, json.loads(sys.argv[1]))))"
 
 
-@pytest.fixture
-def root(tmp_path, released_tool):
-    succeed("init", tmp_path, env=released_tool)
-    assert not (tmp_path / "common/errors.py").exists()
-    return tmp_path
+def run_released(commit, source, commands, *, cwd, env=None):
+    """In one process, which saves the start-up of each."""
+    write_released(source, "common", "handlers", "scripts", commit=commit)
+    environ = {**os.environ, **(env or {}), "PYTHONPATH": str(source / "scripts")}
+    subprocess.run([sys.executable, "-P", "-c", RUN_EACH, json.dumps(commands)], cwd=cwd, env=environ, check=True)
 
 
 def succeed(*arguments, **options):
@@ -61,47 +69,69 @@ def succeed(*arguments, **options):
     return result.stdout
 
 
-def test_it_runs_checks_pushes_and_refreshes(root, released_tool):
+@pytest.mark.parametrize("commit", [FIRST, SECOND])
+def test_it_is_refused_until_refresh_and_then_pushes_over_its_receipt(tmp_path, commit):
     files = {"handler.py": COUNTER, "endpoint.toml": 'repo = "counter"', "examples/1.json": '{"inputs": "a b c"}'}
-    folder = write_files(root / "handlers/counter", files)
-    write_files(root, {"common/mine.py": "MINE = 1\n"})
+    root = tmp_path / "workspace"
+    write_files(root / "handlers/counter", files)
     with Hub() as hub:
         options = {"cwd": root, "env": hub.environ()}
-        succeed("push", "--create", cwd=root, env=hub.environ() | released_tool)
+        run_released(commit, tmp_path / "tool", [["init", "."], ["push", "--create"]], **options)
         repo = hub.repos["tester/counter"]
-        assert "up to date" in succeed("push", **options)
+        pushed = repo.head
+        write_files(root, {"common/mine.py": "MINE = 1\n"})
+        moved = root / "common/runtime.py"
+        moved.write_text(moved.read_text() + "\n\nMINE = 2\n")
 
-        for step in ("before", "after"):
-            assert json.loads(succeed("run", "counter", **options))["words"] == 3
-            assert succeed("check", **options) == "counter: ok\n"
-            write_files(folder, {"notes.txt": step})
-            succeed("push", **options)
-            assert repo.files["notes.txt"] == step.encode()
-            assert ("common/errors.py" in repo.files) == (step == "after")
-            succeed("refresh", **options)
+        for command in (["push", "--no-check"], ["run", "counter"]):
+            result = cli(*command, **options)
+            assert result.returncode == 1 and "handlerkit refresh" in result.stderr
+        assert repo.head is pushed
 
+        assert "## 0.2.0" in succeed("refresh", **options)
         assert (root / "common/mine.py").is_file()
+        assert succeed("check", **options) == "counter: ok\n"
+        succeed("push", **options)
+        assert b"MINE = 2" in repo.files["common/hosting/runtime.py"] and "common/runtime.py" not in repo.files
         generated_tests = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=root, capture_output=True)
         assert b"1 passed" in generated_tests.stdout
 
 
-@pytest.mark.parametrize("newer", ['deploy.access = "public"', 'bundle.exclude = ["notes"]'])
-def test_a_key_that_its_common_would_refuse_is_not_shipped(root, newer):
-    write_files(root / "handlers/counter", {"handler.py": COUNTER, "endpoint.toml": f'repo = "counter"\n{newer}'})
-    with Hub() as hub:
-        for command in (["push", "--create", "--no-check"], ["build", "counter", "--out", "out"]):
-            result = cli(*command, cwd=root, env=hub.environ())
-            assert result.returncode == 1 and "handlerkit refresh" in result.stderr
-        assert not hub.repos
+@pytest.fixture(scope="module")
+def upgraded(tmp_path_factory):
+    """A workspace with a handler of each kind that the last release made, after `refresh` and `lock`."""
+    root = tmp_path_factory.mktemp("workspace")
+    commands = [["init", "."], *(["new", name, *flags] for name, flags in MADE_WITH.items())]
+    run_released(SECOND, tmp_path_factory.mktemp("tool"), commands, cwd=root)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(root)
+        assert [main([command]) for command in ("check", "refresh", "lock", "docs")] == [1, 0, 0, 0]
+    return root
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("name", MADE_WITH)
+def test_each_handler_passes_the_checks_and_imports(upgraded, name):
+    handler = find_handler(name, upgraded)
+    assert [each for each in check_handler(handler, offline=True, demo=True) if each.severity == "error"] == []
+    if name in COPIES[1:]:  # The others are loaded below.
+        with build_bundle(handler).staged() as folder:
+            run_python("import handler, model", search=[folder], what=name)
 
 
 @pytest.mark.model
 @pytest.mark.parametrize(
-    ("source", "answer"), [([], "Paris"), (["--from", "teapot"], "1889")], ids=["starter", "teapot"]
+    ("name", "part"), [("chat", "Paris"), ("teapot", "1889"), ("pipeline", "POSITIVE"), ("embeddings", "[")]
 )
-def test_a_released_handler_answers_on_its_own_common_and_on_ours(root, released_tool, source, answer):
-    succeed("new", "old", *source, cwd=root, env=released_tool)
-    for _ in ("before", "after"):
-        assert "old: ok" in succeed("check", "--demo", cwd=root)
-        assert answer in json.loads(succeed("run", "old", "--demo", cwd=root))["generated_text"]
-        succeed("refresh", cwd=root)
+def test_it_answers(upgraded, load_endpoint, name, part):
+    handler = find_handler(name, upgraded)
+    with load_endpoint(handler.folder, demo=True) as endpoint:
+        reply = endpoint(json.loads(handler.examples[0].read_text()))
+    assert part in json.dumps(reply)
+
+
+@pytest.mark.model
+def test_its_chat_starter_is_known_as_unedited(upgraded):
+    handler = find_handler("chat", upgraded)
+    found = {(path.name, starter_hashes.digest(path.read_bytes())) for path in handler.folder.glob("*.py")}
+    assert found == starter_hashes.UNRECORDED.items()

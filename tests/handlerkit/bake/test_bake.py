@@ -10,11 +10,8 @@ from common.manifest import load_manifest
 from common.stack import load_stack
 from handlerkit.bake import folder
 from handlerkit.cli import main
-from handlerkit.errors import Failure
-from handlerkit.workspace import Handler
 from support import write_files
 from support.hub import READ_TOKEN, Hub
-from support.released import write_released
 from support.stacks import ROWS, byte_tokenizer, edit_json, llama, logits, same, t5, train
 
 pytestmark = pytest.mark.slow
@@ -109,24 +106,13 @@ def test_a_model_that_was_saved_wrongly_is_not_accepted(tmp_path, job, monkeypat
     assert caught.value.kind == "logits-differ"
 
 
-@pytest.mark.parametrize(("common", "chosen"), [("current", "other"), ("released", "base")])
-def test_the_command_bakes_what_start_up_would_load(tmp_path, common, chosen):
+def test_the_command_bakes_what_start_up_would_load(tmp_path):
     for seed, name in enumerate(["base", "other"]):
         train(llama(tmp_path / name, seed=seed), tmp_path / name / "a")
     own = write_files(handler(tmp_path), {"handler.py": WITH_SETTINGS.format(base=str(tmp_path / "other"))})
-    if common == "released":  # Whose planner takes no settings.
-        write_released(own, "common")
     assert main(["bake", str(own), "--out", str(tmp_path / "out")]) == 0
     record = json.loads((tmp_path / "out/bake.json").read_text())
-    assert (record["base"]["source"], record["adapters"][0]["name"]) == (str(tmp_path / chosen), "a")
-
-
-def test_a_manifest_that_the_shipped_common_refuses(tmp_path):
-    own = handler(tmp_path, merge="true\n[bundle]")
-    write_released(own, "common")
-    with pytest.raises(Failure) as caught:
-        folder.bake(Handler(own), tmp_path / "out", demo=False, dtype=None, merge=[])
-    assert caught.value.kind == "old-common"
+    assert (record["base"]["source"], record["adapters"][0]["name"]) == (str(tmp_path / "other"), "a")
 
 
 def test_a_failed_bake_leaves_nothing(tmp_path, capfd):

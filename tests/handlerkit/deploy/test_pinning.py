@@ -12,7 +12,6 @@ from handlerkit.errors import Failure
 from handlerkit.workspace import Handler
 from support import ROOT, write_files
 from support.pinned import BASE, PLANNING_HANDLER, adapter, lora
-from support.released import write_released
 
 pytestmark = pytest.mark.slow
 
@@ -110,14 +109,6 @@ def test_check_warns_until_it_is_pinned(hub, make):
     pin_models(handler)
     assert unpinned(handler) == unpinned(handler, offline=True) == []
     assert unpinned(make(f'base = "acme/other@{hub.repos["acme/other"].head.sha}"')) == []
-
-
-def test_an_older_common_is_told_to_refresh(hub, make, tmp_path, capsys):
-    handler = make('base = "acme/base"')
-    pin_models(handler)
-    write_released(tmp_path, "common")
-    assert "handlerkit refresh" in unpinned(handler)[0].fix
-    assert pin_models(handler) == [] and "handlerkit refresh" in capsys.readouterr().err
 
 
 def ours(name, tmp_path, **variables):

@@ -9,7 +9,7 @@ from handlerkit.workspace import Handler
 from support import write_files
 from support.hub import WRITE_TOKEN
 from support.pinned import BASE, PLANNING_HANDLER, adapter, lora
-from support.released import write_released
+from support.released import FIRST, SECOND, write_released
 
 pytestmark = pytest.mark.slow
 
@@ -109,9 +109,13 @@ def test_a_vanished_commit_is_refused_before_billing(project, cloud):
     assert result.code == 1 and "--update-models" in result.err and not cloud.seen("^POST")
 
 
-def test_a_manifest_that_the_commits_common_refuses(project, cloud, tmp_path):
-    write_released(tmp_path, "common")
-    push(project, "")
-    project.repo.commit({"endpoint.toml": b'repo = "acme/model"\n[deploy]\naccess = "public"'})
-    result = project.deploy()
-    assert result.code == 1 and "handlerkit refresh" in result.err and not cloud.seen("^POST")
+@pytest.mark.parametrize(("commit", "obeys_pins"), [(FIRST, False), (SECOND, True)])
+def test_an_older_commit_is_judged_and_deployed_from_an_older_workspace(project, cloud, tmp_path, commit, obeys_pins):
+    head = cloud.hub.seed("acme/base", BASE).head.sha
+    push(project, '[model]\nbase = "acme/base"', {"models.lock": render_pins({"acme/base": head})})
+    write_released(tmp_path, "common", commit=commit)
+    older = {path.relative_to(tmp_path).as_posix(): path.read_bytes() for path in tmp_path.glob("common/**/*.py")}
+    project.repo.commit(dict.fromkeys(name for name in project.repo.files if name.startswith("common/")) | older)
+    result = project.deploy("--dry-run")
+    assert result.code == 0 and "not checked" not in result.err
+    assert ("does not pin acme/base" in result.err) != obeys_pins

@@ -1,7 +1,6 @@
 """`handlerkit new --model`, on folders and repos that hold only what it reads."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -15,7 +14,6 @@ from handlerkit.workspace import find_handler
 from handlerkit.workspace.tasks import pick_task
 from handlerkit.workspace.trained import find_trained
 from support import write_files
-from support.released import write_released
 from support.tool import git_commit, in_process
 
 pytestmark = pytest.mark.slow
@@ -220,14 +218,6 @@ def test_a_quantised_base_gets_its_package_a_gpu_and_an_adapter_that_stays_attac
 def test_a_mistake_leaves_no_handler(tool, root, arguments, words):
     result = tool("new", "mine", *arguments)
     assert result.code and words in result.err and not (root / "handlers/mine").exists()
-
-
-def test_the_released_common_is_named_before_anything_is_run(tool, root):
-    shutil.rmtree(root / "common")
-    write_released(root, "common")
-    result = tool("new", "mine", "--model", "acme/base")
-    assert result.code == 1 and "common/chat_request.py" in result.err and "handlerkit refresh" in result.err
-    assert not (root / "handlers/mine").exists()
 
 
 def test_a_timm_repo_is_called_that(tool, cloud):

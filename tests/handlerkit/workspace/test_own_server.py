@@ -13,7 +13,6 @@ from handlerkit.workspace import Handler, own_server
 from handlerkit.workspace.bundle import build_bundle, build_for_publishing
 from support import write_files
 from support.fixtures import HANDLER
-from support.released import write_released
 
 CHOSEN = '[deploy]\nserver = "handlerkit"\n'
 PACKAGES = '[runtime]\npackages = ["lib"]\n'
@@ -77,14 +76,6 @@ def test_a_bundle_that_could_not_start_is_refused(mine, files, kind):
 def test_an_excluded_server_py_gives_way(mine):
     bundle = build_bundle(mine({"server.py": "", "endpoint.toml": f'{CHOSEN}[bundle]\nexclude = ["/server.py"]'}))
     assert bundle.files["server.py"].name == "launcher.py"
-
-
-def test_the_released_common_is_told_to_refresh(tmp_path):
-    write_released(tmp_path, "common")
-    folder = write_files(tmp_path / "handlers/mine", {"handler.py": HANDLER, "endpoint.toml": CHOSEN})
-    with pytest.raises(Failure) as failure:
-        build_bundle(Handler(folder))
-    assert failure.value.kind == "old-common" and "handlerkit refresh" in failure.value.fix
 
 
 def wanted(handler):

@@ -1,10 +1,13 @@
 import json
+import zipfile
 
 import pytest
 
+from handlerkit import __version__
 from handlerkit.cli import main
 from handlerkit.workspace.baseline import Baseline, as_text
 from handlerkit.workspace.packaged import WHEEL_NAME
+from handlerkit.workspace.refresh import changelog_since
 from support import write_files
 
 FROZEN_FORMAT_1 = r'{"format": 1, "version": "0.0.1", "files": {"a.py": ["1\n", "2\n", "3\n", "4\n", "5\n"]}}'
@@ -89,12 +92,54 @@ def test_the_carried_wheel_is_replaced(refresh, tmp_path):
     refresh({"a.py": OLD})
 
     assert [path.name for path in tmp_path.glob(".handlerkit/*.whl")] == [WHEEL_NAME]
+    with zipfile.ZipFile(tmp_path / ".handlerkit" / WHEEL_NAME) as wheel:
+        assert "handlerkit/CHANGELOG.md" in wheel.namelist()
+
+
+def test_the_changelog_is_printed_once(refresh, capsys):
+    for is_news in (True, False):
+        refresh({"a.py": OLD}, version=__version__)
+        assert (f"## {__version__}\n" in capsys.readouterr().out) == is_news
+
+
+def test_only_later_releases_are_news(tmp_path, monkeypatch):
+    write_files(tmp_path, {"log.md": "# Changelog\n## 0.10.0\n### A\nnew\n## 0.9.0\nold\n"})
+    monkeypatch.setattr("handlerkit.workspace.refresh.CHANGELOG", tmp_path / "log.md")
+    assert changelog_since("0.9.0") == "## 0.10.0\n### A\nnew\n"
+
+
+def test_the_handlers_that_need_a_lock_are_named(refresh, tmp_path, capsys):
+    manifests = {"stale/endpoint.toml": '[runtime]\npackages = ["six"]', "stale/runtime.lock": "# format: 1\n"}
+    write_files(tmp_path / "handlers", manifests | {"plain/handler.py": ""})
+
+    assert refresh({"a.py": OLD}) == 0
+    log = capsys.readouterr().err
+    assert "handlerkit lock stale" in log and "plain" not in log
+
+
+@pytest.mark.parametrize(
+    ("yours", "code", "expected"), [(YOURS, 0, BOTH), (NEW, 0, NEW), (OLD[:-2] + "x\n", 1, "x\n=")]
+)
+def test_edits_follow_a_file_that_has_moved(refresh, tmp_path, yours, code, expected):
+    (tmp_path / "common/a.py").write_text(yours)
+
+    assert refresh({"lib/b.py": NEW, "other.py": "1\n"}) == code
+    assert expected in (tmp_path / "common/lib/b.py").read_text()
+    assert not (tmp_path / "common/a.py").exists()
+
+
+def test_edits_to_a_dropped_file_are_kept_with_a_warning(refresh, tmp_path, capsys):
+    (tmp_path / "common/a.py").write_text(YOURS)
+
+    assert refresh({"other.py": "1\n"}) == 0
+    assert "no longer uses common/a.py" in capsys.readouterr().err
+    assert common(tmp_path) == {"a.py": YOURS, "other.py": "1\n"}
 
 
 def test_a_dry_run_changes_nothing(refresh, tmp_path, capsys):
     assert refresh({"a.py": NEW}, "--dry-run") == 0
 
-    assert capsys.readouterr().out == "common/a.py  updated\n"
+    assert capsys.readouterr().out.endswith("\ncommon/a.py  updated\n")
     assert common(tmp_path) == {"a.py": OLD}
     assert (tmp_path / ".handlerkit/common.json").read_text() == FROZEN_FORMAT_1
 

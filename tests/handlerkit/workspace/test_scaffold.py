@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from handlerkit.cli import main
-from handlerkit.workspace import Handler, all_handlers
+from handlerkit.workspace import Handler, all_handlers, starter_hashes
 from handlerkit.workspace.lock import staleness
 from support import ROOT, write_files
 
@@ -52,6 +52,19 @@ def test_a_new_handler_has_its_own_repo_a_fresh_lock_and_a_fresh_page(root, orig
     assert (handler.manifest.repo, handler.manifest.deploy.name) == ("my_model", None)
     assert staleness(handler) is None
     assert main(["docs", "--check"]) == 0
+
+
+def test_a_chat_handler_is_known_by_its_record_after_the_starter_has_changed(root, tmp_path, monkeypatch):
+    main(["new", "chat"])
+    monkeypatch.setattr(starter_hashes, "CHAT_STARTER", write_files(tmp_path / "later", {"model.py": "LATER = 1"}))
+    monkeypatch.setattr(starter_hashes, "UNRECORDED", {})
+    [handler] = all_handlers(root)
+
+    known = starter_hashes.of_chat_starter(handler)
+
+    for path in handler.folder.glob("*.py"):
+        assert (path.name, starter_hashes.digest(path.read_bytes() + b"# A comment.")) in known
+        assert (path.name, starter_hashes.digest(path.read_bytes() + b"EDIT = 1")) not in known
 
 
 def test_the_starter_installs_what_the_other_handlers_do(root):
@@ -102,7 +115,7 @@ def test_new_leaves_nothing_behind_when_common_does_not_fit(root, capsys):
     (root / "common/request.py").write_text("")
 
     assert main(["new", "chat"]) == 1
-    assert "handlerkit refresh" in capsys.readouterr().err
+    assert "handler.py" in capsys.readouterr().err
     assert os.listdir(root / "handlers") == [".gitkeep"]
 
 

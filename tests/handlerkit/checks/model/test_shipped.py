@@ -11,7 +11,6 @@ from handlerkit.checks import check_handler
 from handlerkit.workspace import Handler
 from support import ROOT, write_files
 from support.hub import Hub
-from support.released import write_released
 
 pytestmark = pytest.mark.slow
 
@@ -52,11 +51,8 @@ LORA = {
 def make(tmp_path):
     """A handler in a workspace, with a base in its folder."""
 
-    def handler(manifest, settings="pass", common="current", files=None):
-        if common == "released":
-            write_released(tmp_path, "common")
-        else:
-            shutil.copytree(ROOT / "common", tmp_path / "common")
+    def handler(manifest, settings="pass", files=None):
+        shutil.copytree(ROOT / "common", tmp_path / "common")
         own = {"handler.py": HANDLER.format(settings=settings), **(files or {})}
         own["endpoint.toml"] = f"{manifest}\n[hardware]\nmemory_gb = 1\n"
         write_files(tmp_path / "handlers/mine/base", BASE)
@@ -88,16 +84,10 @@ def test_the_settings_select_the_base(make, settings):
     assert verdicts(handler) == FINE
 
 
-def test_a_released_common_plans_from_the_variables_alone(make):
-    handler = make('[model]\nbase = "base"', 'base_model: str | None = "/gone"', "released")
-    assert verdicts(handler) == FINE
-
-
-@pytest.mark.parametrize("common", ["current", "released"])
 @pytest.mark.parametrize(("settings", "form"), [("pass", "32-bit"), ("quantization: str | None = None", "4bit")])
-def test_quantization_counts_only_where_it_is_declared(make, monkeypatch, common, settings, form):
+def test_quantization_counts_only_where_it_is_declared(make, monkeypatch, settings, form):
     monkeypatch.setenv("QUANTIZATION", "4bit")
-    [estimate] = findings(make('[model]\nbase = "base"', settings, common))
+    [estimate] = findings(make('[model]\nbase = "base"', settings))
     assert form in estimate.problem
 
 
@@ -124,7 +114,6 @@ def test_an_edit_that_crashes_the_planner_is_an_error(make, tmp_path):
     assert verdicts(handler) == [("error", "stack")]
 
 
-@pytest.mark.parametrize("common", ["current", "released"])
 @pytest.mark.parametrize(
     ("model", "files", "expected"),
     [
@@ -134,41 +123,27 @@ def test_an_edit_that_crashes_the_planner_is_an_error(make, tmp_path):
         ('base = "base"\nauto_class = "custom"', {}, [("unchecked", "stack")]),
     ],
 )
-def test_errors_are_told_apart_with_any_common(make, common, model, files, expected):
-    assert verdicts(make(f"[model]\n{model}", common=common, files=files)) == expected
+def test_errors_are_told_apart(make, model, files, expected):
+    assert verdicts(make(f"[model]\n{model}", files=files)) == expected
 
 
-@pytest.mark.parametrize("common", ["current", "released"])
-def test_the_hub_is_read_with_the_token_and_its_silence_is_no_verdict(make, monkeypatch, common):
+def test_the_hub_is_read_with_the_token_and_its_silence_is_no_verdict(make, monkeypatch):
     with Hub() as hub:
         hub.patch(monkeypatch)
         hub.seed("meta/base", BASE, gated=True).granted.add("tester")
-        handler = make('[model]\nbase = "meta/base"', common=common)
+        handler = make('[model]\nbase = "meta/base"')
         assert verdicts(handler, offline=False) == [("warning", "access"), *FINE]
         hub.fail("GET /api/", 500, times=50)
         monkeypatch.setenv("BASE_MODEL", "meta/other")
         assert verdicts(handler, offline=False) == [("unchecked", "stack")]
 
 
-@pytest.mark.parametrize(
-    ("manifest", "code"),
-    [
-        ('[bundle]\nexclude = ["x"]', "manifest"),
-        ('[deploy]\naccess = "public"', "manifest"),
-        ('[model]\nbase = "base"\n[bundle]', "manifest"),
-    ],
-)
-def test_a_manifest_that_the_shipped_common_refuses(make, tmp_path, manifest, code):
-    handler = make(manifest, common="released")
-    [finding] = findings(handler)
-    assert (finding.severity, finding.code) == ("error", code)
-    assert "handlerkit refresh" in finding.fix
-    shutil.copytree(ROOT / "common", tmp_path / "common", dirs_exist_ok=True)
-    assert "error" not in dict(verdicts(handler))
+def test_a_handler_that_prints_as_it_is_imported_is_understood(make):
+    assert verdicts(make('[model]\nbase = "base"', 'print("hello")')) == FINE
 
 
-def test_a_manifest_that_the_tool_refuses_too_is_reported_once(make):
-    [finding] = findings(make("typo = 1", common="released"))
+def test_a_manifest_that_the_tool_refuses_is_reported_once(make):
+    [finding] = findings(make("typo = 1"))
     assert "refresh" not in finding.fix
 
 
