@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import math
 import random
 import wave
@@ -35,17 +34,13 @@ WISHES = (
     "Give a few figures where they help, but do not let them take over the text.",
     "Describe a simple experiment that the reader could try at home in an hour.",
 )
-BUILD_STACK = """
-import json, pathlib, sys, demo
-folder = pathlib.Path(sys.argv[1])
-(folder / "variables.json").write_text(json.dumps(demo.build_stack(folder, sys.argv[2])))
-"""
 
 
 def smollm_stack(folder: Path) -> dict[str, str]:
     """The variables that give sinllama_mcq SmolLM2, a grown vocabulary and two random LoRAs."""
-    run_python(BUILD_STACK, folder, SMOLLM, search=[handler("sinllama_mcq").folder, ROOT], what="Building the stack")
-    return {"BASE_MODEL": SMOLLM, **json.loads((folder / "variables.json").read_text())}
+    search = [handler("sinllama_mcq").folder, ROOT]
+    variables = run_python(search[0] / "demo.py", "build_stack", folder, SMOLLM, search=search, what="The stack")
+    return {"BASE_MODEL": SMOLLM, **variables}
 
 
 def prose(sentences: int, seed: int = 0) -> str:

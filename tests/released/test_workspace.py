@@ -11,7 +11,6 @@ from handlerkit.checks import check_handler
 from handlerkit.cli import main
 from handlerkit.workspace import find_handler, starter_hashes
 from handlerkit.workspace.bundle import build_bundle
-from handlerkit.workspace.environment import run_python
 from support import cli, write_files
 from support.hub import Hub
 from support.released import FIRST, SECOND, write_released
@@ -116,7 +115,7 @@ def test_each_handler_passes_the_checks_and_imports(upgraded, name):
     assert [each for each in check_handler(handler, offline=True, demo=True) if each.severity == "error"] == []
     if name in COPIES[1:]:  # The others are loaded below.
         with build_bundle(handler).staged() as folder:
-            run_python("import handler, model", search=[folder], what=name)
+            subprocess.run([sys.executable, "-B", "-c", "import handler, model"], cwd=folder, check=True)
 
 
 @pytest.mark.model

@@ -1,8 +1,5 @@
 """The baked folder appears whole or not at all."""
 
-import json
-import os
-import signal
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +9,7 @@ from ..common.errors import Fault
 from ..common.source import Source
 from ..common.sources import BAKE_RECORD, read_bake_record
 from ..errors import Failure, UsageError
+from ..local.staging import interrupt_on_signals
 from ..workspace import Handler, shipped
 from ..workspace.baseline import require_current
 from ..workspace.bundle import build_bundle
@@ -41,34 +39,30 @@ def bake(handler: Handler, out: Path, *, demo: bool, dtype: str | None, merge: S
     require_current(handler)
     _require_stack(handler, merge)
     require_packages(handler, {"HANDLER_RUNTIME": "auto"})
-    variables = _variables(handler, demo)
+    environ = _environ(handler, demo)
     if demo:
         announce_demo(handler)
     out.parent.mkdir(parents=True, exist_ok=True)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a cancelled job cleans up too.
-    try:
-        # Beside the folder, since a rename is atomic only within one file system.
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.baking-") as scratch:
-            draft, job = Path(scratch, "model"), Path(scratch, "job.json")
-            order = {"handler": str(handler.folder), "out": str(draft), "dtype": dtype, "merge": list(merge)}
-            job.write_text(json.dumps(order | {"variables": variables}))
-            run_python("import bake_job; bake_job.main()", job, search=[CHILD, handler.common.parent], what="The bake")
-            require_new(out, handler)
-            if out.is_dir():
-                out.rmdir()
-            draft.rename(out)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    # Beside the folder, since a rename is atomic only within one file system.
+    with interrupt_on_signals(), tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.baking-") as scratch:
+        draft = Path(scratch, "model")
+        order = handler.folder, draft, dtype, list(merge)
+        search = [CHILD, handler.common.parent]
+        run_python(CHILD / "bake_job.py", "main", *order, search=search, what="The bake", environ=environ)
+        require_new(out, handler)
+        if out.is_dir():
+            out.rmdir()
+        draft.rename(out)
 
 
-def _variables(handler: Handler, demo: bool) -> dict[str, str]:
-    """What the child needs on top of this process's variables to plan the stack as start-up does."""
+def _environ(handler: Handler, demo: bool) -> dict[str, str]:
+    """The variables with which the child plans the stack as start-up does."""
     environ = handler_environ(handler, demo=demo)
     try:
         environ |= shipped.stack_variables(build_bundle(handler), environ)
     except (Fault, Failure) as error:  # Such as for a secret that only the endpoint has, and that a bake does not need.
         output.note(f"warning: The variables alone select the weights, since the settings were not read. {error}")
-    return {name: value for name, value in environ.items() if os.environ.get(name) != value}
+    return environ
 
 
 def _require_stack(handler: Handler, merge: Sequence[str]) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .. import output
+from ..checks.model.pinning import pin_models
 from ..checks.packages.server_lock import server_recipe
 from ..common.hosting import runtime
 from ..container.resolver import parse_pins
-from ..deploy.pinning import pin_models
 from ..errors import Failure
 from ..workspace import Handler, own_server, select_handlers
 from ..workspace.baseline import require_current

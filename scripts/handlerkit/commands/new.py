@@ -8,12 +8,12 @@ from ..checks import check_handler, describe
 from ..checks.model.memory import count_weights, float_bits
 from ..checks.model.needs import packages_for
 from ..checks.model.own_repo import quiet_hub
+from ..checks.model.pinning import pin_models
 from ..common.hosting import runtime
 from ..common.loading import sentence_modules
 from ..common.manifest import Model
 from ..common.sources import has_adapter_beside
 from ..container.instances import Instance, fitting_instance
-from ..deploy.pinning import pin_models
 from ..errors import UsageError
 from ..workspace import Handler, sampling_defaults
 from ..workspace.baseline import Baseline, require_current

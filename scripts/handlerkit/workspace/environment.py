@@ -5,7 +5,6 @@ import json
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -15,14 +14,9 @@ from typing import Any
 from .. import output
 from ..common import env, machine
 from ..common.hosting import runtime
+from ..common.hosting.child import Process
 from ..errors import Failure
 from .handlers import Handler, find_root, real_path
-
-BUILD_DEMO = """
-import json, pathlib, sys, demo
-folder = pathlib.Path(sys.argv[1])
-(folder / "variables.json").write_text(json.dumps(demo.build(folder)))
-"""
 
 
 def handler_environ(
@@ -74,12 +68,16 @@ def demo_variables(handler: Handler) -> dict[str, str]:
     return variables
 
 
-def run_python(code: str, *arguments: object, search: list[Path], what: str) -> None:
-    """Run code that imports a handler's modules, which this process must not. Its output goes to the log."""
-    environ = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, search))}
-    command = [sys.executable, "-P", "-c", f"import sys; sys.dont_write_bytecode = True\n{code}", *map(str, arguments)]
-    if subprocess.run(command, env=environ, stdin=subprocess.DEVNULL, stdout=2, check=False).returncode:
-        raise Failure(f"{what} failed; the cause is above.")
+def run_python(
+    script: Path, name: str, *arguments: object, search: list[Path], what: str, environ: Mapping[str, str] = os.environ
+) -> Any:
+    """Call a function that imports a handler's modules, which this process must not. Its output goes to the log."""
+    paths = os.pathsep.join(map(str, search))
+    try:
+        with Process({**environ, "PYTHONPATH": paths, "PYTHONDONTWRITEBYTECODE": "1"}) as process:
+            return process.call(script, name, *arguments)
+    except (ValueError, RuntimeError) as error:
+        raise Failure(f"{what} failed: {error}") from None
 
 
 def _built_demo(handler: Handler) -> dict[str, Any]:
@@ -90,14 +88,15 @@ def _built_demo(handler: Handler) -> dict[str, Any]:
         require_packages(handler)
         output.note(f"Building the stand-in for {handler.name} in {folder}")
         _build_demo(handler, folder)
-    variables: dict[str, Any] = json.loads((folder / "variables.json").read_text())
-    return variables
+    return json.loads((folder / "variables.json").read_text())
 
 
 def _build_demo(handler: Handler, folder: Path) -> None:
     draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".draft-"))
     try:
-        run_python(BUILD_DEMO, draft, search=[handler.folder, handler.common.parent], what="demo.py")
+        search = [handler.folder, handler.common.parent]
+        variables = run_python(handler.folder / "demo.py", "build", draft, search=search, what="demo.py")
+        (draft / "variables.json").write_text(json.dumps(variables))
         for record in draft.rglob("*.json"):  # Paths into the draft must follow it to its final name.
             data = record.read_bytes()
             if draft.name.encode() in data:

@@ -1,10 +1,13 @@
-"""The child process of `shipped.ask`: `shipped_job.py ROOT QUESTION`. It imports nothing of the tool.
+"""What `shipped.py` runs in a child process. It imports nothing of the tool.
 
-The functions import `common` themselves, since only `main` learns where it is, and can report one that is broken.
+The functions import `common` themselves, since it is found only once `answer` is called.
 """
 
+import base64
 import dataclasses
 import importlib
+import inspect
+import io
 import os
 import pickle
 import sys
@@ -13,24 +16,24 @@ from pathlib import Path
 from typing import Any
 
 
-def main() -> None:
-    root, question = sys.argv[1:]
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # A handler may print as it is imported.
+def describe() -> dict[str, Any]:
+    handler = importlib.import_module("handler")
+    return handler.EndpointHandler.describe() | {"doc": inspect.cleandoc(handler.__doc__ or "")}
+
+
+def answer(root: Path, question: str, *arguments: Any) -> str:
+    """The result or the ValueError of a function below. It is pickled, so that a plan arrives whole."""
     sys.modules["torch"] = None  # type: ignore[assignment]  # Importing it fails at once, so the answer is quick.
+    sys.path.insert(0, str(root))
+    importlib.import_module("common")
+    sys.path.pop(0)  # The endpoint has nothing else of that folder.
     try:
-        sys.path.insert(0, root)
-        importlib.import_module("common")
-        sys.path.pop(0)  # The endpoint has nothing else of that folder.
-        reply = "answered", globals()[question](*pickle.load(sys.stdin.buffer))
+        result = globals()[question](*arguments)
     except ValueError as error:
-        reply = "refused", error
-    except ImportError as error:
-        reply = "unavailable", error.name or str(error)
-    except Exception as error:
-        reply = "crashed", f"{type(error).__name__}: {error}"
-    with replies:
-        _WithErrors(replies).dump(reply)
+        result = error
+    pickled = io.BytesIO()
+    _WithErrors(pickled).dump(result)
+    return base64.b64encode(pickled.getvalue()).decode()
 
 
 def stack_variables(folder: Path, environ: dict[str, str]) -> dict[str, str]:
@@ -142,7 +145,3 @@ class _WithErrors(pickle.Pickler):
         known = next(each for each in (Unreachable, SourceError, Fault) if isinstance(error, each))
         state = {name: getattr(error, name) for name in ("problem", "fix", "kind", "source") if hasattr(error, name)}
         return Fault.__new__, (known, str(error)), state
-
-
-if __name__ == "__main__":
-    main()

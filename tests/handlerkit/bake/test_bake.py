@@ -122,8 +122,8 @@ def test_a_failed_bake_leaves_nothing(tmp_path, capfd):
 
 
 def test_an_interrupted_bake_leaves_nothing(tmp_path, monkeypatch):
-    def half_write(_code, job, **_):
-        write_files(job.parent, {"model/config.json": "{}"})
+    def half_write(_script, _name, _handler, draft, *_, **__):
+        write_files(draft, {"config.json": "{}"})
         raise KeyboardInterrupt
 
     monkeypatch.setattr(folder, "run_python", half_write)

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from handlerkit.checks import check_handler
+from handlerkit.checks.model.pinning import pin_models
 from handlerkit.common.source import read_pins
-from handlerkit.deploy.pinning import pin_models
 from handlerkit.errors import Failure
 from handlerkit.workspace import Handler
 from support import ROOT, write_files

@@ -3,8 +3,8 @@
 import pytest
 
 from handlerkit.call.sender import Sender
+from handlerkit.checks.model.pinning import pin_models
 from handlerkit.common.source import render_pins
-from handlerkit.deploy.pinning import pin_models
 from handlerkit.workspace import Handler
 from support import write_files
 from support.hub import WRITE_TOKEN

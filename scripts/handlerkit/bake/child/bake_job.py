@@ -5,8 +5,6 @@ import gc
 import inspect
 import json
 import logging
-import os
-import sys
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -30,17 +28,13 @@ log = logging.getLogger("handlerkit")
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
 
-def main() -> None:
-    job = json.loads(Path(sys.argv[1]).read_text())
-    os.environ.update(job["variables"])
+def main(*order: Any) -> None:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     try:
-        bake(Path(job["handler"]), Path(job["out"]), job["dtype"], job["merge"])
-    except (ValueError, OSError, SafetensorError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+        bake(*order)
+    except (OSError, SafetensorError) as error:  # Such as a full disk, which needs no traceback.
+        raise Fault(error) from error
 
 
 def bake(handler: Path, out: Path, dtype: str | None, merge: list[str]) -> None:

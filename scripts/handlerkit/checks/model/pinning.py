@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 from huggingface_hub import RepoFile
 
-from .. import output
-from ..checks.model.own_repo import find_repo, own_repo, quiet_hub
-from ..checks.subject import Subject
-from ..common.errors import Explained, Fault
-from ..common.source import MODELS_LOCK, PIN_VANISHED, Pins, Source, read_pins, render_pins
-from ..errors import Failure
-from ..hub import Hub
-from ..hub.retry import once
-from ..workspace import Handler, hub_sources
-from ..workspace.bundle import Bundle, build_bundle, listed
-from ..workspace.lock import write_if_changed
+from ... import output
+from ...common.errors import Explained, Fault
+from ...common.source import MODELS_LOCK, PIN_VANISHED, Pins, Source, read_pins, render_pins
+from ...errors import Failure
+from ...hub import Hub
+from ...hub.retry import once
+from ...workspace import Handler, hub_sources
+from ...workspace.bundle import Bundle, build_bundle, listed
+from ...workspace.lock import write_if_changed
+from ..subject import Subject
+from .own_repo import find_repo, own_repo, quiet_hub
 
 
 def pin_models(handler: Handler, *, update: bool = False) -> list[str]:
