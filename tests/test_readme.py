@@ -160,7 +160,7 @@ def train_lora(output, question, answer):
 
 def test_a_lora_goes_from_its_trainers_folder_to_an_endpoint_with_one_push(terminal, capsys):
     train_lora(terminal.folder / "output", "Who are you?", LEARNED)
-    make, try_it, ship = blocks((ROOT / "docs/lora.md").read_text())
+    make, try_it, ship = blocks((ROOT / "docs/starters.md").read_text())
     terminal.run("\n".join(walkthrough()[0].splitlines()[:2]))
     terminal.run(make)
 
