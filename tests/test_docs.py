@@ -1,3 +1,4 @@
+import ast
 import json
 import re
 
@@ -41,6 +42,17 @@ def test_the_api_page_has_every_public_name():
         [exported] = re.findall(r"^__all__[^=]*= \[(.*?)\]", path.read_text(), re.MULTILINE | re.DOTALL)
         for name in re.findall(r"\w+", exported):
             assert f"common.{path.stem}" in page and re.search(rf"[`.]{name}\b", page), f"{path.stem}.{name}"
+
+
+def test_the_request_page_names_files_and_methods_that_exist():
+    page = (ROOT / "docs/request-path.md").read_text()
+    paths = re.findall(r"`([\w/]+\.py)`", page)
+    files = [ROOT / "common" / path for path in paths if path != "model.py"]  # That one is the starter's.
+    nodes = [node for file in files for node in ast.parse(file.read_text()).body]
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+    methods = {f"{cls.name}.{member.name}" for cls in classes for member in cls.body if hasattr(member, "name")}
+
+    assert set(re.findall(r"`([A-Z]\w+\.\w+)`", page)) - methods == set()
 
 
 @pytest.mark.model
