@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import functools
 import io
 import json
 import operator
@@ -148,11 +147,11 @@ class Child:
         setup: tuple[Any, ...] = (),
         **options: Any,
     ) -> None:
-        self.timeout = timeout
+        self.environ, self.timeout = dict(environ), timeout
         self.time_limit: float | None = None  # An `Endpoint`'s REQUEST_TIME_LIMIT, as it read it.
         self.busy_since: float | None = None
         self.down: str | None = None  # Why the last `ping` failed.
-        self._new_process = functools.partial(Process, dict(environ), **options)
+        self._options = options
         self._load_arguments = (str(folder), str(model_path), setup)
         self._lock = threading.Lock()  # Held for a whole call.
         self._closed = False
@@ -210,7 +209,7 @@ class Child:
         if self._closed:
             raise RuntimeError("The handler was stopped.")
         self.loaded = False
-        self.process = self._new_process()
+        self.process = Process(self.environ, **self._options)
         self.process.send(pack(None, "load", *self._load_arguments))
         if self._closed:  # By another thread, meanwhile.
             self.process.close()

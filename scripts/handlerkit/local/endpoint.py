@@ -64,7 +64,7 @@ class LocalEndpoint(Running):
         with ExitStack() as cleanup:
             own_packages = python != sys.executable
             staged = cleanup.enter_context(stage(handler, demo=demo, variables=variables, own_packages=own_packages))
-            self.staged = staged
+            self._staged = staged
             self.folder = staged.folder
             if repo:
                 _link_beside(Path(repo), self.folder)
@@ -83,8 +83,8 @@ class LocalEndpoint(Running):
             message = pack(None, "answer", request_rules.admit(body, content_type, query))
             return self.child.ask(message)
         except (ValueError, RuntimeError) as error:
-            problem, fix = self.staged.explain(error)
-            place = self.staged.place_of(error)
+            problem, fix = self._staged.explain(error)
+            place = self._staged.place_of(error)
             if place:
                 raise Crashed(problem, fix, place) from error
             raise RequestFailed(problem, fix) from error

@@ -25,9 +25,14 @@ class OwnServer:
     def load(self, handler: Handler) -> None:
         staged = self._running.enter_context(stage(handler, demo=self._served.demo, with_server=True))
         port = self._listener.fileno()
-        # In a session of its own, Ctrl-C reaches it only once, through `close`.
-        options = {"log": staged.log.descriptor, "cwd": staged.cwd, "pass_fds": [port], "start_new_session": True}
-        process = self._running.enter_context(Process(staged.environ, **options))
+        process = Process(
+            staged.environ,
+            log=staged.log.descriptor,
+            cwd=staged.cwd,
+            pass_fds=[port],
+            start_new_session=True,  # Ctrl-C reaches it only once, through `close`.
+        )
+        self._running.enter_context(process)
         try:
             process.call(SCRIPT, "listen", self._served, handler, staged.folder, staged.sources, port, self._flags)
             self._process = process
@@ -36,12 +41,12 @@ class OwnServer:
             raise staged.start_failure(error) from error
 
     def resume(self) -> None:
-        """After a failed load the process stays, to give the cause to the requests that wait in it."""
+        """After a failed load, the child tells the requests that it holds why. With no child, this process does."""
         if self._process:
             with suppress(Stopped):
                 self._process.call(SCRIPT, "resume", self._served)
                 self._process.send(pack(SCRIPT, "run_until_stopped"))
-        if self._served.error and (self._process is None or self._process.popen.poll() is not None):
+        if self._served.error and (self._process is None or self.has_ended()):
             self._process = None
             self._running.enter_context(serve_in_thread(playground_app(self._served), self._listener, self._flags))
 

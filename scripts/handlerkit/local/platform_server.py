@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
-from typing import Any, Protocol
+from typing import Any
 
 import anyio
 import uvicorn
@@ -25,7 +25,7 @@ from ..common.server.replies import HttpError, json_response, read_body, wants_c
 from ..container import request_rules
 from ..errors import RequestFailed
 from ..workspace import Handler
-from .endpoint import Crashed, LocalEndpoint
+from .endpoint import Crashed, LocalEndpoint, Running
 from .playground import Served, guard_key, playground_routes
 from .staging import StartFailed
 
@@ -134,7 +134,7 @@ def _patience(endpoint: LocalEndpoint) -> float:
     if time_limit is None:
         time_limit = env.Settings().request_time_limit
         with suppress(ValueError):
-            time_limit = env.load_settings(env.Settings, endpoint.staged.environ).request_time_limit
+            time_limit = env.load_settings(env.Settings, endpoint.child.environ).request_time_limit
     return stop_after(time_limit)
 
 
@@ -154,14 +154,8 @@ def serve_in_thread(app: ASGIApp, listener: socket.socket, flags: argparse.Names
         thread.join()
 
 
-class Backend(Protocol):
-    """A `PlatformServer`, or any running bundle."""
-
-    def post(self, body: bytes, content_type: str | None, query: Mapping[str, str] | None = None) -> Any: ...
-
-
 def create_app(
-    endpoint: Backend, extra_routes: Sequence[BaseRoute] = (), *, max_body_bytes: int = MAX_BODY_BYTES
+    endpoint: PlatformServer | Running, extra_routes: Sequence[BaseRoute] = (), *, max_body_bytes: int = MAX_BODY_BYTES
 ) -> Starlette:
     """The caller keeps `endpoint` and closes it. `extra_routes` are matched before the platform's."""
     one_at_a_time = anyio.CapacityLimiter(1)
@@ -200,7 +194,7 @@ def create_app(
 class _Call:
     """One request. If its client leaves, it gives up its place in the queue, or is cut short."""
 
-    def __init__(self, endpoint: Backend, request: Request, body: bytes) -> None:
+    def __init__(self, endpoint: PlatformServer | Running, request: Request, body: bytes) -> None:
         self._endpoint, self._request, self._body = endpoint, request, body
         self._running = False
 

@@ -118,13 +118,19 @@ def stage(
 
 
 def locate(folder: Path, sources: Mapping[str, Path], crash: dict[str, Any]) -> dict[str, Any] | None:
-    """The last line of the author's own that an exception passed through."""
-    for filename, line in reversed(crash["frames"]):
-        if Path(filename).is_relative_to(folder):
-            name = Path(filename).relative_to(folder).as_posix()
-            if name in sources and not name.startswith("common/"):
-                return {"type": crash["type"], "file": str(sources[name]), "line": line}
+    """Where a crash is in the files that `folder` was staged from."""
+    for name, line in authors_lines(crash, folder):
+        if name in sources:
+            return {"type": crash["type"], "file": str(sources[name]), "line": line}
     return None
+
+
+def authors_lines(crash: dict[str, Any], folder: Path) -> Iterator[tuple[str, int]]:
+    """Each file of `folder` and its line that an exception passed through, the last first, outside `common/`."""
+    for filename, line in reversed(crash["frames"]):
+        file = Path(filename)
+        if file.is_relative_to(folder) and not file.is_relative_to(folder / "common"):
+            yield file.relative_to(folder).as_posix(), line
 
 
 @contextmanager

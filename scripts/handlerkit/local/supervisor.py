@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 import watchfiles
 
@@ -13,27 +13,20 @@ from ..common import manifest
 from ..errors import Failure
 from ..workspace import Handler
 from ..workspace.bundle import build_bundle
+from .own_server import OwnServer
+from .platform_server import PlatformServer
 from .playground import Served
 
 QUIET_MS = 300  # An edit is over once no file has changed for this long.
 
 
-class Server(Protocol):
-    """Requests wait from `unload` to `resume`, and then get `Served.error` if the load failed."""
+def supervise(
+    server: PlatformServer | OwnServer, served: Served, *, reload: bool, announce: Callable[[], None]
+) -> NoReturn:
+    """Until KeyboardInterrupt. `announce` is called after the first load.
 
-    def load(self, handler: Handler) -> None: ...
-
-    def resume(self) -> None: ...
-
-    def has_ended(self) -> bool: ...
-
-    def unload(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
-def supervise(server: Server, served: Served, *, reload: bool, announce: Callable[[], None]) -> NoReturn:
-    """Until KeyboardInterrupt. `announce` is called after the first load."""
+    Either server holds new requests from `unload` to `resume`, and then gives them `served.error` if there is one.
+    """
     watcher = Watcher(served.handler.folder) if reload else None  # First, so that an edit during the load is seen.
     with closing(server):
         while True:

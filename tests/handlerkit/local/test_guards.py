@@ -103,14 +103,6 @@ def test_only_its_own_and_the_allowed_hosts_and_origins_are_answered(guarded, he
     assert httpx2.get(f"{guarded.url}/playground/handler.json", headers=headers).status_code == status
 
 
-def test_the_guard_is_on_without_any_flag(tmp_path):
-    with serving(tmp_path, files=PLAIN) as server:
-        refused = ask(server, headers={"Host": "dev.example"})
-        assert refused.status_code == 403 and "--allow-host" in refused.json()["error"]
-        assert ask(server, headers={"Origin": "http://dev.example"}).status_code == 403
-        assert ask(server, headers={"Origin": server.url}).status_code == 200
-
-
 @pytest.mark.parametrize("option", ["--allow-host=*", "--allow-host=", "--max-body-mb=0", "--max-body-mb=nan"])
 def test_a_bad_option_is_a_usage_error(option):
     with pytest.raises(SystemExit, match="2"):

@@ -10,7 +10,8 @@ import pytest
 from huggingface_hub import InferenceClient
 from PIL import Image
 
-from support import cli, write_files
+from handlerkit.cli import main
+from support import write_files
 from support.media import image_file
 from support.serving import PARROT, PLAIN, eventually, serving
 
@@ -39,6 +40,16 @@ def test_it_listens_on_loopback_and_a_browser_gets_the_health_route_too(plain):
     assert plain.url.startswith("http://127.0.0.1:")
     for path in ("/", "/health"):
         assert httpx2.get(plain.url + path, headers={"Accept": "text/html"}).text == "Ok"
+
+
+def test_the_host_guard_is_on_without_any_flag(plain):
+    def send(headers):
+        return httpx2.post(plain.url, json={"inputs": "hi"}, headers=headers)
+
+    refused = send({"Host": "dev.example"})
+    assert refused.status_code == 403 and "--allow-host" in refused.json()["error"]
+    assert send({"Origin": "http://dev.example"}).status_code == 403
+    assert send({"Origin": plain.url}).status_code == 200
 
 
 @pytest.mark.parametrize("path", ["/", "/predict"])
@@ -141,13 +152,18 @@ def test_reload_follows_edits_and_outlives_broken_ones(tmp_path):
         eventually(lambda: ask(server).status_code == 200)
 
 
-def test_reload_follows_common_and_may_start_broken(tmp_path):
+def test_reload_follows_common_and_may_start_broken_or_lose_its_folder(tmp_path):
     handler = "from common.words import WORD\nEndpointHandler = lambda path: lambda data: WORD"
     write_files(tmp_path, {"common/__init__.py": "", "common/words.py": "", "handlers/a/handler.py": handler})
 
     with serving(tmp_path / "handlers/a", "--reload") as server:
         assert ask(server).status_code == 503
         (tmp_path / "common/words.py").write_text("WORD = 'mended'")
+        eventually(lambda: ask(server).json() == "mended")
+
+        (tmp_path / "handlers/a").rename(tmp_path / "away")
+        eventually(lambda: "has no handler.py" in ask(server).text)
+        (tmp_path / "away").rename(tmp_path / "handlers/a")
         eventually(lambda: ask(server).json() == "mended")
 
 
@@ -175,21 +191,23 @@ def test_it_stops_cleanly_in_mid_request(tmp_path, stop, options):
     assert list(temporary.iterdir()) == []
 
 
-def test_a_port_in_use_is_reported_before_the_model_loads(tmp_path):
+def test_a_port_in_use_is_reported_before_the_model_loads(tmp_path, capfd):
     write_files(tmp_path, {"handler.py": "raise SystemError('loaded')"})
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        result = cli("serve", tmp_path, "--port", taken.getsockname()[1])
+        assert main(["serve", str(tmp_path), "--port", str(taken.getsockname()[1])]) == 1
 
-    assert result.returncode == 1
-    assert "--port" in result.stderr
-    assert "loaded" not in result.stderr
+    log = capfd.readouterr().err
+    assert "--port" in log
+    assert "loaded" not in log
 
 
-def test_without_reload_a_handler_that_does_not_start_ends_the_command(tmp_path):
-    result = cli("serve", write_files(tmp_path, {"handler.py": "raise OSError('no weights')"}), "--port", 0)
+def test_without_reload_a_handler_that_does_not_start_ends_the_command(tmp_path, capfd):
+    write_files(tmp_path, {"handler.py": "raise OSError('no weights')"})
+    code = main(["serve", str(tmp_path), "--port", "0"])
 
-    assert (result.returncode, result.stdout) == (1, "")
-    assert "did not start: no weights" in result.stderr
+    out, log = capfd.readouterr()
+    assert (code, out) == (1, "")
+    assert "did not start: no weights" in log
 
 
 def test_a_broken_example_is_left_out(tmp_path):

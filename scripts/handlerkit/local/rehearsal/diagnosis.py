@@ -8,7 +8,7 @@ from ...common.errors import Explained
 from ...container import CONTAINER
 from ...container.replica import NOT_INSTALLABLE
 from ...errors import Failure
-from ..staging import MOUNT_POINT, path_advice, relative_path_advice
+from ..staging import MOUNT_POINT, authors_lines, path_advice, relative_path_advice
 
 VERSIONS = "The container has " + ", ".join(
     f"{name} {CONTAINER.packages[name]}" for name in ("torch", "transformers", "diffusers", "peft")
@@ -57,7 +57,8 @@ def diagnose(error: Exception, path: Path, files: Path) -> Broke:
             "Leave the server's packages as they are. `handlerkit check` names the line that moves them.",
             kind="server-died",
         )
-    place = _authors_line(crash["frames"], path)
+    places = [f"{name}:{line}" for name, line in authors_lines(crash, path) if name != "server.py"]
+    place = places[0] if places else "handler.py"
     if isinstance(error, Explained):
         return Broke(place, error.problem, error.fix, kind=error.kind)
     advise = relative_path_advice if path == MOUNT_POINT else path_advice
@@ -77,15 +78,6 @@ def diagnose_log(log: str, path: Path, files: Path) -> Broke | None:
     error = RuntimeError(message)
     vars(error)["crash"] = {"type": kind, "frames": frames, "about": quoted and quoted[1]}
     return diagnose(error, path, files)
-
-
-def _authors_line(frames: list[tuple[str, int]], path: Path) -> str:
-    for filename, line in reversed(frames):
-        file = Path(filename)
-        is_ours = file.is_relative_to(path / "common") or file == path / "server.py"
-        if file.is_relative_to(path) and not is_ours:
-            return f"{file.relative_to(path).as_posix()}:{line}"
-    return "handler.py"
 
 
 def _fix(message: str, crash: dict[str, Any]) -> str:
