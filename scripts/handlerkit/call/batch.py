@@ -115,21 +115,18 @@ def _map_in_order(
 
 
 def _groups(lines: Iterable[Line], size: int) -> Iterator[list[Line]]:
-    group: list[Line] = []
-    for line in lines:
-        if group and (len(group) == size or not _may_share_request(group[0], line)):
+    for _, alike in itertools.groupby(lines, _batch_key):
+        while group := list(itertools.islice(alike, size)):
             yield group
-            group = []
-        group.append(line)
-    if group:
-        yield group
 
 
-def _may_share_request(one: Line, other: Line) -> bool:
-    """What stands outside `inputs` applies to a whole batch, so it must be the same."""
-    if not (_is_one_item(one.body) and _is_one_item(other.body)):
-        return False
-    return one.body | {"inputs": None} == other.body | {"inputs": None}
+def _batch_key(line: Line) -> object:
+    """Equal for lines that may share a request. What stands outside `inputs` applies to the whole batch."""
+    body = line.body
+    is_one_item = isinstance(body, dict) and "inputs" in body and not isinstance(body["inputs"], list)
+    if is_one_item and not asks_for_stream(body):
+        return body | {"inputs": None}
+    return object()
 
 
 class _Batcher:
@@ -183,12 +180,6 @@ class _Batcher:
             if self._always_list is None and self._takes_batches:
                 self._takes_batches = False
                 output.note("warning: the handler does not answer a list in inputs item by item, so lines go singly.")
-
-
-def _is_one_item(body: Any) -> bool:
-    if not isinstance(body, dict) or "inputs" not in body:
-        return False
-    return not isinstance(body["inputs"], list) and not asks_for_stream(body)
 
 
 def _is_good(outcome: Outcome) -> bool:

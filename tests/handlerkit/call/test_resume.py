@@ -47,6 +47,7 @@ def test_a_stopped_run_goes_on_with_no_line_lost_or_doubled(tool, echo, requests
     assert sorted(echo.asked) == [5, *range(20, 30)]
 
 
+@pytest.mark.slow
 def test_a_run_may_be_cut_anywhere_in_the_journal(tool, echo, requests, out, journal):
     arguments = ["call", echo.url, requests("a", "ආ", "a"), "--out", out]
     tool(*arguments)

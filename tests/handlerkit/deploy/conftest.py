@@ -74,4 +74,5 @@ class Project:
 def project(cloud, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(rollout, "FIRST_POLL", 0.02)
+    monkeypatch.setattr(rollout, "LONGEST_POLL", 0.1)
     return Project(tmp_path / "handlers/my_model", in_process(monkeypatch, capsys), cloud)

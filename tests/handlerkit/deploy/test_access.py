@@ -5,6 +5,8 @@ import pytest
 
 from support.hub import MANAGER_TOKEN, READ_TOKEN, STRANGER_TOKEN
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("access", "statuses"),

@@ -6,6 +6,8 @@ import pytest
 
 from support import write_files
 
+pytestmark = pytest.mark.slow
+
 KEYED = '[deploy]\naccess = "public"\nsecrets = ["API_KEY"]\n'
 PUBLIC = '[deploy]\naccess = "public"\n'
 SETTINGS = "class Settings:\n    {}\n"

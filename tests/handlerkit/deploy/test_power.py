@@ -2,6 +2,8 @@ import pytest
 
 from support.hub import READ_TOKEN
 
+pytestmark = pytest.mark.slow
+
 GATE = "assert not os.path.exists({!r}), 'CUDA out of memory'"
 
 

@@ -12,6 +12,8 @@ from support import write_files
 from support.own_server import own_server
 from support.serving import eventually
 
+pytestmark = pytest.mark.slow
+
 BATCH = 8
 MANIFEST = f'repo = "acme/model"\n[deploy]\nserver = "handlerkit"\nvariables.MAX_CONCURRENT_REQUESTS = "{BATCH}"\n'
 BASES = """\

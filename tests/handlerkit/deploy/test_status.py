@@ -1,6 +1,10 @@
 import json
 
+import pytest
+
 from support import write_files
+
+pytestmark = pytest.mark.slow
 
 STAGED = "[hardware]\nmin_replicas = 2\nmax_replicas = 3\n[stages.staging]\nhardware.min_replicas = 0\n"
 

@@ -14,7 +14,7 @@ from handlerkit.workspace.sampling_defaults import add_to_interface
 from support import write_files
 from support.hub import WRITE_TOKEN
 from support.pinned import BASE, adapter, lora
-from support.released import write_released
+from support.released import SECOND, write_released
 
 pytestmark = pytest.mark.slow
 
@@ -254,7 +254,7 @@ def test_a_checkpoints_sampling_defaults_are_no_code_where_vllm_reads_them_too(p
 
 def test_the_released_chat_starter_is_no_lost_code(project, push, tmp_path_factory):
     source = tmp_path_factory.mktemp("released")
-    write_released(source, "scripts")
+    write_released(source, "scripts", commit=SECOND)
     push(files={path.name: path.read_bytes() for path in source.glob("scripts/handlerkit/templates/starter/*.py")})
     succeed(project.deploy("--dry-run"))
 
