@@ -10,7 +10,10 @@ import pytest
 from handlerkit.checks import check_handler
 from handlerkit.cli import main
 from handlerkit.workspace import find_handler, starter_hashes
+from handlerkit.workspace.baseline import Baseline
 from handlerkit.workspace.bundle import build_bundle
+from handlerkit.workspace.packaged import files_under
+from handlerkit.workspace.refresh import plan_refresh
 from support import cli, write_files
 from support.hub import Hub
 from support.released import FIRST, SECOND, write_released
@@ -79,8 +82,6 @@ def test_it_is_refused_until_refresh_and_then_pushes_over_its_receipt(tmp_path, 
         repo = hub.repos["tester/counter"]
         pushed = repo.head
         write_files(root, {"common/mine.py": "MINE = 1\n"})
-        moved = root / "common/runtime.py"
-        moved.write_text(moved.read_text() + "\n\nMINE = 2\n")
 
         for command in (["push", "--no-check"], ["run", "counter"]):
             result = cli(*command, **options)
@@ -91,9 +92,19 @@ def test_it_is_refused_until_refresh_and_then_pushes_over_its_receipt(tmp_path, 
         assert (root / "common/mine.py").is_file()
         assert succeed("check", **options) == "counter: ok\n"
         succeed("push", **options)
-        assert b"MINE = 2" in repo.files["common/hosting/runtime.py"] and "common/runtime.py" not in repo.files
+        assert "common/hosting/runtime.py" in repo.files and "common/runtime.py" not in repo.files
         generated_tests = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=root, capture_output=True)
         assert b"1 passed" in generated_tests.stdout
+
+
+def test_an_edit_follows_a_module_that_has_moved(tmp_path):
+    write_released(tmp_path, "common", commit=SECOND)
+    old = Baseline("0.1.0", {name: data.decode() for name, data in files_under(tmp_path / "common")})
+    write_files(tmp_path, {"common/weights.py": old.files["weights.py"] + "MINE = 1\n"})
+
+    planned = {change.name: change.text for change in plan_refresh(tmp_path, old, Baseline.packaged())}
+
+    assert planned["weights.py"] is None and "MINE = 1" in planned["loading/weights.py"]
 
 
 @pytest.fixture(scope="module")

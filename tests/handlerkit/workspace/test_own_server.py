@@ -157,3 +157,15 @@ def test_check_gives_the_fix_for_a_lock_that_is_not_current(locked, change):
     assert (finding.severity, finding.place) == ("error", "server.lock") and "handlerkit lock" in finding.fix
     main(["lock", str(locked.folder)])
     assert check_handler(locked, offline=True) == []
+
+
+@pytest.mark.slow
+def test_a_lock_from_before_the_server_needed_pydantic_is_stale(locked, monkeypatch):
+    without = [each for each in own_server.packages(locked) if "pydantic" not in each]
+    with monkeypatch.context() as before:
+        before.setattr(own_server, "packages", lambda handler: without)
+        main(["lock", str(locked.folder)])
+    [finding] = check_handler(locked, offline=True)
+    assert finding.place == "server.lock" and "stale" in finding.problem and "handlerkit lock" in finding.fix
+    main(["lock", str(locked.folder)])
+    assert "pydantic" in versions(locked) and check_handler(locked, offline=True) == []
