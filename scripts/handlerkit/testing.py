@@ -30,7 +30,7 @@ def load_endpoint(request: pytest.FixtureRequest) -> Iterator[Callable[..., Loca
 
 def require_examples(handler: Handler, endpoint: Callable[[Any], Any]) -> None:
     """Send every example, and fail the test with each that is refused or misses what its reply must contain."""
-    from .container.request_rules import is_returned_error
+    from .container.facts import is_returned_error
     from .errors import Failure
     from .workspace.expected import examples_of
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from handlerkit.cli import COMMANDS
-from handlerkit.container import request_rules
+from handlerkit.common.server import rules
 from handlerkit.errors import Failure
 from handlerkit.workspace.request_file import read_requests
 from support import ROOT, cli, write_files
@@ -107,16 +107,16 @@ def test_a_bad_request_file_names_the_place(tmp_path, text, message):
 
 
 def test_the_gateway_lets_through_what_the_server_does():
-    assert [request_rules.admit(body) for body in (b'["inputs"]', b'"my inputs"')] == [["inputs"], "my inputs"]
+    assert [rules.admit(body) for body in (b'["inputs"]', b'"my inputs"')] == [["inputs"], "my inputs"]
     query = {"a": "7", "b": "true", "c": "0.2", "d": "False"}
-    assert request_rules.admit(b"RIFF", "audio/wav", query) == {
+    assert rules.admit(b"RIFF", "audio/wav", query) == {
         "inputs": b"RIFF",
         "parameters": {**query, "a": 7, "b": True},
     }
-    assert request_rules.admit(b'{"inputs": 1, "parameters": {}}', query=query)["parameters"] == {}
+    assert rules.admit(b'{"inputs": 1, "parameters": {}}', query=query)["parameters"] == {}
 
 
 @pytest.mark.parametrize("content_type", [None, "application/json; charset=utf-8", "audio/mp3", "image/png"])
 def test_the_gateway_refuses_what_the_server_does(content_type):
     with pytest.raises(ValueError, match=r"not supported|not an image"):
-        request_rules.admit(b'{"inputs": 1}', content_type)
+        rules.admit(b'{"inputs": 1}', content_type)

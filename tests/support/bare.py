@@ -4,7 +4,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from handlerkit.container.layer import create_bare_host
+from handlerkit.container.replica import create_bare_host
 
 
 def bare_python(folder):

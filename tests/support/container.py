@@ -3,8 +3,7 @@
 import os
 import subprocess
 
-from handlerkit.container.layer import create_layer, install_requirements, layer_environ
-from handlerkit.container.replica import replica
+from handlerkit.container.replica import create_layer, install_requirements, layer_environ, replica
 from handlerkit.workspace import find_handler
 
 from . import ROOT

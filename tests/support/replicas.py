@@ -21,7 +21,7 @@ import httpx2
 from starlette.testclient import TestClient
 
 from handlerkit.common.hosting.child import Child
-from handlerkit.container import request_rules
+from handlerkit.common.server import rules
 from handlerkit.errors import RequestFailed
 from handlerkit.local.platform_server import create_app
 
@@ -64,7 +64,7 @@ class Toolkit:
 
     def post(self, body, content_type, query=None):
         try:
-            return self.child(request_rules.admit(body, content_type, query))
+            return self.child(rules.admit(body, content_type, query))
         except (ValueError, RuntimeError) as error:
             raise RequestFailed(str(error)) from error
 

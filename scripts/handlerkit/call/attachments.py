@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from .. import output
-from ..container import request_rules
+from ..common.server import rules
 from ..errors import Failure, RequestFailed, UsageError
 from ..workspace.request_file import Line
 from .fields import Fields, types_of
@@ -134,7 +134,7 @@ class Attachments:
         if len(bodies) > 1:
             shared = {name: value for each in bodies for name, value in each.items()}
             body = shared | {"inputs": [each["inputs"] for each in bodies]}
-        return json.dumps(body).encode(), request_rules.JSON
+        return json.dumps(body).encode(), rules.JSON
 
     def fingerprint(self, line: Line) -> str:
         """Equal for requests that say the same, however their file was laid out."""

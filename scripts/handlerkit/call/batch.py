@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from .. import output
 from ..common.errors import Busy
-from ..container.request_rules import is_returned_error
+from ..container.facts import is_returned_error
 from ..errors import RequestFailed
 from ..redact import redact
 from ..workspace.expected import why_unfinished

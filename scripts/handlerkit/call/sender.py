@@ -23,7 +23,7 @@ from tenacity import (
 from .. import output
 from ..common.errors import Busy
 from ..common.fields import BOOLEANS
-from ..container import request_rules
+from ..common.server import rules
 from ..errors import Failure, RequestFailed
 from ..hub.endpoints import origin, parse_url
 from ..redact import redact
@@ -81,12 +81,12 @@ class Sender:
         self._name = origin(self._url)  # For messages: the rest of a URL may hold a password or a key.
         self.root = self._url.path.rstrip("/").removesuffix("/predict")  # Empty for the route that takes `inputs`.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None)
-        self._client = httpx2.Client(headers={"Accept": request_rules.JSON}, limits=limits)
+        self._client = httpx2.Client(headers={"Accept": rules.JSON}, limits=limits)
         self._announced = threading.Lock()
         self.on_text: OnText | None = None
 
     def __call__(self, body: Any) -> Any:
-        return self.post(json.dumps(body).encode(), request_rules.JSON)
+        return self.post(json.dumps(body).encode(), rules.JSON)
 
     def post(self, content: bytes, content_type: str) -> Any:
         """The reply. Raises RequestFailed if this request was refused, and Unavailable otherwise."""

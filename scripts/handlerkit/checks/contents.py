@@ -1,18 +1,19 @@
 """The bundle's other files: whether the server would download them, and whether it would admit the examples."""
 
-import ast
 import json
+import posixpath
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..common.files import decode_text
-from ..container import request_rules
+from ..common.server import rules
 from ..container.facts import SKIPPED, SKIPPED_BESIDE_SAFETENSORS
 from ..errors import Failure
 from ..workspace.expected import expected_faults
 from ..workspace.protected import matches
 from ..workspace.request_file import parse_requests
+from .code.reading import string_literals
 from .finding import Finding, Severity
 from .subject import Subject
 
@@ -27,7 +28,7 @@ def check_file_names(subject: Subject) -> Iterator[Finding]:
         if not patterns:
             continue
         pattern = patterns[0]
-        needed = name in subject.graph.reached or _is_named(subject, name.rpartition("/")[2])
+        needed = name in subject.graph.reached or _is_named(subject, name)
         if not needed and matches(name, SPARE_WEIGHTS):
             continue
         needed = needed or _may_be_listed(subject, name)
@@ -49,7 +50,7 @@ def check_examples(subject: Subject) -> Iterator[Finding]:
             continue
         for line in lines:
             try:
-                request_rules.admit(json.dumps(line.body).encode())
+                rules.admit(json.dumps(line.body).encode())
             except ValueError as error:
                 yield Finding.of("error", "example", f"{name}:{line.number}", error)
     for name, fault in expected_faults(subject.bundle.handler):
@@ -57,11 +58,7 @@ def check_examples(subject: Subject) -> Iterator[Finding]:
 
 
 def _is_named(subject: Subject, name: str) -> bool:
-    return any(
-        isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.rpartition("/")[2] == name
-        for tree in subject.reached.values()
-        for node in ast.walk(tree)
-    )
+    return posixpath.basename(name) in map(posixpath.basename, string_literals(subject.reached.values()))
 
 
 def _may_be_listed(subject: Subject, name: str) -> bool:
@@ -69,7 +66,6 @@ def _may_be_listed(subject: Subject, name: str) -> bool:
     *folders, file = name.split("/")
     if file.endswith(".py"):
         return False
-    nodes = [node for module in subject.modules for node in ast.walk(module.tree)]
-    texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
-    last_parts = {text.rstrip("/*").rpartition("/")[2] for text in texts}
+    texts = string_literals(module.tree for module in subject.modules)
+    last_parts = {posixpath.basename(text.rstrip("/*")) for text in texts}
     return any(part in folders or (part.startswith("*.") and fnmatchcase(file, part)) for part in last_parts)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from ..common.manifest import FILENAME, Deploy, Hardware
 from ..errors import Failure
+from .code.reading import string_literals
 from .finding import Finding
 from .subject import Subject
 
@@ -69,8 +70,7 @@ def unchecked_key(server: str, access: str) -> Failure:
 def reads_key(trees: Mapping[str, ast.Module]) -> bool:
     """Whether a handler has its own use for API_KEY: as a setting, or by name, as a hand-written one would."""
     for path, tree in trees.items():
-        is_own = not path.startswith("common/")
-        if is_own and any(isinstance(node, ast.Constant) and node.value == API_KEY for node in ast.walk(tree)):
+        if not path.startswith("common/") and API_KEY in string_literals([tree]):
             return True
         if not path.startswith("common/server/") and API_KEY in dict(declared_variables(tree)):
             return True

@@ -52,8 +52,8 @@ class Subject:
         return read_modules({name: self.graph.trees[name] for name in own})
 
     @cached_property
-    def calls(self) -> list[tuple[Module, Call]]:
-        return [(module, call) for module in self.modules for call in module.calls()]
+    def calls(self) -> list[Call]:
+        return [call for module in self.modules for call in module.calls(module.tree)]
 
     @cached_property
     def requirements(self) -> PipFile:
@@ -82,12 +82,12 @@ class Subject:
 
     @property
     def private(self) -> bool:
-        """Whether it has the code that installs runtime.lock, and packages to install."""
+        """Whether it runs in a private runtime: it lists packages, and has the code that installs them."""
         return bool(self.manifest.runtime.packages) and self.bundle.handler_uses("common/hosting/runtime.py")
 
     @cached_property
     def hosts(self) -> list[Manifest]:
-        """The endpoint and its stages, less those on vLLM, which runs none of the bundle's code or packages."""
+        """The endpoint and its stages, except those on vLLM, which runs none of the bundle's code or packages."""
         endpoints = [self.manifest, *map(self.manifest.staged, self.manifest.stages)]
         return [each for each in endpoints if each.deploy.server != "vllm"]
 
@@ -110,7 +110,7 @@ class Subject:
 
     def has(self, package: str) -> bool:
         """Whether the handler's model would find the package."""
-        in_server = (*CONTAINER.packages, *self.requirements.names, *self.install.pins)
+        in_server = (*CONTAINER.packages, *self.requirements.names, *self.install.versions)
         return package in (*in_server, *self.packages, *self.locked)
 
     def version(self, package: str) -> Version:
@@ -124,7 +124,7 @@ class Subject:
     def has_unknown_version(self, package: str) -> bool:
         """Whether requirements.txt replaces the package, with a version that was not resolved."""
         lines = [each for _, each in self.requirements.wanted if each.name == package]
-        return package not in self.install.pins and not all(map(CONTAINER.satisfies, lines))
+        return package not in self.install.versions and not all(map(CONTAINER.satisfies, lines))
 
     def replaces(self, package: str) -> bool:
         """Whether the server would have another version of the package than the container's."""

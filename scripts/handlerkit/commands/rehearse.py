@@ -8,7 +8,7 @@ from .. import output
 from ..checks.model.own_repo import find_repo
 from ..checks.packages.server_lock import server_recipe
 from ..common.manifest import Server
-from ..container.request_rules import is_returned_error
+from ..container.facts import is_returned_error
 from ..errors import Failure, UsageError
 from ..hub import Hub
 from ..hub.receipt import download_repo

@@ -1,4 +1,4 @@
-"""The platform's facts: its packages, its rules for a request, and resolving packages for it."""
+"""The platform's facts: its packages and instances, resolving packages for it, and its replica."""
 
 from .facts import CONTAINER
 

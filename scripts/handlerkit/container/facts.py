@@ -3,15 +3,14 @@
 import functools
 import re
 import tomllib
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from packaging.version import Version
 
 from ..errors import Failure
 
@@ -23,19 +22,6 @@ SKIPPED_BESIDE_SAFETENSORS = "pytorch*"
 
 
 @dataclass(frozen=True)
-class Tolerated:
-    """Other versions of a package of the server's with which it starts, given that the `needs` hold too."""
-
-    package: str
-    lowest: str
-    highest: str
-    needs: Sequence[str] = ()
-
-    def covers(self, version: Version) -> bool:
-        return Version(self.lowest) <= version <= Version(self.highest)
-
-
-@dataclass(frozen=True)
 class Container:
     python: str
     platform: str
@@ -44,8 +30,8 @@ class Container:
     server_packages: list[str]
     built_against: dict[str, list[str]]
     packages: dict[str, str]
-    server_names: dict[str, list[str]] = field(default_factory=dict)
-    tolerated: list[dict[str, Any]] = field(default_factory=list)
+    server_names: dict[str, list[str]]
+    tolerated: list[dict[str, Any]]
 
     def applies(self, requirement: Requirement) -> bool:
         """Whether the requirement's marker holds in the container, whatever this machine is."""
@@ -70,7 +56,7 @@ class Container:
             ) from None
 
     def without_build(self, text: str) -> str:
-        """Requirements with `torch==2.5.1` for `torch==2.5.1+cu124`, which is the same build. Likewise its kin."""
+        """Rewrite `torch==2.5.1+cu124` as `torch==2.5.1`, the same build. Likewise torchvision and torchaudio."""
         for name in ("torch", *self.built_against["torch"]):
             pin = rf"(?<![\w.-])({name}[ \t]*===?[ \t]*{re.escape(self.packages[name])})\+{self.torch_build}(?![\w.-])"
             text = re.sub(pin, r"\1", text, flags=re.IGNORECASE)
@@ -95,3 +81,10 @@ def exports() -> dict[str, frozenset[str]]:
     """The public names and submodules of the container's libraries that handlers import most."""
     lists = tomllib.loads(EXPORTS_FILE.read_text(encoding="utf-8"))
     return {module: frozenset(names.split()) for module, names in lists.items()}
+
+
+def is_returned_error(reply: Any) -> bool:
+    """Hand-written handlers return their errors, and the server sends those with status 200."""
+    if isinstance(reply, list) and reply:
+        reply = reply[0]
+    return isinstance(reply, dict) and bool(reply.get("error"))

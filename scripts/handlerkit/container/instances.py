@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-LARGEST_FOR_A_CPU = 600_000_000  # Weights. Above this, a CPU takes seconds for what a GPU does at once.
-HEADROOM = 1.3  # For activations and the cache of keys and values.
+LARGEST_FOR_A_CPU = 600_000_000  # Parameters. Above this, a CPU takes seconds for a request.
+HEADROOM = 1.3  # For activations and the KV cache.
 PROCESSES_GB = 2  # The server and the private runtime, before any weights.
 
 

@@ -1,12 +1,30 @@
 """Which of the container's packages pip would replace, and whether the server starts afterwards."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
-from .facts import CONTAINER, Tolerated
+from .facts import CONTAINER
+
+
+@dataclass(frozen=True)
+class Tolerated:
+    """A range of versions of a package with which the server starts, provided that the `needs` hold too."""
+
+    package: str
+    lowest: str
+    highest: str
+    needs: Sequence[str] = ()
+
+    def covers(self, version: Version) -> bool:
+        return Version(self.lowest) <= version <= Version(self.highest)
+
+    def holds(self, versions: Mapping[str, str]) -> bool:
+        has_needs = all(versions[each.name] in each.specifier for each in map(Requirement, self.needs))
+        return has_needs and self.covers(Version(versions[self.package]))
 
 
 def moved(versions: Mapping[str, str]) -> dict[str, str]:
@@ -21,9 +39,9 @@ def in_server(versions: Mapping[str, str]) -> list[str]:
 
 
 def untried(versions: Mapping[str, str]) -> list[str]:
-    """The server's packages that `versions` would move to where it is not known to start."""
+    """The server's packages that `versions` would move to a version with which it is not known to start."""
     after = {**CONTAINER.packages, **versions}
-    return [name for name in in_server(versions) if not any(_holds(each, after) for each in _ranges(name))]
+    return [name for name in in_server(versions) if not any(each.holds(after) for each in _ranges(name))]
 
 
 def newest_tolerated(requirement: Requirement) -> str | None:
@@ -34,9 +52,7 @@ def newest_tolerated(requirement: Requirement) -> str | None:
     for tolerated in _ranges(requirement.name):
         versions = [Version(tolerated.lowest), Version(tolerated.highest), *named_versions(requirement)]
         candidates += [each for each in versions if tolerated.covers(each) and each in requirement.specifier]
-    if not candidates:
-        return None
-    return str(max(candidates))
+    return str(max(candidates)) if candidates else None
 
 
 def newest_pins(package: str) -> list[str]:
@@ -61,9 +77,3 @@ def named_versions(requirement: Requirement) -> list[Version]:
 
 def _ranges(package: str) -> list[Tolerated]:
     return [Tolerated(**entry) for entry in CONTAINER.tolerated if entry["package"] == package]
-
-
-def _holds(tolerated: Tolerated, versions: Mapping[str, str]) -> bool:
-    if not tolerated.covers(Version(versions[tolerated.package])):
-        return False
-    return all(versions[each.name] in each.specifier for each in map(Requirement, tolerated.needs))

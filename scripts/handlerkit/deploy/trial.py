@@ -13,7 +13,7 @@ from ..common import env
 from ..common.chat_request import ChatRequest, ChatSettings
 from ..common.errors import Refusal
 from ..common.hosting.parser import Parser
-from ..container.request_rules import is_returned_error
+from ..container.facts import is_returned_error
 from ..errors import Failure, RequestFailed
 from ..hub import Hub
 from ..redact import redact, remember

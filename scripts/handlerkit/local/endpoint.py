@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..common.hosting.child import Child, pack
-from ..container import request_rules
+from ..common.server import rules
 from ..errors import RequestFailed
 from ..workspace import Handler
 from .staging import stage
@@ -30,7 +30,7 @@ class Running:
     _cleanup: ExitStack
 
     def __call__(self, body: Any, query: Mapping[str, str] | None = None) -> Any:
-        return self.post(json.dumps(body).encode(), request_rules.JSON, query)
+        return self.post(json.dumps(body).encode(), rules.JSON, query)
 
     def post(self, body: bytes, content_type: str | None, query: Mapping[str, str] | None = None) -> Any:
         raise NotImplementedError
@@ -80,7 +80,7 @@ class LocalEndpoint(Running):
 
     def post(self, body: bytes, content_type: str | None, query: Mapping[str, str] | None = None) -> Any:
         try:
-            message = pack(None, "answer", request_rules.admit(body, content_type, query))
+            message = pack(None, "answer", rules.admit(body, content_type, query))
             return self.child.ask(message)
         except (ValueError, RuntimeError) as error:
             problem, fix = self._staged.explain(error)

@@ -19,10 +19,10 @@ from starlette.types import ASGIApp
 from .. import output
 from ..common import env
 from ..common.hosting.call import stop_after
+from ..common.server import rules
 from ..common.server.access import guard_hosts
 from ..common.server.options import MAX_BODY_BYTES
 from ..common.server.replies import HttpError, json_response, read_body, wants_crash
-from ..container import request_rules
 from ..errors import RequestFailed
 from ..workspace import Handler
 from .endpoint import Crashed, LocalEndpoint, Running
@@ -174,7 +174,7 @@ def create_app(
 
     async def predict(request: Request) -> Response:
         try:
-            request_rules.require_acceptable(request.headers.get("accept"))
+            rules.require_acceptable(request.headers.get("accept"))
             body = await read_body(request, max_body_bytes)
         except HttpError as error:
             return json_response({"error": str(error)}, error.status)
@@ -217,8 +217,8 @@ class _Call:
             reply = await anyio.to_thread.run_sync(
                 self._endpoint.post, self._body, content_type, query, abandon_on_cancel=True
             )
-            if accept in request_rules.IMAGE_TYPES:
-                picture = await anyio.to_thread.run_sync(request_rules.encode_image, reply, accept)
+            if accept in rules.IMAGE_TYPES:
+                picture = await anyio.to_thread.run_sync(rules.encode_image, reply, accept)
                 return Response(picture, media_type=accept)
         except (RequestFailed, ValueError) as error:
             body: dict[str, Any] = {"error": str(error)}

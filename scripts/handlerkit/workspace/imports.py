@@ -59,25 +59,16 @@ def source_of(path: str, exists: Callable[[str], bool]) -> str | None:
 
 
 def imports_of(node: ast.AST, context: Import) -> Iterator[Import]:
-    if isinstance(node, ast.Import):
-        for alias in node.names:
-            yield replace(context, line=node.lineno, module=alias.name)
-    elif isinstance(node, ast.ImportFrom):
-        names = tuple(alias.name for alias in node.names)
-        yield replace(context, line=node.lineno, module=node.module or "", names=names, level=node.level)
-    elif isinstance(node, ast.Call):
-        module = _imported_by_call(node)
-        if module:
-            yield replace(context, line=node.lineno, module=module)
-
-
-def _imported_by_call(call: ast.Call) -> str | None:
-    match call:
-        case ast.Call(
-            func=ast.Name(id=function) | ast.Attribute(attr=function), args=[ast.Constant(value=str(module)), *_]
-        ) if function in IMPORTERS and not module.startswith("."):
-            return module
-    return None
+    match node:
+        case ast.Import(aliases):
+            for alias in aliases:
+                yield replace(context, line=node.lineno, module=alias.name)
+        case ast.ImportFrom(module, aliases):
+            names = tuple(alias.name for alias in aliases)
+            yield replace(context, line=node.lineno, module=module or "", names=names, level=node.level)
+        case ast.Call(ast.Name(function) | ast.Attribute(attr=function), [ast.Constant(str(module)), *_]):
+            if function in IMPORTERS and module and not module.startswith("."):
+                yield replace(context, line=node.lineno, module=module)
 
 
 def vendored(sources: Mapping[str, Path], root: Path) -> set[str]:
@@ -101,7 +92,7 @@ def vendored(sources: Mapping[str, Path], root: Path) -> set[str]:
 
 
 def _exists(root: Path, name: str) -> bool:
-    """In this very case, as on the endpoint. On macOS, the class `Engine` would else be taken for `engine.py`."""
+    """Case-sensitive, as on the endpoint. Otherwise macOS would take the class `Engine` for `engine.py`."""
     folder = root
     for part in name.split("/"):
         if not os.path.isdir(folder) or part not in os.listdir(folder):
@@ -111,7 +102,7 @@ def _exists(root: Path, name: str) -> bool:
 
 
 def _data_files(package: Path) -> Iterator[str]:
-    """All but Python files. A folder below that holds Python is a package itself, which waits for its own import."""
+    """All but Python files. A subfolder that holds Python is a package, and is vendored only if imported."""
     names = list(walk(package))
     packages = {name.split("/")[0] for name in names if name.endswith(".py")}
     for name in names:
@@ -141,7 +132,7 @@ def _common_modules(name: str, source: bytes) -> frozenset[str]:
 
 
 def _all_imports(source: bytes, file: str) -> Iterator[Import]:
-    """A file's imports in every branch. Every push pays for this, so it does not work out when each runs."""
+    """A file's imports in every branch. Every push runs this, so for speed it ignores when each runs."""
     context = Import(file)
     imports_by_call = any(function.encode() in source for function in IMPORTERS)
     pending: list[ast.AST] = [ast.parse(source)]

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from handlerkit.container import replica
-from handlerkit.container.layer import create_layer, install_requirements
+from handlerkit.container.replica import create_layer, install_requirements
 from handlerkit.errors import Failure
 from support import write_files
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..finding import Finding
 from ..subject import Subject
 from .import_graph import running
-from .reading import Call, Module
+from .reading import Call
 
 # Functions whose first argument is a file or a folder to read, by the last part of their name.
 READERS = {
@@ -31,36 +31,36 @@ PIP_INSTALL = re.compile(r"\bpip3?\b\W+(?:\S+\W+){0,4}?install\b")
 def check_paths(subject: Subject) -> Iterator[Finding]:
     """The server's working folder is not the repo."""
     calls = subject.calls
-    if any(call.function in ("os.chdir", "contextlib.chdir") for _, call in calls):
+    if any(call.function in ("os.chdir", "contextlib.chdir") for call in calls):
         return
-    has_other_folder = any(_adds_a_folder_that_may_exist(module, call) for module, call in calls)
-    for module, call in calls:
+    has_other_folder = any(map(_adds_a_folder_that_may_exist, calls))
+    for call in calls:
         severity = call.severity
-        if has_other_folder and call.function in EXTENDS_SYS_PATH:  # Python passes over one that is not there.
+        if has_other_folder and call.function in EXTENDS_SYS_PATH:  # Python skips a missing folder.
             severity = "warning"
-        for argument in _path_arguments(module, call):
-            path = module.path(argument)
-            if path and _is_in_repo(subject, path, call) and not _writes(module, call):
+        for argument in _path_arguments(call):
+            path = call.module.path(argument)
+            if path and _is_in_repo(subject, path, call) and not _writes(call):
                 problem = f"{path!r} is relative, and the server's working folder is not the repo."
                 fix = f"Write `os.path.join(path, {path!r})`, with the path that the constructor is given."
                 yield Finding(severity, "relative-path", call.place, problem, fix)
 
 
-def _adds_a_folder_that_may_exist(module: Module, call: Call) -> bool:
+def _adds_a_folder_that_may_exist(call: Call) -> bool:
     if call.function not in EXTENDS_SYS_PATH or not call.node.args:
         return False
-    path = module.path(call.node.args[-1])
+    path = call.module.path(call.node.args[-1])
     return path is None or posixpath.isabs(path)
 
 
-def _path_arguments(module: Module, call: Call) -> list[ast.expr]:
-    node, name = call.node, call.function.rpartition(".")[2]
+def _path_arguments(call: Call) -> list[ast.expr]:
+    node, name = call.node, call.name
     if call.function in EXTENDS_SYS_PATH:
         return node.args[-1:]
     arguments = []
     if name in PATH_METHODS and isinstance(node.func, ast.Attribute):
         arguments.append(node.func.value)
-        if not module.is_imported(ast.unparse(node.func).partition(".")[0]):
+        if not call.module.is_imported(ast.unparse(node.func).partition(".")[0]):
             return arguments  # An object's `open`, such as an archive's, takes no path on the disk.
     if name in READERS or name == "pipeline":
         arguments += [keyword.value for keyword in node.keywords if keyword.arg in PATH_KEYWORDS]
@@ -80,19 +80,17 @@ def _is_in_repo(subject: Subject, path: str, call: Call) -> bool:
     return any(f"{file}/".startswith(f"{name}/") for file in [*subject.bundle.files, *subject.repo_files])
 
 
-def _writes(module: Module, call: Call) -> bool:
+def _writes(call: Call) -> bool:
     modes = [*call.node.args[:2], *(keyword.value for keyword in call.node.keywords if keyword.arg == "mode")]
-    opens = call.function.rpartition(".")[2] == "open"
-    return opens and any(WRITE_MODE.fullmatch(module.path(mode) or "") for mode in modes)
+    return call.name == "open" and any(WRITE_MODE.fullmatch(call.module.path(mode) or "") for mode in modes)
 
 
 def check_habits(subject: Subject) -> Iterator[Finding]:
+    for call in filter(_installs, subject.calls):
+        problem = "It runs `pip install`, which changes the server's packages after they were imported."
+        fix = "List the packages in requirements.txt, or under runtime.packages in endpoint.toml."
+        yield Finding("warning", "pip-install", call.place, problem, fix)
     for module in subject.modules:
-        for call in module.calls():
-            if _installs(module, call):
-                problem = "It runs `pip install`, which changes the server's packages after they were imported."
-                fix = "List the packages in requirements.txt, or under runtime.packages in endpoint.toml."
-                yield Finding("warning", "pip-install", call.place, problem, fix)
         for node in running(module.tree):
             if isinstance(node, ast.Return) and _is_error(node.value):
                 problem = 'It returns {"error": ...}, which the server sends with status 200.'
@@ -100,10 +98,10 @@ def check_habits(subject: Subject) -> Iterator[Finding]:
                 yield Finding("warning", "returned-error", f"{module.name}:{node.lineno}", problem, fix)
 
 
-def _installs(module: Module, call: Call) -> bool:
-    if call.function.rpartition(".")[2] not in RUNS_A_COMMAND:
+def _installs(call: Call) -> bool:
+    if call.name not in RUNS_A_COMMAND:
         return False
-    arguments = [ast.unparse(module.value(each)) for each in call.node.args]
+    arguments = [ast.unparse(call.module.value(each)) for each in call.node.args]
     return bool(PIP_INSTALL.search(" ".join([call.function, *arguments])))
 
 

@@ -4,6 +4,7 @@ import ast
 import posixpath
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import PurePosixPath
 
 from ...workspace.imports import Import, imports_of, modules_loaded, source_of
 
@@ -19,9 +20,7 @@ class ImportGraph:
         if ENTRY in trees:
             self.trees[ENTRY] = _without_script_functions(trees[ENTRY])
         self.files = set(files)
-        self.folders: set[str] = set()
-        for name in files:
-            self.folders.update(_folders_above(name))
+        self.folders = {str(folder) for name in files for folder in PurePosixPath(name).parents[:-1]}
         self.roots = [""]
         if any(map(_uses_sys_path, trees.values())):
             # Which folder a change to sys.path adds cannot be read off the source, so any might be.
@@ -60,14 +59,10 @@ class ImportGraph:
                 continue
             for each in _find_imports(self.trees[context.file], context):
                 yield each
-                pending += [Import(file, optional=each.optional, eager=each.eager) for file in self._files_run(each)]
-
-    def _files_run(self, each: Import) -> list[str]:
-        path = self.locate(each)
-        if path is None:
-            return []
-        sources = map(self.source, modules_loaded(path, each.names))
-        return [source for source in sources if source]
+                path = self.locate(each)
+                if path is not None:
+                    files = map(self.source, modules_loaded(path, each.names))
+                    pending += [Import(file, optional=each.optional, eager=each.eager) for file in files if file]
 
 
 def children(node: ast.AST) -> list[ast.AST]:
@@ -96,10 +91,7 @@ def _find_imports(tree: ast.AST, context: Import) -> Iterator[Import]:
             context = replace(context, eager=False)
         guarded = _guarded(node)
         for child in reversed(children(node)):
-            if child in guarded:
-                pending.append((child, replace(context, optional=True)))
-            else:
-                pending.append((child, context))
+            pending.append((child, replace(context, optional=True) if child in guarded else context))
 
 
 def _guarded(node: ast.AST) -> set[ast.AST]:
@@ -126,7 +118,7 @@ def _survives_import_error(handler: ast.ExceptHandler) -> bool:
 
 
 def _without_script_functions(tree: ast.Module) -> ast.Module:
-    """Less the functions that only code such as `if __name__ == "__main__"` names."""
+    """Drop the functions that are used only under a test such as `if __name__ == "__main__"`."""
     named = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     while True:
         unused = named - {node.id for node in running(tree) if isinstance(node, ast.Name)}
@@ -134,10 +126,6 @@ def _without_script_functions(tree: ast.Module) -> ast.Module:
         if len(body) == len(tree.body):
             return tree
         tree = ast.Module(body, type_ignores=[])
-
-
-def _folders_above(name: str) -> list[str]:
-    return [name[:end] for end, character in enumerate(name) if character == "/"]
 
 
 def _uses_sys_path(tree: ast.Module) -> bool:

@@ -35,7 +35,7 @@ def check_imports(subject: Subject) -> Iterator[Finding]:
         elif each.top not in STANDARD_LIBRARY and not _is_installed(subject, each):
             missing.setdefault(each.top, []).append(each)
     for imports in missing.values():
-        first = min(imports, key=lambda each: not each.eager)  # What mends an eager import mends the others too.
+        first = min(imports, key=lambda each: not each.eager)  # The fix for an eager import fixes the others too.
         finding = _missing_package(subject, first)
         more = len({each.place for each in imports}) - 1
         if more:
@@ -68,9 +68,7 @@ def _submodules_named(subject: Subject, path: str, names: tuple[str, ...]) -> li
     source = subject.graph.source(path)
     if path not in subject.graph.folders or (source and source not in subject.trees):
         return []
-    bound = set()
-    if source:
-        bound = _bound_names(subject.trees[source])
+    bound = _bound_names(subject.trees[source]) if source else set()
     if bound & {"*", "__getattr__"}:
         return []
     return [posixpath.join(path, name) for name in names if name not in bound and name != "*"]
@@ -98,7 +96,7 @@ def _is_installed(subject: Subject, each: Import) -> bool:
     dotted = ".".join([each.module, *each.names])
     if dotted == "google" or dotted.startswith("google.protobuf"):
         return True
-    packages = {*CONTAINER.packages, *subject.requirements.names, *subject.install.pins, *subject.install.unbuilt}
+    packages = {*CONTAINER.packages, *subject.requirements.names, *subject.install.versions, *subject.install.unbuilt}
     if each.eager:
         return _among(each.top, packages)
     if subject.private and runtime.LOCK not in subject.bundle.files:
@@ -155,7 +153,7 @@ def _may_be_in_repo(subject: Subject, module: str) -> bool:
         return False
     if subject.repo or _MODEL_CODE.fullmatch(module):
         return True
-    added = [ast.unparse(call.node) for _, call in subject.calls if call.function in EXTENDS_SYS_PATH]
+    added = [ast.unparse(call.node) for call in subject.calls if call.function in EXTENDS_SYS_PATH]
     return any("__file__" not in text for text in added)
 
 
@@ -169,7 +167,7 @@ def _left_out(subject: Subject, module: str) -> Path | None:
 
 
 def _may_provide(subject: Subject, *, known: bool) -> list[str]:
-    """Packages that could bring a module unseen. If its package is `known`, only by depending on that."""
+    """Packages that might provide a module. If its package is `known`, only those with unknown dependencies."""
     names = list(subject.install.unbuilt)
     if not known:
         declared = {*subject.requirements.names, *subject.packages}

@@ -3,18 +3,17 @@
 import ast
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from packaging.version import Version
 
 from ...container import CONTAINER
 from ...container.facts import exports
-from ..finding import Finding
+from ..finding import Finding, Severity
 from ..model.architecture import class_is_too_new
 from ..packages.requirements import how_to_add, how_to_upgrade
 from ..subject import Subject
 from .import_graph import running
-from .reading import Call, Module
+from .reading import Call
 
 LOADS_A_MODEL = re.compile(
     r"transformers\.(pipeline|(AutoModel\w*|\w+For[A-Z]\w+|\w+Model)\.from_pretrained)"
@@ -38,11 +37,11 @@ REMOVED = {
 
 def check_libraries(subject: Subject) -> Iterator[Finding]:
     yield from _missing_imports(subject)
-    for module, call in subject.calls:
-        yield from _missing_attribute(subject, module, call)
-        yield from _needed_packages(subject, module, call)
+    for call in subject.calls:
+        yield from _missing_attribute(subject, call)
+        yield from _needed_packages(subject, call)
         if LOADS_A_MODEL.fullmatch(call.function):
-            yield from _arguments(subject, module, call)
+            yield from _arguments(subject, call)
 
 
 def _missing_imports(subject: Subject) -> Iterator[Finding]:
@@ -52,50 +51,50 @@ def _missing_imports(subject: Subject) -> Iterator[Finding]:
         if not each.eager and each.top.replace("_", "-") in subject.locked:
             continue
         for dotted in [f"{each.module}.{name}" for name in each.names] or [each.module]:
-            yield from _missing_name(subject, dotted, each.place)
+            yield from _missing_name(subject, dotted, each.place, "error")
 
 
-def _missing_attribute(subject: Subject, module: Module, call: Call) -> Iterator[Finding]:
+def _missing_attribute(subject: Subject, call: Call) -> Iterator[Finding]:
     """For `diffusers.NewPipeline.from_pretrained(...)`, after a plain `import diffusers`."""
     roots = [node for node in running(call.node.func) if isinstance(node, ast.Name)]
-    if len(roots) != 1 or not module.is_imported(roots[0].id) or "." in module.dotted(roots[0]):
+    if len(roots) != 1 or not call.module.is_imported(roots[0].id):
         return
-    if module.dotted(roots[0]).replace("_", "-") not in subject.locked:
-        for finding in _missing_name(subject, call.function, call.place):
-            yield replace(finding, severity=call.severity)
+    library = call.module.dotted(roots[0])
+    if "." not in library and library.replace("_", "-") not in subject.locked:
+        yield from _missing_name(subject, call.function, call.place, call.severity)
 
 
-def _missing_name(subject: Subject, dotted: str, place: str) -> Iterator[Finding]:
+def _missing_name(subject: Subject, dotted: str, place: str, severity: Severity) -> Iterator[Finding]:
     parent, *names = dotted.split(".")
     package = parent.replace("_", "-")
     if parent not in exports() or subject.replaces(package):
         return
-    version = Version(CONTAINER.packages[package])
     for name in names:
         if parent not in exports() or not name.isidentifier() or name.startswith("_"):
             return
         if name not in exports()[parent]:
-            successor = REMOVED.get(f"{parent}.{name}")
-            if successor:
-                problem = f"{parent}.{name} was removed before the container's {package} {version}."
-                yield Finding("error", "missing-name", place, problem, f"Use {successor}.")
-                return
-            if parent == "transformers" and class_is_too_new(name, version):
-                return  # The check of architectures reports it.
-            problem = f"The container's {package} {version} has no {parent}.{name}."
-            fix = "If it is misspelt or was removed, use the current name. If it is new, get a newer version."
-            yield Finding("error", "missing-name", place, problem, f"{fix} {how_to_upgrade(subject, package)}")
-            return
+            break
         parent += f".{name}"
+    else:
+        return
+
+    missing, version = f"{parent}.{name}", Version(CONTAINER.packages[package])
+    if missing in REMOVED:
+        problem = f"{missing} was removed before the container's {package} {version}."
+        yield Finding(severity, "missing-name", place, problem, f"Use {REMOVED[missing]}.")
+    elif not (parent == "transformers" and class_is_too_new(name, version)):  # The architecture check reports that.
+        problem = f"The container's {package} {version} has no {missing}."
+        fix = "If it is misspelt or was removed, use the current name. If it is new, get a newer version."
+        yield Finding(severity, "missing-name", place, problem, f"{fix} {how_to_upgrade(subject, package)}")
 
 
-def _needed_packages(subject: Subject, module: Module, call: Call) -> Iterator[Finding]:
-    keywords = module.keywords(call.node)
+def _needed_packages(subject: Subject, call: Call) -> Iterator[Finding]:
+    keywords = call.keywords
     needs = {}
     if call.function.endswith(".BitsAndBytesConfig") or LOADS_A_MODEL.fullmatch(call.function):
         needs = {name: "bitsandbytes" for name in QUANTIZES if _may_be_true(keywords.get(name))}
     attention = keywords.get("attn_implementation")
-    if attention and module.path(attention) == "flash_attention_2":
+    if attention and call.module.path(attention) == "flash_attention_2":
         needs["attn_implementation"] = "flash-attn"
     for keyword, package in needs.items():
         if subject.has(package):
@@ -109,8 +108,8 @@ def _needed_packages(subject: Subject, module: Module, call: Call) -> Iterator[F
         yield Finding(severity, "undeclared-import", call.place, problem, fix)
 
 
-def _arguments(subject: Subject, module: Module, call: Call) -> Iterator[Finding]:
-    keywords, version = module.keywords(call.node), subject.version("transformers")
+def _arguments(subject: Subject, call: Call) -> Iterator[Finding]:
+    keywords, version = call.keywords, subject.version("transformers")
     if "dtype" in keywords and version < DTYPE_SINCE and not subject.has_unknown_version("transformers"):
         problem = f"transformers {version} does not know `dtype=`, which came with {DTYPE_SINCE}."
         yield Finding(call.severity, "argument", call.place, problem, "Write `torch_dtype=`.")

@@ -3,7 +3,7 @@
 import ast
 import posixpath
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ..finding import Severity
@@ -17,10 +17,16 @@ SERVERS_CALL = ast.Call(ast.Name("EndpointHandler"), [ast.Name("path")], [])
 
 @dataclass(frozen=True)
 class Call:
+    module: "Module"
     node: ast.Call
     place: str
     function: str  # With its module, such as `transformers.AutoModel.from_pretrained`.
-    severity: Severity  # Of a fault in it: only a warning where a branch or a `try` may keep it from mattering.
+    keywords: dict[str, ast.expr]
+    severity: Severity  # For a fault in this call. Only a warning under a branch, or in a `try` that recovers.
+
+    @property
+    def name(self) -> str:
+        return self.function.rpartition(".")[2]
 
 
 class Module:
@@ -41,8 +47,14 @@ class Module:
             if count > 1:  # Which value it has depends on the order in which the code runs.
                 self._values.pop(target, None)
 
-    def calls(self) -> Iterator[Call]:
-        yield from self._calls(self.tree, "error")
+    def calls(self, node: ast.AST, severity: Severity = "error") -> Iterator[Call]:
+        if isinstance(node, ast.Call):
+            place = f"{self.name}:{node.lineno}"
+            yield Call(self, node, place, self.dotted(node.func), self._keywords(node), severity)
+        if isinstance(node, ast.If | ast.IfExp | ast.Match) or _goes_on_after_errors(node):
+            severity = "warning"
+        for child in children(node):
+            yield from self.calls(child, severity)
 
     def dotted(self, node: ast.expr) -> str:
         """`np.load` is `numpy.load`."""
@@ -53,12 +65,12 @@ class Module:
         return name in self._origins
 
     def value(self, node: ast.expr) -> ast.expr:
-        """What a variable was given, where it was given only that; else the expression itself."""
+        """The value of a variable that is assigned only once; else the expression itself."""
         if isinstance(node, ast.Name | ast.Attribute):
             node = self._values.get(ast.unparse(node), node)
         return self._defaults.get(node, node)
 
-    def keywords(self, call: ast.Call) -> dict[str, ast.expr]:
+    def _keywords(self, call: ast.Call) -> dict[str, ast.expr]:
         """With those of a `**options` or a `model_kwargs=` whose dict is written out."""
         found = {}
         for keyword in call.keywords:
@@ -98,18 +110,15 @@ class Module:
             return "".join(map(str, texts))
         return posixpath.join(*map(str, texts))
 
-    def _calls(self, node: ast.AST, severity: Severity) -> Iterator[Call]:
-        if isinstance(node, ast.Call):
-            yield Call(node, f"{self.name}:{node.lineno}", self.dotted(node.func), severity)
-        if isinstance(node, ast.If | ast.IfExp | ast.Match) or _goes_on_after_errors(node):
-            severity = "warning"
-        for child in children(node):
-            yield from self._calls(child, severity)
-
 
 def read_modules(trees: dict[str, ast.Module]) -> list[Module]:
     calls = [node for tree in trees.values() for node in running(tree) if isinstance(node, ast.Call)]
     return [Module(name, tree, calls) for name, tree in trees.items()]
+
+
+def string_literals(trees: Iterable[ast.Module]) -> set[str]:
+    constants = [node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    return {value for value in constants if isinstance(value, str)}
 
 
 def _imported_names(node: ast.AST) -> dict[str, str]:
@@ -169,7 +178,7 @@ def _used_defaults(tree: ast.Module, calls: list[ast.Call]) -> dict[ast.expr, as
     for call in [*calls, SERVERS_CALL]:
         name = getattr(call.func, "id", None) or getattr(call.func, "attr", "")
         callers.setdefault(name, []).append(call)
-    constants = _constants(tree)
+    constants = {ast.unparse(node.targets[0]): node.value for node in tree.body if isinstance(node, ast.Assign)}
     found: dict[ast.expr, ast.expr] = {}
     for name, function in _functions(tree):
         for parameter, default in _defaults(function).items():
@@ -188,10 +197,6 @@ def _functions(tree: ast.Module) -> Iterator[tuple[str, Function]]:
             methods = [each for each in node.body if isinstance(each, Function)]
             for method in methods:
                 yield node.name if method.name == "__init__" else method.name, method
-
-
-def _constants(tree: ast.Module) -> dict[str, ast.expr]:
-    return {ast.unparse(node.targets[0]): node.value for node in tree.body if isinstance(node, ast.Assign)}
 
 
 def _defaults(function: Function) -> dict[str, ast.expr]:
@@ -215,7 +220,7 @@ def _leaves_out(call: ast.Call, function: Function, parameter: str) -> bool:
 
 
 def _readings(function: Function, parameter: str) -> list[ast.Name]:
-    """None if the function gives the name another value, or an inner function has a parameter of that name."""
+    """Empty if the function reassigns the name, or an inner function has a parameter of that name."""
     nodes = [node for statement in function.body for node in ast.walk(statement)]
     names = [node for node in nodes if isinstance(node, ast.Name) and node.id == parameter]
     is_assigned = any(isinstance(node.ctx, ast.Store) for node in names)

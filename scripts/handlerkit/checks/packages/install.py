@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 from ...common.files import decode_text
 from ...container import CONTAINER, moves
-from ...container.resolver import Pin, ResolverFailed, resolve
+from ...container.resolver import ResolverFailed, resolve
 from ...errors import Failure
 from ..finding import Finding
 
@@ -134,35 +134,30 @@ def _with_a_name(line: str) -> str:
 
 @dataclass(frozen=True)
 class Install:
-    pins: dict[str, Pin] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
     # Packages that have no wheel. A build would run a stranger's code, so what they pull in is unknown.
     unbuilt: tuple[str, ...] = ()
     error: ResolverFailed | None = None
-
-    @property
-    def versions(self) -> dict[str, str]:
-        return {name: pin.version for name, pin in self.pins.items()}
 
 
 def predict(file: PipFile, *, offline: bool) -> Install:
     """Offline, or without an answer from the index, only the lines for the server's own packages are followed."""
     lines = effective_lines(file)
-    install = Install()
-    if not offline:
-        install = resolve_lines(lines, _constraints(file))
+    install = Install() if offline else resolve_lines(lines, _constraints(file))
     if not offline and not install.error:
         return install
     guesses = {each.name: moves.newest_tolerated(each) for each in lines if not CONTAINER.satisfies(each)}
-    return Install({name: Pin(version) for name, version in guesses.items() if version}, error=install.error)
+    return Install({name: version for name, version in guesses.items() if version}, error=install.error)
 
 
 def effective_lines(file: PipFile) -> list[Requirement]:
-    """Those that make pip do something, less the ones that are refused at sight."""
+    """The lines that make pip install something, except those that plainly break the server."""
     lines = [each for _, each in file.wanted if each.extras or not CONTAINER.satisfies(each)]
-    return [each for each in lines if not refused_at_sight(each)]
+    return [each for each in lines if not breaks_server(each)]
 
 
-def refused_at_sight(requirement: Requirement) -> bool:
+def breaks_server(requirement: Requirement) -> bool:
+    """Whether the line alone shows that, with no need to resolve it."""
     if requirement.name not in CONTAINER.server_packages or CONTAINER.satisfies(requirement):
         return False
     return may_be_transformers_5(requirement) or moves.newest_tolerated(requirement) is None
@@ -195,7 +190,7 @@ def is_avoided(package: str, file: PipFile, install: Install) -> bool:
 
 
 def lines_that_fit(line: Requirement) -> list[str]:
-    """Lines that install a package and leave the server's own alone, or failing that, running. Else there are none."""
+    """Lines that install a package and move none of the server's, or at least let it start. Empty if none do."""
     newest = resolve_lines([line]).versions
     if not moves.in_server(newest):
         return [str(line)]
@@ -227,7 +222,8 @@ def _resolve_once(wanted: tuple[str, ...], constraints: tuple[str, ...], without
             pins = resolve(
                 wanted, constraints=constraints, preferred=installed, excluded=unbuilt, options=["--no-build"]
             )
-            return Install(pins, tuple(name for name in unbuilt if name not in CONTAINER.packages))
+            versions = {name: pin.version for name, pin in pins.items()}
+            return Install(versions, tuple(name for name in unbuilt if name not in CONTAINER.packages))
         except ResolverFailed as error:
             more = [name for name in NO_WHEEL.findall(str(error)) if name not in unbuilt]
             if not more or len(unbuilt) >= MOST_WITHOUT_WHEELS:

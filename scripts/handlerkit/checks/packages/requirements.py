@@ -10,7 +10,7 @@ from ...container import CONTAINER, moves
 from ...container.resolver import NoSolution, ResolverFailed
 from ..finding import Finding
 from ..subject import Subject
-from .install import FILENAME, effective_lines, lines_that_fit, may_be_transformers_5, refused_at_sight, resolve_lines
+from .install import FILENAME, breaks_server, effective_lines, lines_that_fit, may_be_transformers_5, resolve_lines
 
 USE_THE_RUNTIME = (
     "If the handler needs that version, derive EndpointHandler from common.endpoint's Endpoint, list the package "
@@ -27,7 +27,7 @@ def check_requirements(subject: Subject) -> Iterator[Finding]:
     file, install = subject.requirements, subject.install
     yield from file.findings
     for place, requirement in file.wanted:
-        yield from _at_sight(place, requirement)
+        yield from _check_line(place, requirement)
     lines = effective_lines(file)
     if not lines:
         return
@@ -41,10 +41,10 @@ def check_requirements(subject: Subject) -> Iterator[Finding]:
         yield from _blame(subject, [each for each in lines if not each.url])
 
 
-def _at_sight(place: str, requirement: Requirement) -> Iterator[Finding]:
+def _check_line(place: str, requirement: Requirement) -> Iterator[Finding]:
     name = requirement.name
     pinned = any(each.operator != ">=" for each in requirement.specifier)
-    if refused_at_sight(requirement):
+    if breaks_server(requirement):
         change = f"`{requirement}` replaces the container's {name} {CONTAINER.packages[name]}"
         yield _error(place, change, requirement, transformers_5=may_be_transformers_5(requirement))
     elif name in NEVER_PINNED and pinned and CONTAINER.satisfies(requirement):
@@ -148,9 +148,7 @@ def how_to_add(subject: Subject, package: str, *, eager: bool) -> str:
     """`eager` is whether it is imported with handler.py, before the lock applies."""
     if subject.private and not eager:
         return f"Add {package} to {IN_THE_LOCK}."
-    lines = [package]
-    if not subject.offline:
-        lines = lines_that_fit(Requirement(package))
+    lines = [package] if subject.offline else lines_that_fit(Requirement(package))
     if not lines:
         return f"Every version of {package} replaces packages of the server's. So {ADOPT}."
     return f"Add {' and '.join(lines)} to requirements.txt."

@@ -20,16 +20,18 @@ from ... import output
 from ...common import env
 from ...common.hosting import runtime
 from ...common.hosting.child import Child, pack
-from ...container import CONTAINER, request_rules
-from ...container.layer import (
+from ...common.server import rules
+from ...container import CONTAINER
+from ...container.replica import (
     BARE,
+    Environment,
     create_bare_host,
     create_layer,
     install_requirements,
     layer_environ,
+    replica,
     without_this_python,
 )
-from ...container.replica import Environment, replica
 from ...container.resolver import parse_pins
 from ...errors import Failure
 from ...workspace import Handler, own_server
@@ -95,7 +97,7 @@ class Rehearsal(Running):
 
     def post(self, body: bytes, content_type: str | None, query: Mapping[str, str] | None = None) -> Any:
         with self._diagnosing():
-            return self._child(request_rules.admit(body, content_type, query))
+            return self._child(rules.admit(body, content_type, query))
 
     def report(self) -> Report:
         with self._diagnosing():  # A handler that died is started again, which may fail.
