@@ -93,6 +93,9 @@ def test_it_is_refused_until_refresh_and_then_pushes_over_its_receipt(tmp_path, 
         assert succeed("check", **options) == "counter: ok\n"
         succeed("push", **options)
         assert "common/hosting/runtime.py" in repo.files and "common/runtime.py" not in repo.files
+        if commit == FIRST:  # Its generated test imports a private module that has moved.
+            (root / "tests/test_handlers.py").unlink()
+            succeed("init", ".", **options)
         generated_tests = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=root, capture_output=True)
         assert b"1 passed" in generated_tests.stdout
 
