@@ -30,7 +30,7 @@ from ..common import env
 from ..common.errors import Fault, require_format
 from ..common.source import Source, read_pins
 from ..errors import Failure
-from ..workspace import Handler, hub_sources
+from ..workspace import Handler, shipped
 from ..workspace.bundle import Bundle, build_bundle
 from ..workspace.environment import handler_environ
 from ..workspace.expected import why_unfinished
@@ -287,11 +287,11 @@ def _stamps(files: Mapping[str, Path], spared: set[Path]) -> dict[str, Any]:
 def _unpinned_commits(bundle: Bundle, environ: Mapping[str, str]) -> dict[str, str | None]:
     """A pinned model's commit is in the bundle. Start-up reports a model that cannot be read."""
     commits: dict[str, str | None] = {}
-    if not hub_sources.loads_through_common(bundle.files):
+    if not shipped.loads_through_common(bundle.files):
         return commits
     folder = bundle.handler.folder
     with suppress(Fault), disable_progress_bars():
-        for name in hub_sources.survey(bundle, folder, environ).unpinned(read_pins(folder)):
+        for name in shipped.survey(bundle, folder, environ).unpinned(read_pins(folder)):
             with suppress(Fault):
                 commits[name] = Source.parse(name, folder, environ, role="The model", fix="its source").commit
     return commits

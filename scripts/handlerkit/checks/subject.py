@@ -14,8 +14,8 @@ from ..container import CONTAINER, moves
 from ..container.resolver import parse_pins
 from ..errors import Failure
 from ..workspace.bundle import Bundle
+from ..workspace.imports import ImportGraph
 from ..workspace.lock import requirements
-from .code.import_graph import ImportGraph
 from .code.reading import Call, Module, read_modules
 from .packages.install import Install, PipFile, predict
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 from .. import output
 from ..checks import Finding, check_handler, describe
-from ..checks.finding import Severity
+from ..checks.finding import LABELS
 from ..checks.model.own_repo import find_repo
 from ..common import env
 from ..common.fields import BOOLEANS
@@ -14,11 +14,6 @@ from ..errors import UsageError
 from ..workspace import select_handlers
 
 FORMAT = 1
-_COUNTED: list[tuple[Severity, str, str]] = [
-    ("error", "error", "errors"),
-    ("warning", "warning", "warnings"),
-    ("unchecked", "not checked", "not checked"),
-]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -55,14 +50,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _verdict(findings: list[Finding]) -> str:
-    count = Counter(each.severity for each in findings)
-    verdict = "failed" if count["error"] else "ok"
+    counts = Counter(each.severity for each in findings if each.severity != "info")  # Errors come first.
+    verdict = "failed" if counts["error"] else "ok"
     parts = []
-    for severity, one, several in _COUNTED:
-        if count[severity] == 1:
-            parts.append(f"1 {one}")
-        elif count[severity]:
-            parts.append(f"{count[severity]} {several}")
+    for severity, count in counts.items():
+        plural = "s" if count > 1 and severity != "unchecked" else ""
+        parts.append(f"{count} {LABELS[severity]}{plural}")
     if parts:
         verdict += f" ({', '.join(parts)})"
     return verdict

@@ -2,17 +2,15 @@
 
 import argparse
 from collections.abc import Iterator
-from pathlib import Path
 
 from .. import output
 from ..checks.model.pinning import pin_models
 from ..checks.packages.server_lock import server_recipe
-from ..common.hosting import runtime
 from ..container.resolver import parse_pins
 from ..errors import Failure
 from ..workspace import Handler, own_server, select_handlers
 from ..workspace.baseline import require_current
-from ..workspace.lock import make_lock, write_if_changed
+from ..workspace.lock import Recipe, runtime_recipe, write_if_changed
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,17 +44,18 @@ def run(args: argparse.Namespace) -> int:
 def _lock(handler: Handler, upgrade: bool, with_server: bool) -> Iterator[str]:
     with_server = with_server or own_server.is_chosen(handler)
     if not handler.plain:
-        yield _write(handler.folder / runtime.LOCK, make_lock(handler, upgrade=upgrade))
+        yield _write(runtime_recipe(handler), upgrade)
     elif not with_server:
         yield "nothing to lock, since it has no endpoint.toml"
     if with_server:  # Second, since it follows the versions of the first.
-        yield _write(handler.folder / runtime.SERVER_LOCK, server_recipe(handler).resolve(upgrade=upgrade))
+        yield _write(server_recipe(handler), upgrade)
 
 
-def _write(path: Path, text: str) -> str:
-    verb = write_if_changed(path, text.encode())
+def _write(recipe: Recipe, upgrade: bool) -> str:
+    text = recipe.resolve(upgrade=upgrade)
+    verb = write_if_changed(recipe.handler.folder / recipe.filename, text.encode())
     pins = parse_pins(text)
     torch = "no torch of its own"
     if "torch" in pins:
         torch = f"its own torch {pins['torch'].version}"
-    return f"{verb} {path.name}, with {len(pins)} packages and {torch}"
+    return f"{verb} {recipe.filename}, with {len(pins)} packages and {torch}"

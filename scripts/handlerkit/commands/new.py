@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     if args.task and not args.model:
         raise UsageError("--task says what a model does.", "Name the model with --model.")
     if args.adapter and not args.model:
-        raise UsageError("--adapter speaks of a model's files.", "Name the model with --model.")
+        raise UsageError("--adapter describes a model's files.", "Name the model with --model.")
     root = require_root()
     require_current(Handler(root / "handlers" / args.name))
     recorded = Baseline.read(root)

@@ -53,7 +53,7 @@ def _paths(changes: list[Change], verb: str) -> str:
 
 def _needs_lock(handler: Handler) -> bool:
     try:
-        if handler.manifest.runtime.packages and lock.staleness(handler):
+        if handler.manifest.runtime.packages and lock.runtime_recipe(handler).staleness():
             return True
         return own_server.is_chosen(handler) and bool(server_recipe(handler).staleness())
     except (Failure, ValueError, OSError):  # Such as for a missing lock. `lock` mends it, or gives the cause.

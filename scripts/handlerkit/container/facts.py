@@ -16,6 +16,7 @@ from ..errors import Failure
 
 DATA_FILE = Path(__file__).with_name("container.toml")
 EXPORTS_FILE = Path(__file__).with_name("exports.toml")
+TORCH = ("torch", "torchaudio", "torchvision")
 # What the server's download skips. Meant for other frameworks' weights, and matched against the whole path.
 SKIPPED = ("tf*", "flax*", "rust*", "*onnx*", "*openvino*", "*mlmodel", "*tflite", "*tar.gz", "*ckpt")
 SKIPPED_BESIDE_SAFETENSORS = "pytorch*"
@@ -57,7 +58,7 @@ class Container:
 
     def without_build(self, text: str) -> str:
         """Rewrite `torch==2.5.1+cu124` as `torch==2.5.1`, the same build. Likewise torchvision and torchaudio."""
-        for name in ("torch", *self.built_against["torch"]):
+        for name in TORCH:
             pin = rf"(?<![\w.-])({name}[ \t]*===?[ \t]*{re.escape(self.packages[name])})\+{self.torch_build}(?![\w.-])"
             text = re.sub(pin, r"\1", text, flags=re.IGNORECASE)
         return text

@@ -24,9 +24,8 @@ from .. import output
 from ..common.files import read_text
 from ..common.machine import cache_folder
 from ..errors import Failure
-from .facts import CONTAINER
+from .facts import CONTAINER, TORCH
 
-TORCH = ("torch", "torchaudio", "torchvision")
 GPU_ONLY = ("nvidia-", "cuda-", "triton")
 # Compiled at install, or not on an index. The server's imports need none of them.
 NOT_INSTALLABLE = ("kenlm", "ffmpeg", "huggingface-inference-toolkit")

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
-from ..checks.code.import_graph import ENTRY, ImportGraph, children
 from ..common import manifest
 from ..common.endpoint import Endpoint
 from ..common.files import decode_text
@@ -19,7 +18,7 @@ from ..hub.snapshot import Snapshot, differing
 from ..push.state import Push
 from ..workspace import Handler
 from ..workspace.expected import Example, examples_in
-from ..workspace.imports import Import, source_of
+from ..workspace.imports import ENTRY, Import, ImportGraph, children, source_of
 from ..workspace.protected import CARD, HIDDEN, protection
 
 

@@ -14,7 +14,7 @@ from ..common.sources import Plan, adapter_role, plan_stack
 from ..errors import Failure
 from ..hub import Hub
 from ..hub.snapshot import Snapshot
-from ..workspace import Handler, hub_sources
+from ..workspace import Handler, shipped
 from ..workspace.baseline import require_current
 from ..workspace.bundle import Bundle, build_bundle, listed
 from .settings import Settings
@@ -39,7 +39,7 @@ def review_stack(hub: Hub, handler: Handler, snapshot: Snapshot, settings: Setti
             if model is None:
                 return Review()
             pins = read_pins(own.folder)
-            survey = hub_sources.survey(_bundle_with_same_settings(handler, snapshot), own.folder, environ)
+            survey = shipped.survey(_bundle_with_same_settings(handler, snapshot), own.folder, environ)
     except (Explained, OSError) as error:
         return Review(warnings=[_not_checked(settings, error)])
 
@@ -50,7 +50,7 @@ def review_stack(hub: Hub, handler: Handler, snapshot: Snapshot, settings: Setti
         else:
             review.warnings.append(_not_checked(settings, own.reworded(obstacle)))
     unpinned = survey.unpinned(pins)
-    if unpinned and hub_sources.loads_through_common(snapshot.files):
+    if unpinned and shipped.loads_through_common(snapshot.files):
         fix = f"`handlerkit lock {handler.name}` pins those of the next push."
         if not reads_pins:
             fix = f"Its common/ is older than {MODELS_LOCK}. After `handlerkit refresh`, {fix}"
@@ -74,7 +74,7 @@ def _laid_out(
     hub: Hub, snapshot: Snapshot, settings: Settings, *, with_pins: bool, default: manifest.Model | None = None
 ) -> Iterator[tuple[OwnRepo, manifest.Model | None, dict[str, str]]]:
     """What the stack may read of the commit, its `[model]` or else `default`, and the endpoint's variables."""
-    environ = hub_sources.endpoint_environ(settings.env, settings.secrets)
+    environ = shipped.endpoint_environ(settings.env, settings.secrets)
     remote = Source(location=snapshot.repo, revision=snapshot.commit, role="This repo", fix="repo", token=hub.token)
     names = {manifest.FILENAME, MODELS_LOCK} if with_pins else {manifest.FILENAME}
     with tempfile.TemporaryDirectory(prefix="handlerkit-deploy-") as scratch, quiet_hub():

@@ -4,9 +4,11 @@ It also gives the version of that copy. Past `require_current`, the tool takes a
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from packaging.version import Version
 
@@ -25,7 +27,7 @@ OLD_COMMON = "old-common"
 
 
 def as_text(name: str, data: bytes) -> str:
-    """A module is read as editors save it. A data file may be anything, so it keeps every byte."""
+    """A module is decoded as text. A data file may be binary, so it keeps every byte."""
     if name.endswith(".py"):
         return decode_text(data, name)
     return data.decode(errors="surrogateescape")
@@ -33,6 +35,17 @@ def as_text(name: str, data: bytes) -> str:
 
 def as_bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
+
+
+@contextmanager
+def reading_record(path: Path, newest_format: int) -> Iterator[Any]:
+    """The JSON of a record that the tool wrote. An error in taking it apart is reported as damage."""
+    try:
+        record = json.loads(read_text(path))
+        require_format(path, record["format"], newest_format, "Upgrade handlerkit.", error=Failure)
+        yield record
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Failure(f"{path} is damaged ({error}).", "Restore it from version control.", kind="damaged") from None
 
 
 @dataclass(frozen=True)
@@ -49,17 +62,13 @@ class Baseline:
         path = root / PATH
         if not path.is_file():
             return None
-        try:
-            record = json.loads(read_text(path))
-            require_format(path, record["format"], FORMAT, "Upgrade handlerkit.", error=Failure)
+        with reading_record(path, FORMAT) as record:
             if not isinstance(record["format"], int):
                 raise ValueError("its format is not a number")
             files = {name: "".join(lines) for name, lines in record["files"].items()}
             if any(Path(name).is_absolute() or ".." in Path(name).parts for name in files):
                 raise ValueError("it names a file outside common/")
             return cls(str(Version(record["version"])), files)
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise Failure(f"{path} is damaged ({error}).", "Restore it from version control.", kind="damaged") from None
 
     def require_no_newer_than(self, version: str) -> None:
         if Version(self.version) > Version(version):

@@ -34,8 +34,8 @@ class Bundle:
     files: dict[str, Path]  # Each path in the repo, sorted, and the file that holds its bytes.
     ignored: set[str] = field(default_factory=set)  # By git, and named by neither `include` nor `exclude`.
     included: set[str] = field(default_factory=set)
-    named: set[str] = field(default_factory=set)  # Those of `included` that take more than a wildcard to match.
-    spelt_out: set[str] = field(default_factory=set)  # Those of `included` whose own name it gives.
+    named: set[str] = field(default_factory=set)  # Those of `included` matched by more than a bare wildcard.
+    spelt_out: set[str] = field(default_factory=set)  # Those of `included` that it lists by exact name.
     outputs: set[str] = field(default_factory=set)  # Replies and journals, which hold the users' data.
     excluded: set[str] = field(default_factory=set)
     special: set[str] = field(default_factory=set)  # Pipes, sockets and devices, which have no bytes to ship.
@@ -126,7 +126,7 @@ def _add_server(bundle: Bundle, patterns: Patterns) -> None:
     _add(bundle, patterns, bundle.handler.common.parent, [f"common/{own_server.LAUNCHER}"], set())
     _require_shipped(bundle, [runtime.SERVER_LOCK, *(name for name in sorted(needed) if name.endswith(".py"))])
     bundle.files[own_server.ENTRY] = launcher
-    bundle.ignored.discard(own_server.ENTRY)  # That was said of the author's file of this name.
+    bundle.ignored.discard(own_server.ENTRY)  # That was about the author's file of this name.
     bundle.excluded.discard(own_server.ENTRY)
     bundle.for_server.update(bundle.files.keys() - before)
 
@@ -139,7 +139,7 @@ def _add_common(bundle: Bundle, patterns: Patterns, importers: Mapping[str, Path
     sources = {name: path for name, path in importers.items() if name.endswith(".py")}
     names = vendored(sources, root)
     ignored = set()
-    if names and root == find_root(bundle.handler.folder):  # The tool's own copy is none of the user's git's business.
+    if names and root == find_root(bundle.handler.folder):  # The user's git rules do not apply to the tool's copy.
         inside = [name.removeprefix("common/") for name in names]
         ignored = {f"common/{name}" for name in ignored_files(root / "common", inside, "__init__.py")}
     _add(bundle, patterns, root, names, ignored)
@@ -198,7 +198,7 @@ def _require_readable(handler: Handler, name: str, path: Path) -> None:
 
 
 def _require_link_inside(bundle: Bundle, name: str, root: Path) -> None:
-    """Or a link could publish a file that was kept out."""
+    """Otherwise a link could publish a file that was left out."""
     link = bundle.files[name]
     if not link.is_symlink() or name in bundle.ignored or _is_cached_download(link):
         return

@@ -125,13 +125,13 @@ def find_handler(name: str, start: Path | None = None) -> Handler:
     raise UsageError(f"There is no handler or folder named {name!r}.", fix)
 
 
-def select_handlers(names: Sequence[str], start: Path | None = None) -> list[Handler]:
+def select_handlers(names: Sequence[str]) -> list[Handler]:
     """The named handlers, or all of them when none is named."""
     if not names:
-        return all_handlers(start)
-    return list(dict.fromkeys(find_handler(name, start) for name in names))
+        return all_handlers()
+    return list(dict.fromkeys(map(find_handler, names)))
 
 
 def _holds_handler(folder: Path) -> bool:
-    # Any source counts, so that `check` reports a missing handler.py instead of passing the folder over.
+    # Any source counts, so that `check` reports a missing handler.py instead of skipping the folder.
     return folder.is_dir() and (any(folder.glob("*.py")) or (folder / manifest.FILENAME).is_file())

@@ -10,12 +10,11 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from ..common.hosting import runtime
-from ..container import CONTAINER
+from ..container.facts import CONTAINER, TORCH
 from ..container.resolver import NoSolution, Pin, ResolverFailed, parse_pins, resolve
 from ..errors import Failure
 from .handlers import Handler, real_path
 
-TORCH = ("torch", "torchaudio", "torchvision")
 # What to leave to the host, best first. Its torch saves gigabytes, and its compiled packages all fit its numpy.
 HOST_CHOICES: tuple[tuple[str, ...], ...] = ((*TORCH, "numpy"), TORCH, ())
 
@@ -33,7 +32,7 @@ class Recipe:
 
     def resolve(self, *, upgrade: bool = False) -> str:
         """The lock's text. The versions in the present lock are kept where they still fit, unless `upgrade`."""
-        previous = locked_pins(self.handler, self.filename)
+        previous = locked_pins(self.handler, self.filename)  # Even for an upgrade, since it refuses a newer format.
         if upgrade:
             previous = {}
         resolved, host = _resolve(self, _render(previous | self.preferred))
@@ -83,12 +82,8 @@ def requirements(handler: Handler) -> list[Requirement]:
     return list(filter(CONTAINER.applies, found))
 
 
-def make_lock(handler: Handler, *, upgrade: bool = False) -> str:
-    return _runtime_recipe(handler).resolve(upgrade=upgrade)
-
-
-def staleness(handler: Handler) -> str | None:
-    return _runtime_recipe(handler).staleness()
+def runtime_recipe(handler: Handler) -> Recipe:
+    return Recipe(handler, runtime.LOCK, requirements(handler), "runtime.packages in endpoint.toml")
 
 
 def locked_pins(handler: Handler, filename: str) -> dict[str, Pin]:
@@ -111,10 +106,6 @@ def write_if_changed(path: Path, data: bytes) -> str:
     draft.write_bytes(data)
     draft.replace(path)
     return "wrote"
-
-
-def _runtime_recipe(handler: Handler) -> Recipe:
-    return Recipe(handler, runtime.LOCK, requirements(handler), "runtime.packages in endpoint.toml")
 
 
 def _modules_to_hide(pins: dict[str, Pin]) -> list[str]:

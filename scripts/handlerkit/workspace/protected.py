@@ -129,7 +129,7 @@ def lies_with_a_model(path: str, folders: Collection[str]) -> bool:
 
 
 def is_part(path: str) -> bool:
-    """Whether it is one of the files that are saved together, and that are wrong with those of another model."""
+    """Whether it is one of the files that are saved together, and must not be mixed with another model's."""
     return _is_named(path, (*MAIN_WEIGHTS, *MAIN_CONFIGS)) or protection(path) in (TOKENIZER, PROCESSOR)
 
 

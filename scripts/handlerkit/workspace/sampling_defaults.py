@@ -1,4 +1,4 @@
-"""A checkpoint's way of decoding, as defaults of the chat starter's `Request`."""
+"""A checkpoint's sampling settings, as defaults of the chat starter's `Request`."""
 
 from typing import Any
 

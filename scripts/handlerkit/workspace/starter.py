@@ -17,7 +17,7 @@ from ..common.sources import PlannedAdapter, has_adapter_beside
 from ..container.instances import Instance
 from . import sampling_defaults
 from .handlers import Handler
-from .lock import make_lock
+from .lock import runtime_recipe
 from .tasks import CHAT, Task
 from .trained import Trained
 
@@ -48,7 +48,7 @@ class Starter:
         document["demo"] = self._demo_table()
         path.write_text(document.as_string(), encoding="utf-8")
         if self.packages:
-            (folder / runtime.LOCK).write_bytes(make_lock(Handler(folder)).encode())
+            (folder / runtime.LOCK).write_bytes(runtime_recipe(Handler(folder)).resolve().encode())
         self._drop_other_examples(folder / "examples")
         self._name_adapters(folder / "examples")
         interface = folder / "interface.py"

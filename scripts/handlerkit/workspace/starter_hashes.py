@@ -4,9 +4,7 @@ import ast
 import hashlib
 import json
 
-from ..common.errors import require_format
-from ..common.files import read_text
-from ..errors import Failure
+from .baseline import reading_record
 from .handlers import Handler
 from .packaged import TEMPLATES
 
@@ -49,9 +47,5 @@ def _recorded(handler: Handler) -> dict[str, str]:
     path = handler.folder / FILENAME
     if not path.is_file():
         return {}
-    try:
-        record = json.loads(read_text(path))
-        require_format(path, record["format"], FORMAT, "Upgrade handlerkit.", error=Failure)
+    with reading_record(path, FORMAT) as record:
         return {name: str(value) for name, value in record["sha256"].items()}
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise Failure(f"{path} is damaged ({error}).", "Restore it from version control.", kind="damaged") from None

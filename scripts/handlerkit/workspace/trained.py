@@ -109,7 +109,7 @@ def find_trained(text: str) -> Trained:
 
 def _saved_model(folder: Path) -> Path:
     """A run that never saved its model at the top has only its checkpoints."""
-    if _has_weights(folder):  # Its config says less: some trainers write that before the first step.
+    if _has_weights(folder):  # A config is not enough: some trainers write it before the first step.
         return folder
     checkpoints = [path for path in folder.iterdir() if CHECKPOINT.fullmatch(path.name) and path.is_dir()]
     steps = {int(path.name.removeprefix("checkpoint-")): path for path in checkpoints if _has_weights(path)}

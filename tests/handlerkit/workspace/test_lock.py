@@ -6,7 +6,7 @@ from handlerkit.cli import main
 from handlerkit.common.hosting.runtime import read_lock
 from handlerkit.container.resolver import parse_pins
 from handlerkit.workspace import Handler, all_handlers
-from handlerkit.workspace.lock import staleness
+from handlerkit.workspace.lock import runtime_recipe
 from support import ROOT, write_files
 
 ENDPOINT = "from common.endpoint import Endpoint\nclass EndpointHandler(Endpoint):\n    def load(self, s): import lib\n"
@@ -124,9 +124,9 @@ def test_reads_format_1(tmp_path):
     """
     header, body = read_lock(write_files(tmp_path, {"runtime.lock": sample}))
     assert (header["host"], parse_pins(body)["mdurl"].version) == ("numpy torch", "0.1.2")
-    assert "has changed" in staleness(Handler(tmp_path))
+    assert "has changed" in runtime_recipe(Handler(tmp_path)).staleness()
 
 
 @pytest.mark.parametrize("handler", all_handlers(ROOT), ids=lambda handler: handler.name)
 def test_the_committed_locks_are_current(handler):
-    assert staleness(handler) is None
+    assert runtime_recipe(handler).staleness() is None

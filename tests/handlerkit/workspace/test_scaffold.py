@@ -8,7 +8,7 @@ import pytest
 
 from handlerkit.cli import main
 from handlerkit.workspace import Handler, all_handlers, starter_hashes
-from handlerkit.workspace.lock import staleness
+from handlerkit.workspace.lock import runtime_recipe
 from support import ROOT, write_files
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cloud")]  # `new` asks the Hub for commits.
@@ -50,7 +50,7 @@ def test_a_new_handler_has_its_own_repo_a_fresh_lock_and_a_fresh_page(root, orig
 
     [handler] = all_handlers(root)
     assert (handler.manifest.repo, handler.manifest.deploy.name) == ("my_model", None)
-    assert staleness(handler) is None
+    assert runtime_recipe(handler).staleness() is None
     assert main(["docs", "--check"]) == 0
 
 

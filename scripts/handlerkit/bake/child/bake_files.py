@@ -1,4 +1,4 @@
-"""A baked model's files other than its weights, in a form that transformers 4 and 5 both read rightly.
+"""A baked model's files other than its weights, in a form that transformers 4 and 5 both read correctly.
 
 They start from the originals, since version 4 misreads or refuses some of what version 5 saves.
 """
@@ -51,9 +51,7 @@ def write_config(stack: Stack, out: Path) -> None:
 def write_tokenizer(stack: Stack, out: Path) -> None:
     source, tokenizer = stack.plan.tokenizer, stack.tokenizer
     _copy(source, source.matching(*FROM_TOKENIZER), out)
-    config = {}
-    if "tokenizer_config.json" in source.files:
-        config = source.read_json("tokenizer_config.json")
+    config = source.optional_json("tokenizer_config.json")
     config.pop("auto_map", None)
     if type(tokenizer) is transformers.TokenizersBackend:
         config["tokenizer_class"] = "PreTrainedTokenizerFast"  # Its name in version 4, which version 5 still knows.
@@ -79,29 +77,21 @@ def copy_adapter(adapter: PlannedAdapter, out: Path) -> None:
 
 
 def _copy_processor(stack: Stack, out: Path) -> None:
-    part = _last_part_with(stack, OF_PROCESSOR)
-    if part:
-        _copy(part, part.matching(OF_PROCESSOR), out)
+    parts = [part for part in stack.plan.parts if part.matching(OF_PROCESSOR)]
+    if parts:
+        _copy(parts[-1], parts[-1].matching(OF_PROCESSOR), out)
 
 
 def _copy_sentence_modules(stack: Stack, out: Path) -> None:
     """How sentence-transformers pools and projects the model's output. Each later module has a folder."""
-    part = _last_part_with(stack, sentence_modules.MODULES)
+    part = sentence_modules.last_with_modules(stack.plan.parts)
     if not part:
         return
-    _copy(
-        part, part.matching(sentence_modules.MODULES, "sentence_*config.json", "config_sentence_transformers.json"), out
-    )
+    configs = part.matching(sentence_modules.MODULES, "sentence_*config.json", "config_sentence_transformers.json")
+    _copy(part, configs, out)
     for name in sentence_modules.module_files(part):
         (out / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(part.fetch([name]) / name, out / name)
-
-
-def _last_part_with(stack: Stack, pattern: str) -> Source | None:
-    for part in reversed(stack.plan.parts):
-        if part.matching(pattern):
-            return part
-    return None
 
 
 def _write_generation_config(stack: Stack, out: Path) -> None:
@@ -141,7 +131,7 @@ def _for_both_versions(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     if "dtype" in config or "torch_dtype" in config:
         config |= {"dtype": dtype, "torch_dtype": dtype}
     rope = dict(config.get("rope_parameters") or {})
-    if "rope_theta" in rope:  # Version 4 would use its default, unseen.
+    if "rope_theta" in rope:  # Version 4 would silently use its default.
         config["rope_theta"] = rope.pop("rope_theta")
         if rope not in ({}, {"rope_type": "default"}):
             config["rope_scaling"] = rope

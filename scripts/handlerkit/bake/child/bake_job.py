@@ -24,7 +24,7 @@ from common.stack import PROBE, Stack, load_plan
 
 log = logging.getLogger("handlerkit")
 
-# Of the largest logit. The same weights give the same logits, but for the order in which a kernel sums.
+# Of the largest logit. The same weights give the same logits, apart from the order in which a kernel sums.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
 

@@ -5,9 +5,9 @@ import posixpath
 import re
 from collections.abc import Iterator
 
+from ...workspace.imports import running
 from ..finding import Finding
 from ..subject import Subject
-from .import_graph import running
 from .reading import Call
 
 # Functions whose first argument is a file or a folder to read, by the last part of their name.

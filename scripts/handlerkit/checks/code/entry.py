@@ -4,10 +4,9 @@ import ast
 from collections.abc import Iterator
 
 from ...container import CONTAINER
-from ...workspace.imports import Import
+from ...workspace.imports import ENTRY, Import, children
 from ..finding import Finding, Severity
 from ..subject import Subject
-from .import_graph import ENTRY, children
 from .reading import Function
 
 CLASS = "EndpointHandler"

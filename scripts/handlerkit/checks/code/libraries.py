@@ -8,11 +8,11 @@ from packaging.version import Version
 
 from ...container import CONTAINER
 from ...container.facts import exports
+from ...workspace.imports import running
 from ..finding import Finding, Severity
 from ..model.architecture import class_is_too_new
 from ..packages.requirements import how_to_add, how_to_upgrade
 from ..subject import Subject
-from .import_graph import running
 from .reading import Call
 
 LOADS_A_MODEL = re.compile(

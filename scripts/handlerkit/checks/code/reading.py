@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from ...workspace.imports import children, running
 from ..finding import Severity
-from .import_graph import children, running
 
 JOINS_PATHS = ("os.path.join", "pathlib.Path", "pathlib.PurePath", "str", "os.path.abspath", "os.fspath")
 MAX_DEPTH = 8

@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from ...common.source import HUB_ID, Source
 from ...container import moves
-from ..code.import_graph import running
+from ...workspace.imports import running
 from ..finding import Finding
 from ..packages.requirements import ADOPT, how_to_upgrade
 from ..subject import Subject
@@ -23,7 +23,6 @@ _LISTS = tomllib.loads(Path(__file__).with_name("model_types.toml").read_text(en
 MODEL_TYPES = {Version(version): frozenset(names.split()) for version, names in _LISTS.items()}
 # Not `...Model` or `...Config`: parts of older models have since become types of their own.
 MODEL_CLASS = re.compile(r"(\w+?)For[A-Z]\w+")
-UPGRADE = f"For a newer transformers, {ADOPT}."
 
 
 def check_own_model(subject: Subject) -> Iterator[Finding]:
@@ -112,10 +111,8 @@ def _model_type_of(class_name: str) -> str:
     match = MODEL_CLASS.fullmatch(class_name)
     if not match:
         return ""
-    for model_type in MODEL_TYPES[max(MODEL_TYPES)]:
-        if _squeezed(model_type) == _squeezed(match[1]):
-            return model_type
-    return ""
+    by_prefix = {_squeezed(model_type): model_type for model_type in MODEL_TYPES[max(MODEL_TYPES)]}
+    return by_prefix.get(_squeezed(match[1]), "")
 
 
 def _how_to_get(subject: Subject, model_type: str) -> str:
@@ -123,7 +120,8 @@ def _how_to_get(subject: Subject, model_type: str) -> str:
     newest = moves.newest_tolerated(Requirement("transformers"))
     if subject.private or (newest and _supports(Version(newest), model_type)):
         return how_to_upgrade(subject, "transformers")
-    return f"requirements.txt can go no further than transformers {newest}, which lacks it too. {UPGRADE}"
+    limit = f"requirements.txt can go no further than transformers {newest}, which lacks it too."
+    return f"{limit} For a newer transformers, {ADOPT}."
 
 
 def _why_unsupported(config: dict[str, Any], version: Version) -> str:

@@ -1,22 +1,22 @@
 """Tensors' names and shapes from safetensors headers, and a tokenizer's vocabulary. No weights are read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from ...common import vocab
 from ...common.source import BAD_FILE, Source, SourceError, Unreachable, first_line, gated_error
-from .own_repo import OwnRepo
 
 Shapes = dict[str, tuple[int, ...]]
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
-def read_shapes(source: Source, names: Iterable[str], own: OwnRepo) -> Shapes:
+def read_shapes(source: Source, names: Iterable[str], placeholders: Mapping[Path, Source]) -> Shapes:
+    """`placeholders` are empty local files, each with the Hub source that has the real one."""
     shapes: Shapes = {}
     with ThreadPoolExecutor(16) as pool:
-        for in_file in pool.map(lambda name: _read_header(source, name, own), names):
+        for in_file in pool.map(lambda name: _read_header(source, name, placeholders), names):
             shapes |= in_file
     return shapes
 
@@ -55,12 +55,12 @@ def _with_added_tokens(source: Source, stored: dict[str, Any]) -> dict[str, Any]
     return tokens
 
 
-def _read_header(source: Source, name: str, own: OwnRepo) -> Shapes:
+def _read_header(source: Source, name: str, placeholders: Mapping[Path, Source]) -> Shapes:
     if not source.local and not source.offline:
         return _on_hub(source, name, source.commit)
     path = source.file(name)
-    if path in own.placeholders:
-        remote = own.placeholders[path]
+    if path in placeholders:
+        remote = placeholders[path]
         return _on_hub(remote, name, remote.revision)
     return _on_disk(source, path)
 

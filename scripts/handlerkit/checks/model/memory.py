@@ -11,7 +11,6 @@ from ..finding import Finding
 from .fit import LAYER
 from .headers import Shapes, read_shapes
 from .needs import Config
-from .own_repo import OwnRepo
 
 BYTES_PER_WEIGHT = {"4bit": 0.5625, "8bit": 1.0}  # NF4 keeps a float32 scale for every 64 weights.
 NOT_QUANTIZED = ("visual", "vision_", "audio_tower", "connector", "multi_modal_projector")
@@ -42,7 +41,7 @@ def check_memory(manifest: Manifest, base: Shapes, attached: int, bits: str, con
 
 
 def float_bits(model: Model, config: Config, *, on_gpu: bool) -> int:
-    """Those of each weight that is not quantised. `config` is the base's."""
+    """The bits in each weight that is not quantised. `config` is the base's."""
     dtype: str = model.dtype
     if dtype == "auto" and on_gpu and model.device_map != "cpu":
         dtype = precision.gpu_dtype(model.auto_class, config)
@@ -67,8 +66,7 @@ def count_weights(base: Source) -> int:
     names = [name for name in base.weight_files if name.endswith(".safetensors")]
     if not names:
         return _count_pickled(base)
-    shapes = read_shapes(base, names, OwnRepo(Path(base.location)))
-    return sum(map(math.prod, shapes.values()))
+    return sum(map(math.prod, read_shapes(base, names, {}).values()))
 
 
 def _count_pickled(base: Source) -> int:

@@ -1,4 +1,4 @@
-"""What a model or a card needs besides transformers: a package for its quantisation, or a newer torch."""
+"""What a model or a GPU needs besides transformers: a package for its quantisation, or a newer torch."""
 
 import ast
 import re
@@ -136,7 +136,7 @@ def _how_to_add(subject: Subject, package: str) -> str:
     if not subject.private:
         return how_to_add(subject, package, eager=False)
     line = BITSANDBYTES if package == "bitsandbytes" else package
-    return how_to_add(subject, f'"{line}"', eager=False)
+    return f'Add "{line}" to {IN_THE_LOCK}.'
 
 
 def quantization_method(config: Config) -> str | None:
@@ -149,7 +149,7 @@ def quantization_method(config: Config) -> str | None:
 
 
 def _failing_requests(subject: Subject, config: Config, transformers: Version) -> str | None:
-    """Those for which the architecture passes a mask function."""
+    """The requests for which the architecture passes a mask function."""
     model_type = str(config.get("model_type"))
     bidirectional = _text_config(config).get("use_bidirectional_attention")
     if model_type in ALWAYS_PASS_ONE or (model_type == "t5gemma" and transformers.major < 5):

@@ -75,10 +75,9 @@ def hub_environ(subject: Subject) -> dict[str, str]:
 def find_repo(handler: Handler) -> str | None:
     """The manifest's repo, if it exists and the token can read it."""
     try:
-        manifest = handler.manifest
+        repo = handler.manifest.repo
     except ValueError:
         return None  # The checks report it.
-    repo = manifest.repo
     if not repo:
         return None
 

@@ -1,4 +1,4 @@
-"""Writes a handler's `models.lock`. `pin_models` is the whole of it."""
+"""Writes a handler's `models.lock`."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from ...common.source import MODELS_LOCK, PIN_VANISHED, Pins, Source, read_pins,
 from ...errors import Failure
 from ...hub import Hub
 from ...hub.retry import once
-from ...workspace import Handler, hub_sources
+from ...workspace import Handler, shipped
 from ...workspace.bundle import Bundle, build_bundle, listed
 from ...workspace.lock import write_if_changed
 from ..subject import Subject
@@ -25,7 +25,7 @@ def pin_models(handler: Handler, *, update: bool = False) -> list[str]:
     if handler.manifest.model is None:
         return []
     bundle = build_bundle(handler)
-    if not hub_sources.loads_through_common(bundle.files):
+    if not shipped.loads_through_common(bundle.files):
         return []
 
     old = read_pins(handler.folder)
@@ -49,12 +49,12 @@ def pin_models(handler: Handler, *, update: bool = False) -> list[str]:
 
 def _find_sources(bundle: Bundle, repo: str | None, *, ignore_pins: bool) -> tuple[list[str], list[Explained]]:
     manifest = bundle.handler.manifest
-    environ = hub_sources.endpoint_environ(manifest.deploy.variables, manifest.deploy.secrets)
+    environ = shipped.endpoint_environ(manifest.deploy.variables, manifest.deploy.secrets)
     try:
         with quiet_hub(), own_repo(Subject(bundle, manifest, repo=repo), environ) as own:
             if ignore_pins:  # A newer adapter may name another base.
                 (own.folder / MODELS_LOCK).unlink(missing_ok=True)
-            survey = hub_sources.survey(bundle, own.folder, environ)
+            survey = shipped.survey(bundle, own.folder, environ)
     except Fault as error:
         return [], [error]
     return survey.names, [own.reworded(each) for each in survey.obstacles]

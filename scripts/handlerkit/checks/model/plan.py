@@ -10,7 +10,7 @@ from ...common.loading import precision
 from ...common.manifest import FILENAME, Adapter, Model
 from ...common.source import MISSING_FILE, MODELS_LOCK, Source, SourceError, Unreachable, read_pins
 from ...common.sources import CHANGED_SINCE_BAKE, Plan, plan_stack, require_whole_model, select_base
-from ...workspace import PACKAGED_COMMON, hub_sources, shipped
+from ...workspace import PACKAGED_COMMON, shipped
 from ...workspace.selection import how_to_name
 from ..finding import Finding, Severity
 from ..subject import Subject
@@ -24,17 +24,6 @@ def make_plan(
     subject: Subject, model: Model, environ: dict[str, str], own: OwnRepo
 ) -> tuple[Plan | None, list[Finding]]:
     """The plan, or as much of it as can be seen, and what stood in its way. `environ` has the settings' values."""
-    plan, findings = _best_plan(subject, model, environ, own)
-    if plan is None:  # Otherwise `check_access` does these.
-        findings += _check_pins(subject, own)
-        if model.auto_class != "custom":
-            findings += check_requested_bits(subject, model, env.read("QUANTIZATION", environ))
-    return plan, findings
-
-
-def _best_plan(
-    subject: Subject, model: Model, environ: dict[str, str], own: OwnRepo
-) -> tuple[Plan | None, list[Finding]]:
     common = subject.bundle.handler.common
     try:
         if model.auto_class == "custom":
@@ -81,7 +70,7 @@ def _has_own_planner(common: Path) -> bool:
 
 
 def explain(subject: Subject, error: Exception) -> Finding:
-    # Offline, a Hub repo is whatever part of it lies in the cache, which proves no fault.
+    # Offline, only the cached part of a Hub repo is visible, so an error there proves nothing.
     if subject.offline and isinstance(error, SourceError) and not error.source.local:
         problem = "The model stack is on the Hub and was not checked, because of --offline."
         return Finding("unchecked", "stack", FILENAME, problem, "Run the check with the network.")
@@ -89,18 +78,20 @@ def explain(subject: Subject, error: Exception) -> Finding:
     return Finding.of("unchecked" if no_verdict else "error", "stack", FILENAME, error)
 
 
-def check_access(subject: Subject, plan: Plan, own: OwnRepo) -> Iterator[Finding]:
-    """Whether the endpoint would get the planned weights too: their repos, their commits, and in the form asked for."""
-    yield from _check_reach(subject, plan, own)
+def check_access(
+    subject: Subject, model: Model, plan: Plan | None, environ: dict[str, str], own: OwnRepo
+) -> Iterator[Finding]:
+    """Whether the endpoint would get the same weights: their repos, their commits, and the requested quantisation."""
+    if plan and not subject.demo:
+        yield from _check_reach(subject, plan, own)
     yield from _check_pins(subject, own)
-    if subject.manifest.model and not precision.is_saved_quantized(plan):
-        yield from check_requested_bits(subject, subject.manifest.model, plan.quantization)
+    is_quantized = plan is not None and precision.is_saved_quantized(plan)
+    if model.auto_class != "custom" and not is_quantized:
+        yield from check_requested_bits(subject, model, env.read("QUANTIZATION", environ))
 
 
 def _check_reach(subject: Subject, plan: Plan, own: OwnRepo) -> Iterator[Finding]:
     """This machine has reached every source, but with its own folders and its own token."""
-    if subject.demo:
-        return
     deploy = subject.manifest.deploy
     has_token = TOKEN_VARIABLES & {*deploy.secrets, *deploy.variables}
     sources = [plan.base, plan.tokenizer, *(adapter.source for adapter in plan.adapters)]
@@ -126,10 +117,8 @@ def _without_own_repo(model: Model, environ: dict[str, str]) -> Model:
     def lies_elsewhere(adapter: Adapter) -> bool:
         return adapter.source != "." or bool(adapter.env and env.read(adapter.env, environ))
 
-    model = replace(model, adapters=list(filter(lies_elsewhere, model.adapters)))
-    if model.tokenizer == ".":
-        return replace(model, tokenizer=None)
-    return model
+    tokenizer = None if model.tokenizer == "." else model.tokenizer
+    return replace(model, adapters=list(filter(lies_elsewhere, model.adapters)), tokenizer=tokenizer)
 
 
 def _needs_token(source: Source) -> bool:
@@ -151,7 +140,7 @@ def _custom_loader(base: Source) -> Finding:
 
 def _check_pins(subject: Subject, own: OwnRepo) -> Iterator[Finding]:
     bundle, deploy = subject.bundle, subject.manifest.deploy
-    if subject.demo or not hub_sources.loads_through_common(bundle.files):
+    if subject.demo or not shipped.loads_through_common(bundle.files):
         return
     try:
         pins = read_pins(own.folder)
@@ -162,13 +151,13 @@ def _check_pins(subject: Subject, own: OwnRepo) -> Iterator[Finding]:
     if MODELS_LOCK in bundle.excluded:
         fix = f"bundle.exclude matches {MODELS_LOCK}. Narrow that pattern."
     if MODELS_LOCK in bundle.ignored:
-        severity = "error"  # Whoever has the file takes the models to be pinned.
+        severity = "error"  # The author has the file, and so believes that the models are pinned.
         fix = f"Git ignores {MODELS_LOCK}. To ship it, {how_to_name(bundle.handler, MODELS_LOCK, 'include')}."
 
-    environ = hub_sources.endpoint_environ(deploy.variables, deploy.secrets)
+    environ = shipped.endpoint_environ(deploy.variables, deploy.secrets)
     if subject.offline:
         environ["HF_HUB_OFFLINE"] = "1"
-    unpinned = hub_sources.survey(bundle, own.folder, environ).unpinned(pins)
+    unpinned = shipped.survey(bundle, own.folder, environ).unpinned(pins)
     if unpinned:
         problem = f"Not pinned: {', '.join(unpinned)}. Each start loads the newest commit, even after a rollback."
         yield Finding(severity, "unpinned", MODELS_LOCK, problem, fix)

@@ -46,7 +46,7 @@ def check_stack(subject: Subject) -> Iterator[Finding]:
 
 
 def _with_settings(subject: Subject, environ: dict[str, str]) -> tuple[dict[str, str], list[Finding]]:
-    """The variables as the handler's settings leave them. QUANTIZATION counts only as one of those."""
+    """The variables after the handler's settings are applied. QUANTIZATION counts only if it is a setting."""
     ignored = {"QUANTIZATION": ""}
     try:
         return environ | ignored | shipped.stack_variables(subject.bundle, environ), []
@@ -58,20 +58,9 @@ def _with_settings(subject: Subject, environ: dict[str, str]) -> tuple[dict[str,
 def _findings(subject: Subject, model: Model, environ: dict[str, str], own: OwnRepo) -> Iterator[Finding]:
     plan, obstacles = make_plan(subject, model, environ, own)
     yield from obstacles
-    if plan is None:
-        return
-    stack = _Stack(subject, model, plan, own, whole_plan=not obstacles)
-    merged_first = sorted(plan.adapters, key=lambda adapter: adapter.merge is False)
-    steps = [  # Generators, so each runs in its turn, and an error ends only its own.
-        check_access(subject, plan, own),
-        stack.check_architecture(),
-        stack.check_base(),
-        *map(stack.check_adapter, merged_first),
-        stack.check_head(),
-        stack.check_grown_rows(),
-        stack.check_tokenizer(),
-        stack.check_size(),
-    ]
+    steps = [check_access(subject, model, plan, environ, own)]
+    if plan:
+        steps += _Stack(subject, model, plan, own, whole_plan=not obstacles).steps()
     for step in steps:
         try:
             yield from step
@@ -83,13 +72,21 @@ class _Stack:
     def __init__(self, subject: Subject, model: Model, plan: Plan, own: OwnRepo, *, whole_plan: bool) -> None:
         self.subject, self.model, self.plan, self.own = subject, model, plan, own
         self.whole_plan = whole_plan  # False if the parts in the handler's own repo are left out.
+        self.config = plan.base.read_json("config.json")
         self.bits = precision.requested_bits(model, plan, on_gpu=subject.manifest.hardware.accelerator == "gpu")
         self.skeleton: Skeleton | None = None  # The base with the adapters so far. None if its headers were not read.
         self.base_rows: list[int] = []
-        self.certain = True  # No file so far was passed over or refused, so the skeleton's rows are the model's.
+        self.certain = True  # No file so far was skipped or refused, so the skeleton's rows are the model's.
         self.new_embedding = False
         self.attached_weights = 0
         self.attached_parameters: dict[str, set[str]] = {}
+
+    def steps(self) -> list[Iterator[Finding]]:
+        """Generators, so that they run in order, and an error ends only the step that raised it."""
+        merged_first = sorted(self.plan.adapters, key=lambda adapter: adapter.merge is False)
+        adapters = map(self.check_adapter, merged_first)
+        whole_stack = [self.check_head(), self.check_grown_rows(), self.check_tokenizer(), self.check_size()]
+        return [self.check_architecture(), self.check_base(), *adapters, *whole_stack]
 
     def check_architecture(self) -> Iterator[Finding]:
         yield from model_problems(self.subject, self.plan.base, str(self.plan.base), remote_code=False)
@@ -102,10 +99,10 @@ class _Stack:
         if not files[0].endswith(".safetensors"):
             yield Finding("unchecked", "weights", place, f"{files[0]} has no header that can be read.", SAFETENSORS)
             return
-        _require_all_shards(base)
-        self.skeleton = Skeleton(
-            read_shapes(base, files, self.own), base.read_json("config.json"), self.model.auto_class
-        )
+        total = re.search(r"-of-(\d+)", files[0])
+        if total and len(files) < int(total[1]):
+            raise base.error(f"has {len(files)} of its {int(total[1])} shards.", "Add the rest.", kind=MISSING_FILE)
+        self.skeleton = Skeleton(read_shapes(base, files, self.own.placeholders), self.config, self.model.auto_class)
         self.base_rows = self.skeleton.rows
 
         size = self.skeleton.text_config.get("vocab_size")
@@ -130,7 +127,7 @@ class _Stack:
             yield Finding("unchecked", "adapter", place, f"{name} has no header that can be read.", SAFETENSORS)
         shapes: Shapes = {}
         for name in readable:
-            in_file = read_shapes(source, [name], self.own)
+            in_file = read_shapes(source, [name], self.own.placeholders)
             keys.require_tensors(source, name, in_file)
             shapes |= in_file
         self._require_startable(adapter, config, shapes)
@@ -138,7 +135,7 @@ class _Stack:
             return
 
         problems = self.skeleton.apply(shapes, config, self.model.renames, whole=not unreadable)
-        if self.skeleton.unknown_names and renames_modules(self.plan.base.read_json("config.json")):
+        if self.skeleton.unknown_names and renames_modules(self.config):
             problem = f"The adapter {adapter.name!r} was not compared with the base, which is renamed as it loads."
             yield Finding("unchecked", "adapter", place, problem, "Load it once with `handlerkit run`.")
             return
@@ -204,7 +201,7 @@ class _Stack:
         if faults and not rows_are_final:
             yield _ids_not_compared(place, "the embedding's rows")
             return
-        is_t5 = self.plan.base.read_json("config.json").get("model_type") in ("t5", "mt5")
+        is_t5 = self.config.get("model_type") in ("t5", "mt5")
         if is_t5 and {"spiece.model", "tokenizer.json"} <= source.files:
             faults += vocab.sentencepiece_faults(read_pieces(source, "spiece.model"), tokens)
         if rows_are_final and not self.new_embedding:
@@ -220,15 +217,7 @@ class _Stack:
         shapes = dict(self.skeleton.shapes)
         if self.skeleton.tied and self.skeleton.head:
             del shapes[self.skeleton.head]
-        config = self.plan.base.read_json("config.json")
-        yield from check_memory(self.subject.manifest, shapes, self.attached_weights, self.bits, config)
-
-
-def _require_all_shards(base: Source) -> None:
-    files = base.weight_files
-    total = re.search(r"-of-(\d+)", files[0])
-    if total and len(files) < int(total[1]):
-        raise base.error(f"has {len(files)} of its {int(total[1])} shards.", "Add the rest.", kind=MISSING_FILE)
+        yield from check_memory(self.subject.manifest, shapes, self.attached_weights, self.bits, self.config)
 
 
 def _ids_not_compared(place: str, unread: str) -> Finding:

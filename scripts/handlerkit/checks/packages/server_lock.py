@@ -6,7 +6,8 @@ from packaging.requirements import Requirement
 
 from ...common.hosting import runtime
 from ...container import CONTAINER
-from ...container.replica import TORCH, is_left_out
+from ...container.facts import TORCH
+from ...container.replica import is_left_out
 from ...container.resolver import Pin
 from ...errors import Failure
 from ...workspace import Handler, lock, own_server
@@ -28,22 +29,25 @@ def check_lock(subject: Subject) -> Iterator[Finding]:
     handler = subject.bundle.handler
     if not subject.manifest.runtime.packages:
         return
-    fix = own_server.how_to_lock(handler)
     try:
-        wanted = lock.requirements(handler)
+        recipe = lock.runtime_recipe(handler)
         if not subject.private:
-            yield _never_installed(subject, wanted)
-            return
-        if runtime.LOCK not in subject.bundle.files:
-            yield Finding("error", "lock", runtime.LOCK, "The lock is missing.", fix)
-            return
-        reason = lock.staleness(handler)
-        if reason:
-            yield Finding("error", "lock", runtime.LOCK, f"The lock is stale: {reason}.", fix)
+            yield _never_installed(subject, recipe.wanted)
+        elif runtime.LOCK not in subject.bundle.files:
+            yield Finding("error", "lock", runtime.LOCK, "The lock is missing.", own_server.how_to_lock(handler))
+        else:
+            yield from _check_current(recipe)
     except Failure as error:
         yield Finding.of("error", "manifest", "endpoint.toml", error)
     except ValueError as error:
         yield Finding.of("error", "lock", runtime.LOCK, error)
+
+
+def _check_current(recipe: lock.Recipe) -> Iterator[Finding]:
+    reason = recipe.staleness()
+    if reason:
+        fix = own_server.how_to_lock(recipe.handler)
+        yield Finding("error", "lock", recipe.filename, f"The lock is stale: {reason}.", fix)
 
 
 def _never_installed(subject: Subject, wanted: list[Requirement]) -> Finding:
@@ -68,13 +72,9 @@ def check_server_lock(subject: Subject) -> Iterator[Finding]:
     try:
         recipe = _recipe(subject)
         own_server.require_lock(handler)
-        reason = recipe.staleness()
+        yield from _check_current(recipe)
     except (Failure, ValueError) as error:
         yield Finding.of("error", "lock", runtime.SERVER_LOCK, error)
-        return
-    if reason:
-        problem = f"The lock is stale: {reason}."
-        yield Finding("error", "lock", runtime.SERVER_LOCK, problem, own_server.how_to_lock(handler))
 
 
 def _recipe(subject: Subject) -> lock.Recipe:

@@ -10,7 +10,8 @@ from pathlib import Path
 from ... import output
 from ...common.files import read_text
 from ...container import CONTAINER
-from ...container.replica import GPU_ONLY, TORCH, cpu_torch
+from ...container.facts import TORCH
+from ...container.replica import GPU_ONLY, cpu_torch
 from ...container.resolver import PIN, parse_pins
 from ...workspace.bundle import Bundle
 from ..staging import MOUNT_POINT
