@@ -41,7 +41,7 @@ class Chat:
         self.processor = _chat_processor(plan)  # First, since the weights take minutes to download.
         self._template = ChatTemplate(self.processor, literal_text(self.processor), parts=True)
         self.stack = load_plan(model, plan)
-        self._core = Responder(self.stack, lambda: start_scheduler(self.stack, settings))
+        self._core = Responder(self.stack, start_scheduler(self.stack, settings))
 
     def prepare(self, request: GenerationRequest, decode: Callable[[list[str]], Messages], min_p: float = 0) -> Turn:
         """`decode` makes the messages from the request's media, and adds its warnings to the list that it is given."""

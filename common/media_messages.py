@@ -8,9 +8,7 @@ from .generation.messages import Message, Messages, Part, Picture, Sound, requir
 
 __all__ = ["decoded", "join_last_user_message", "media_in", "require_short_text"]
 
-Medium = TypeVar("Medium", Picture, Sound)
-
-_NAMES = {Picture: "an image", Sound: "a sound"}
+Kind = TypeVar("Kind", Picture, Sound)
 
 
 def join_last_user_message(messages: list[Message], media: Sequence[Part], question: str | None, default: str) -> None:
@@ -27,7 +25,7 @@ def join_last_user_message(messages: list[Message], media: Sequence[Part], quest
     require_question(messages)
 
 
-def media_in(messages: list[Message], kind: type[Medium]) -> list[Medium]:
+def media_in(messages: list[Message], kind: type[Kind]) -> list[Kind]:
     """The parts of the `kind` that the model takes. One of the other kind is refused."""
     found = []
     for message in messages:
@@ -35,7 +33,7 @@ def media_in(messages: list[Message], kind: type[Medium]) -> list[Medium]:
             if isinstance(part, kind):
                 found.append(part)
             elif not isinstance(part, str):
-                problem = f"{part.label} is {_NAMES[type(part)]}, which this model does not take."
+                problem = f"{part.label} is {part.noun}, which this model does not take."
                 raise Refusal(problem, "Leave it out.", kind="wrong-medium")
     return found
 

@@ -54,7 +54,7 @@ class TextChat:
         if self._default_adapter and self._default_adapter not in self.adapters:
             problem = f"DEFAULT_ADAPTER is {show(self._default_adapter)}, but must be one of {self.adapters}."
             raise Fault(problem, "Change it, or set merge = false on that adapter.", kind="unknown-adapter")
-        self._core = Responder(stack, lambda: start_decoder(stack, settings), keep_special=settings.keep_special_tokens)
+        self._core = Responder(stack, start_decoder(stack, settings), keep_special=settings.keep_special_tokens)
 
     def warm_up(self) -> None:
         """Run the model once, so that a broken one stops the start, and no request pays for loading kernels."""

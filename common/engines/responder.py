@@ -1,7 +1,7 @@
 """The core of `TextChat` and `Chat`: from a request and its prompt's ids to the reply, whole or streamed."""
 
 import functools
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 from ..chat_request import ReplyRequest
@@ -12,19 +12,18 @@ from ..request import GenerationRequest
 from ..stack import Stack
 from .job import Completion, Job
 from .scheduler import Scheduler
-from .token_rules import end_ids
 
 
 class Responder:
-    """It does not keep `stack`, so that a model which `start` converts can free its torch copy."""
+    """It does not keep `stack`, so that a converted model's torch copy can be freed."""
 
-    def __init__(self, stack: Stack, start: Callable[[], Scheduler], *, keep_special: bool = False) -> None:
+    def __init__(self, stack: Stack, scheduler: Scheduler, *, keep_special: bool = False) -> None:
         model, tokenizer = stack.model, stack.tokenizer
         self.speller = Speller(tokenizer, keep_special=keep_special)
         stated = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self.context: int = stated or tokenizer.model_max_length
-        self._formats = Formats(tokenizer, len(model.get_input_embeddings().weight), end_ids(model, tokenizer))
-        self.scheduler = start()
+        self._formats = Formats(tokenizer, len(model.get_input_embeddings().weight), scheduler.ends)
+        self.scheduler = scheduler
 
     def job(self, request: GenerationRequest, *, keep_space: bool = False, strip: bool = False) -> Job:
         """With no prompt yet, so that a bad format is refused before any media is decoded."""

@@ -14,7 +14,7 @@ from .. import machine
 from .engine import Engine, Prompt
 from .job import Completion, Job
 from .meter import Meter
-from .sequence import Sequence, Unwanted
+from .sequence import Sequence
 from .token_rules import TokenRules
 
 log = logging.getLogger("handlerkit")
@@ -108,9 +108,6 @@ class Scheduler:
             sequence.check()
             with self._busy():
                 scores = self.engine.admit(sequence)
-        except Unwanted:
-            sequence.end()
-            return
         except Exception as error:
             sequence.end(error)
             return
@@ -172,8 +169,6 @@ class Scheduler:
                 sequence.check()
                 with self._busy():
                     self.engine.step({sequence: token})
-        except Unwanted:
-            self._release(sequence)
         except Exception as error:
             self._release(sequence, error)
 

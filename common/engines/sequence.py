@@ -25,7 +25,6 @@ class Written:
     token: int
     text: str  # What it adds to the reply, with `Job.detokenizer`.
     logprob: float | None  # With `Job.logprobs`.
-    is_end: bool  # An end-of-text token, which the completion leaves out.
 
 
 class Sequence(Prompt):
@@ -81,18 +80,18 @@ class Sequence(Prompt):
         self.job.request.progress.has_begun = True
         if token in self._ends:
             self.finish_reason = "stop"
-            self._written.put(Written(token, "", logprob, is_end=True))
+            self._written.put(Written(token, "", logprob))
             return token
 
         self.output.append(token)
         self.history.append(token)
         text = self._detokenizer.add(token) if self._detokenizer else ""
         self.finish_reason = self._reason_to_finish()
-        self._written.put(Written(token, text, logprob, is_end=False))
+        self._written.put(Written(token, text, logprob))
         return token
 
     def end(self, error: Exception | None = None) -> None:
-        if error:
+        if error and not isinstance(error, Unwanted):
             self._ended.set_exception(error)
         elif self.finish_reason:
             self._ended.set_result(None)

@@ -1,7 +1,7 @@
 """A conversation in the OpenAI chat form, read and checked. No image or sound is decoded here."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from ..errors import Refusal
 from ..fields import Spec, show
@@ -18,19 +18,20 @@ SOUND_TYPES = ("input_audio",)
 
 
 @dataclass
-class Picture:
-    """An image as it was sent, and what errors call it."""
+class Medium:
+    """A file as it was sent. `label` names its field in error messages."""
 
+    noun: ClassVar[str]
     value: Any
     label: str
 
 
-@dataclass
-class Sound:
-    """A sound file as it was sent, and what errors call it."""
+class Picture(Medium):
+    noun = "an image"
 
-    value: Any
-    label: str
+
+class Sound(Medium):
+    noun = "a sound"
 
 
 Part = str | Picture | Sound
@@ -46,8 +47,7 @@ class Message:
         texts = []
         for part in self.parts:
             if not isinstance(part, str):
-                medium = "an image" if isinstance(part, Picture) else "a sound"
-                problem = f"{part.label} is {medium}, but this model reads only text."
+                problem = f"{part.label} is {part.noun}, but this model reads only text."
                 raise Refusal(problem, "Leave it out.", kind="text-only")
             texts.append(part)
         return "".join(texts)

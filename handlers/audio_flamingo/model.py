@@ -77,11 +77,9 @@ class AudioFlamingo:
 
     def _task(self, mode: str, turn: Turn) -> Task:
         """The job names its adapters, since only the scheduler's thread may switch them."""
-        adapters = list(self.chat.stack.attached)
-        if mode == SINGLE and THINK in adapters:
-            adapters.remove(THINK)
-        if self.chat.stack.attached:
-            turn.job.adapters = tuple(adapters)
+        attached = self.chat.stack.attached
+        if attached:
+            turn.job.adapters = tuple(name for name in attached if name != THINK or mode == THINK)
         return Task(mode, turn)
 
     def _warm_up(self) -> None:
@@ -95,14 +93,10 @@ class AudioFlamingo:
                 self.answer(self._task(mode, turn))
 
     def _mode(self, request: Request) -> str:
-        think = request.think_mode
-        if think is None:
-            think = self.settings.af3_nv_default_mode == THINK
-        wanted, other = SINGLE, THINK
-        if think:
-            wanted, other = THINK, SINGLE
+        wanted = {None: self.settings.af3_nv_default_mode, True: THINK, False: SINGLE}[request.think_mode]
         if self.offered[wanted]:
             return wanted
+        other = SINGLE if wanted == THINK else THINK
         if request.think_mode is not None:
             request.warnings.append(f"Answered in {other} mode, since {wanted} is off (AF3_NV_LOAD_{wanted.upper()}).")
         return other

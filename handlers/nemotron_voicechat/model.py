@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from omegaconf.errors import OmegaConfBaseException
 
-from channel_projector import Event, Samples
+from channel_projector import Event
 from common.endpoint import Reply
 from common.errors import Refusal
-from common.manifest import Manifest
+from common.manifest import Manifest, Model
 from common.request import GenerationRequest
 from interface import Request, Settings
 from voice.checkpoint import Network
@@ -132,14 +132,11 @@ class VoiceChat:
             exchange.answer(task.result)
         return exchange
 
-    def _silent_frame(self) -> Samples:
-        return np.zeros(self.parts.hearing.frame_samples, np.float32)
-
     def _warm_up(self) -> None:
         """Parts that load but do not work together should stop start-up, not the first request."""
         ids = self.parts.vocabulary.ids
-        prompt = [ids.bos, ids.eos]
-        exchange = Exchange(self.parts, GenerationRequest(), prompt, self._silent_frame(), seed=0, speak=True)
+        silence = np.zeros(self.parts.hearing.frame_samples, np.float32)
+        exchange = Exchange(self.parts, GenerationRequest(), [ids.bos, ids.eos], silence, seed=0, speak=True)
         exchange.run(frame_limit=2)
 
 
@@ -156,9 +153,7 @@ def _require_seamless(request: Request) -> None:
 
 
 def _llm_dtype(manifest: Manifest, settings: Settings) -> torch.dtype:
-    name: str | None = settings.llm_dtype
-    if name is None and manifest.model:
-        name = manifest.model.dtype
+    name = settings.llm_dtype or (manifest.model or Model()).dtype
     if name == "float32":
         return torch.float32
     return torch.bfloat16

@@ -50,9 +50,9 @@ class QuestionWriter:
         return Task(request, ids)
 
     def write(self, tasks: list[Task]) -> list[Reply]:
-        replies = self._attempt(tasks, [task.request.constrain == "always" for task in tasks])
+        replies = self._attempt(tasks, is_retry=False)
         again = [index for index, task in enumerate(tasks) if self._should_retry(task.request, replies[index])]
-        retried = self._attempt([tasks[index] for index in again], [True] * len(again))
+        retried = self._attempt([tasks[index] for index in again], is_retry=True)
         for index, reply in zip(again, retried, strict=True):
             if reply["finish_reason"] != "time_limit" or reply["valid"]:  # Else the first attempt is the fuller one.
                 replies[index] = reply
@@ -65,12 +65,12 @@ class QuestionWriter:
             guide = Guide(self.vocabulary, self.vocabulary.fewest_tokens)
         self.scheduler.generate([Job(GenerationRequest(max_new_tokens=2), self.prompt.encode("."), constrain=guide)])
 
-    def _attempt(self, tasks: list[Task], constrained: list[bool]) -> list[Reply]:
+    def _attempt(self, tasks: list[Task], *, is_retry: bool) -> list[Reply]:
         guides: list[Guide | None] = []
         jobs = []
-        for task, wanted in zip(tasks, constrained, strict=True):
+        for task in tasks:
             guide = None
-            if wanted:
+            if is_retry or task.request.constrain == "always":
                 guide = Guide(self.vocabulary, task.request.max_new_tokens)
             guides.append(guide)
             jobs.append(Job(task.request, task.prompt_ids, constrain=guide, stop=self._answered))

@@ -1,5 +1,6 @@
 """Loads the model, turns a request into prompts, and turns the answers into a reply."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -67,14 +68,8 @@ class Teapot:
         for task in tasks:
             size = task.request.no_repeat_ngram_size
             jobs += [Job(task.request, prompt.ids, no_repeat_ngram_size=size) for prompt in task.prompts]
-        completions = self._generate_without_loops(jobs)
-        replies = []
-        start = 0
-        for task in tasks:
-            end = start + len(task.prompts)
-            replies.append(self._reply(task, completions[start:end]))
-            start = end
-        return replies
+        completions = iter(self._generate_without_loops(jobs))
+        return [self._reply(task, list(itertools.islice(completions, len(task.prompts)))) for task in tasks]
 
     def _prompt_task(self, request: Request, prompt: str) -> Task:
         if not prompt.strip():
@@ -196,11 +191,9 @@ def _tokenizer_faults(stack: Stack) -> list[Fault]:
         try:
             pieces = SentencePieceProcessor(model_file=str(source.file("spiece.model")))
         except (RuntimeError, OSError):
-            return [
-                *faults,
-                Fault(f"spiece.model in {source} is not a SentencePiece model.", "Replace it, or delete it."),
-            ]
-        faults += vocab.sentencepiece_faults(pieces.id_to_piece(list(range(len(pieces)))), tokens)
+            faults.append(Fault(f"spiece.model in {source} is not a SentencePiece model.", "Replace it, or delete it."))
+        else:
+            faults += vocab.sentencepiece_faults(pieces.id_to_piece(list(range(len(pieces)))), tokens)
     return faults
 
 

@@ -1,6 +1,6 @@
 """Sequences that are decoded together: their caches side by side, padded on the left, so that they end together."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
@@ -8,16 +8,6 @@ from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLa
 from .past import Layer, Past
 
 SPARE_TOKENS = 64  # Steps that a batch takes before it must be laid out again.
-
-
-class Joined(Protocol):
-    """A fixed set of rows. When one joins or leaves, it is split and another is made."""
-
-    steps_left: int
-
-    def step(self, tokens: list[int]) -> torch.Tensor: ...
-
-    def split(self) -> list[Past]: ...
 
 
 class Padded:
@@ -54,6 +44,8 @@ class Padded:
 
 
 class Batch:
+    """A fixed set of rows. When a sequence joins or leaves, the batch is split and rebuilt."""
+
     def __init__(self, model: Any, pasts: list[Past]) -> None:
         self.model = model
         self.steps_left = SPARE_TOKENS

@@ -13,8 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..engine import Prompt, Unsupported
 from ..prefixes import BLOCK, Prefixes
 from .attention import share_cached_heads
-from .batch import Batch, Joined, T5Batch
-from .graphs import Capture, Graphs
+from .batch import Batch, T5Batch
+from .graphs import Bucket, Capture, Graphs
 from .past import Layer, Past, has_steady_positions
 from .solo import Solo
 
@@ -151,7 +151,7 @@ class _Group:
         self.members: list[Prompt] = []
         self._model, self._graphs = model, graphs
         self._pasts: dict[Prompt, Past] = {}  # Of those that are not in the batch.
-        self._batch: Joined | None = None
+        self._batch: Batch | Bucket | None = None
         self._rows: list[Prompt] = []
 
     def add(self, prompt: Prompt, past: Past) -> None:
@@ -172,7 +172,7 @@ class _Group:
             self._batch = None
         return [pasts[prompt] for prompt in self.members]
 
-    def _join(self, pasts: list[Past]) -> Joined:
+    def _join(self, pasts: list[Past]) -> Batch | Bucket:
         if pasts[0].encoded:
             return T5Batch(self._model, pasts)
         bucket = self._graphs and self._graphs.join(pasts)

@@ -72,16 +72,10 @@ def _call(entry: object, declared: Collection[str]) -> Call:
     if name.strip() not in declared:
         raise Fault(f"{show(name)} is not among the request's tools")
     if isinstance(arguments, str):
-        arguments = _arguments_in(arguments)
+        arguments = json.loads(arguments) if arguments.strip() else None
     if not isinstance(arguments, dict | None):
         raise Fault("its arguments are not an object")
     try:
         return Call(name.strip(), json.dumps(arguments or {}, separators=(",", ":"), allow_nan=False))
     except ValueError:
         raise Fault("its arguments hold NaN or infinity") from None
-
-
-def _arguments_in(text: str) -> object:
-    if not text.strip():
-        return None
-    return json.loads(text)

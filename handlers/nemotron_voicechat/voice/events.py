@@ -71,12 +71,7 @@ def _listens_up_to(event: Event, frame: int) -> bool:
 
 def transcript(events: Iterable[Event]) -> str:
     """One line a turn."""
-    pieces = []
-    for event in events:
-        if event.get("end_of_turn"):
-            pieces.append("\n")
-        else:
-            pieces.append(event.get("text", ""))
+    pieces = ["\n" if event.get("end_of_turn") else event.get("text", "") for event in events]
     lines = [line.strip() for line in "".join(pieces).split("\n")]
     return "\n".join(line for line in lines if line)
 

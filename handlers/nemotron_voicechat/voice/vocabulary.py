@@ -45,12 +45,9 @@ class Vocabulary:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         wrapped = TokenizersBackend(tokenizer_object=tokenizer)
-        self._literal = LiteralText(wrapped)
+        self.encode = LiteralText(wrapped).encode
         self._tokenizer = wrapped.backend_tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
-
-    def encode(self, text: str) -> list[int]:
-        return self._literal.encode(text)
 
     def token_bytes(self, token: int) -> bytes:
         added = self._added.get(token)

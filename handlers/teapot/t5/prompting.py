@@ -86,12 +86,10 @@ class Prompter:
 class Context:
     """One item's documents and system prompt, of which any number of questions may be asked."""
 
-    def __init__(
-        self, prompter: Prompter, documents: Sequence[str], system_prompt: str, request: Request | None = None
-    ) -> None:
+    def __init__(self, prompter: Prompter, documents: Sequence[str], system_prompt: str, request: Request) -> None:
         self.prompter = prompter
         self.documents = prompter.documents(documents)
-        self.request = request or Request()
+        self.request = request
         self._system_line = f"\n{system_prompt}"
         self._too_long = False
 

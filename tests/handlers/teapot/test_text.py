@@ -3,6 +3,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from common.request import Request
 from support import import_file
 from t5.answers import is_refusal, loops
 from t5.extraction import Field, parse_fields
@@ -32,7 +33,7 @@ pieces = st.sampled_from(
 @settings(max_examples=60)
 @given(st.lists(st.lists(pieces, max_size=80).map("".join), max_size=3))
 def test_any_context_fits_with_the_system_prompt_and_question_whole(prompter, documents):
-    prompt = Context(prompter, documents, "Be brief.").ask("Where is the vault?", "question")
+    prompt = Context(prompter, documents, "Be brief.", Request()).ask("Where is the vault?", "question")
     ending = prompter.encode("Be brief.\nWhere is the vault?\n")
     assert len(prompt.ids) <= 64 and prompt.ids[-len(ending) :] == ending
 

@@ -2,6 +2,7 @@
 
 import io
 import wave
+from dataclasses import asdict
 from typing import Any
 
 from common import transcriber
@@ -35,13 +36,7 @@ class Transcriber:
             )
 
         whisper = request.generation_parameters or WhisperOptions()
-        options = Options(
-            timestamps=request.return_timestamps,
-            vad_filter=request.vad_filter,
-            language=whisper.language,
-            task=whisper.task,
-            num_beams=whisper.num_beams,
-        )
+        options = Options(timestamps=request.return_timestamps, vad_filter=request.vad_filter, **asdict(whisper))
         return self.model.prepare(request, decode, options)
 
     def answer(self, recordings: list[Recording]) -> list[Any]:
