@@ -73,11 +73,11 @@ class Chat:
         return torch.as_tensor(tensors.pop("input_ids"))[0].tolist(), tensors
 
     def _with_media(self, turn: Turn) -> Job:
-        """A copy, since a turn whose own job referred to it would keep its tensors until a garbage collection."""
+        """A copy, since a reference cycle between turn and job would keep the tensors until a garbage collection."""
         return replace(turn.job, media=lambda: self._tensors(turn))
 
     def _tensors(self, turn: Turn) -> Any:
-        """There are none once the time is up, which the scheduler then reports."""
+        """Empty once the request has timed out, which the scheduler then reports."""
         try:
             tensors = turn.tensors.get()  # This may decode the media again.
         except Refusal as refusal:

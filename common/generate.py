@@ -30,7 +30,7 @@ def fit_context(request: GenerationRequest, prompt_tokens: int, context: int, la
 def generate(
     model: Any, tokenizer: Any, jobs: Sequence[Job], *, max_batch_tokens: int = MAX_BATCH_TOKENS, **inputs: Any
 ) -> list[Completion]:
-    """Write every job with torch, on this thread, and return the completions in order.
+    """Run every job with torch, on this thread, and return the completions in order.
 
     `inputs` go to the model. Tensors among them, such as `pixel_values`, suit a single job only. A model whose
     encoder reads no text, such as Whisper, takes a job with no `prompt_ids`.

@@ -13,9 +13,9 @@ ZERO_WIDTH_SPACE = "\u200b"
 class LiteralText:
     """A mark goes inside whatever could be a control token, so that no template, processor or tokenizer finds one.
 
-    The tokenizer is taught to drop the marks once it has looked, so the model reads exactly what the user wrote, and a
-    prompt is tokenised in one piece, as in training. A stubborn token, which is looked for after normalising or is an
-    ordinary piece too, gets a space that stays: one of zero width where that is enough.
+    The tokenizer's normalizer drops the marks after control tokens are matched, so the model reads exactly what the
+    user wrote, and a prompt is tokenised in one piece, as in training. A stubborn token is matched after normalising,
+    or is an ordinary piece too. It gets a space that stays instead, of zero width if that is enough.
 
     The control tokens are the special ones, those that the chat `template` writes, and `also`.
     """
@@ -38,7 +38,7 @@ class LiteralText:
         self._lengths = sorted({len(token) for token in self._other_marks}, reverse=True)
 
     def escape(self, text: str) -> str:
-        """The text, fit to go into a prompt that this tokenizer will read."""
+        """The text, safe to put into a prompt for this tokenizer."""
         escaped = self._opener.sub(self._marked, text.replace(MARK, ""))
         if self._stubborn and self._normalizer:
             # Normalising can make a control token of other characters, such as full-width ones.

@@ -49,7 +49,7 @@ class TextChat:
         self.adapters = [*self._optional, NO_ADAPTER]
         self.choices = self.adapters if self._optional else []
         self._default_adapter = settings.default_adapter
-        if not self._default_adapter and len(self._optional) < 2:  # Among several, any guess is some tenant's weights.
+        if not self._default_adapter and len(self._optional) < 2:  # A guess could use another tenant's weights.
             self._default_adapter = self.adapters[0]
         if self._default_adapter and self._default_adapter not in self.adapters:
             problem = f"DEFAULT_ADAPTER is {show(self._default_adapter)}, but must be one of {self.adapters}."

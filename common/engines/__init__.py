@@ -3,5 +3,5 @@
     Job -> Sequence -> Scheduler -> Engine.admit / step / release -> scores
     Completion <- Sequence, which samples and detokenizes <-------------'
 
-`eager/` is the engine on torch, and `ort/` those on ONNX Runtime, a name that the platform's download would skip.
+`eager/` runs on torch, and `ort/` on ONNX Runtime. The platform's download would skip a folder with that full name.
 """

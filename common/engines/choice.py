@@ -1,4 +1,4 @@
-"""The scheduler of a model that reads and writes text alone: on ONNX Runtime where that can run it, else on torch."""
+"""Starts a text-only model's scheduler: on ONNX Runtime if that supports the model, otherwise on torch."""
 
 import logging
 from collections.abc import Callable
@@ -18,7 +18,7 @@ Convert = Callable[[Any, DecoderSettings], Engine]
 
 
 def start_decoder(stack: Stack, settings: DecoderSettings, convert: Convert | None = None) -> Scheduler:
-    """`convert` makes the engine on ONNX Runtime of a model that is no Llama, or raises `Unsupported`."""
+    """For a model other than a Llama, `convert` builds its ONNX Runtime engine, or raises `Unsupported`."""
     reason = "ENGINE is torch."
     if settings.engine == "auto":
         try:

@@ -13,33 +13,33 @@ __all__ = ["Engine", "Prompt", "Unsupported"]
 
 @dataclass(eq=False)
 class Prompt:
-    """One sequence as an engine sees it. The object itself is the key to its cache."""
+    """One sequence as an engine sees it. The object itself is the key to its KV cache."""
 
     ids: list[int]
-    most_tokens: int  # With all that may be written after it.
+    most_tokens: int  # The prompt's length plus `max_new_tokens`.
     media: Callable[[], Mapping[str, Any]] | None = None
     adapters: tuple[str, ...] | None = None
-    cache_scope: str | None = None  # It may share its keys and values with prompts of the same scope. None: with none.
+    cache_scope: str | None = None  # Prompts of one scope share the prefix cache. None shares nothing.
 
     def check(self) -> None:
-        """Raises once nobody waits for it. Call it between the parts of long work."""
+        """Raises once the job is cancelled or has timed out. Call it between the chunks of a long prefill."""
 
 
 class Engine(Protocol):
     """Only the scheduler's thread calls it. Scores are float32, and the scheduler may change them."""
 
     def has_room(self) -> bool:
-        """Whether another prompt may join those that it holds. The scheduler keeps the token budget."""
+        """Whether another prompt may join the batch. The scheduler enforces the token budget."""
 
     def admit(self, prompt: Prompt) -> torch.Tensor | None:
-        """Read a prompt, and return its first token's scores, or None if those take a step. If it raises, it holds
-        nothing of the prompt."""
+        """Prefill a prompt, and return its first token's scores, or None if those need a decode step. If it raises,
+        it must keep nothing of the prompt."""
 
     def step(self, tokens: Mapping[Prompt, int]) -> Mapping[Prompt, torch.Tensor]:
-        """Append a token to each prompt that it holds, and return the scores of the next."""
+        """One decode step: append a token to every admitted prompt, and return each one's next scores."""
 
     def release(self, prompt: Prompt) -> None:
-        """Free a prompt's cache. It must work after a step that failed, too."""
+        """Free a prompt's KV cache. It must work after a step that failed, too."""
 
 
 class Unsupported(Fault):

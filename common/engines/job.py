@@ -1,4 +1,4 @@
-"""What a handler asks a model to write, and what it gets back."""
+"""What a handler asks a model to generate, and what it gets back."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ FinishReason = Literal["stop", "length", "time_limit"]
 
 @dataclass
 class Job:
-    """One sequence to write. `constrain` and `stop` are given the ids written so far."""
+    """One sequence to generate. `constrain` and `stop` are given the ids generated so far."""
 
     request: GenerationRequest
     prompt_ids: list[int]
@@ -28,8 +28,8 @@ class Job:
     stop: Callable[[list[int]], bool] | None = None
     top_k: int = 0
     logprobs: int | None = None  # Record each choice, with this many of the likeliest tokens.
-    media: Callable[[], Mapping[str, Any]] | None = None  # The model's other inputs. Called when the job's turn comes.
-    adapters: tuple[str, ...] | None = None  # The attached adapters to write with. None: those that are on.
+    media: Callable[[], Mapping[str, Any]] | None = None  # The model's other inputs. Called at prefill.
+    adapters: tuple[str, ...] | None = None  # The attached adapters to use. None: those already on.
     # A `Responder` sets these two.
     format: "Constraint | None" = None
     detokenizer: "Callable[[], Detokenizer] | None" = None

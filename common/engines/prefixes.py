@@ -1,4 +1,4 @@
-"""The keys and values of earlier prompts, so that a conversation's next turn or a system prompt is read once."""
+"""The prefix cache: KV blocks of earlier prompts, so that a system prompt or a chat's history is prefilled once."""
 
 import hashlib
 from collections import OrderedDict
@@ -13,14 +13,14 @@ Block = TypeVar("Block")
 
 
 class Prefixes(Generic[Block]):
-    """A block is found by its scope, its adapters and every token up to its end."""
+    """A block is keyed by its scope, its adapters and every token up to its end."""
 
     def __init__(self, max_tokens: int) -> None:
         self._most = max_tokens // BLOCK
         self._blocks: OrderedDict[bytes, Block] = OrderedDict()  # The least recently used is first.
 
     def find(self, prompt: Prompt) -> list[Block]:
-        """The prompt's first blocks. They leave two tokens: a pass of one would be a step, which rounds otherwise."""
+        """Leaves two tokens to prefill, since one alone would run as a decode step, which rounds differently."""
         found = []
         for key in self._keys(prompt, len(prompt.ids) - 2):
             if key not in self._blocks:
@@ -29,7 +29,7 @@ class Prefixes(Generic[Block]):
         return found
 
     def keep(self, prompt: Prompt, copy: Callable[[slice], Block]) -> None:
-        """`copy` gives the cache of these positions of the prompt."""
+        """`copy` returns the KV cache of a range of the prompt's tokens."""
         keys = self._keys(prompt, len(prompt.ids))
         for index in reversed(range(len(keys))):  # A block is of no use without those before it, so they outlast it.
             key = keys[index]

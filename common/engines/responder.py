@@ -26,7 +26,7 @@ class Responder:
         self.scheduler = scheduler
 
     def job(self, request: GenerationRequest, *, keep_space: bool = False, strip: bool = False) -> Job:
-        """With no prompt yet, so that a bad format is refused before any media is decoded."""
+        """The job has no prompt yet, so that a bad format is refused before any media is decoded."""
         job, stops = Job(request, []), []
         if isinstance(request, ReplyRequest):
             job.top_k, stops = request.top_k, request.stop_strings()

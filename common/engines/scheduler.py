@@ -42,7 +42,7 @@ class Scheduler:
         return sequence
 
     def generate(self, jobs: Iterable[Job]) -> list[Completion]:
-        """Write the jobs beside whatever else is being written, and return their completions in order."""
+        """Run the jobs in the shared batch, and return their completions in order."""
         sequences = self._enqueue(jobs)
         self._thread.submit(self._work)
         try:
@@ -52,14 +52,14 @@ class Scheduler:
                 sequence.cancel()
 
     def drain(self, jobs: Iterable[Job]) -> list[Completion]:
-        """`generate` on the caller's thread, with its autocast and its Ctrl-C. Only for a scheduler not shared."""
+        """`generate` on the caller's thread, with its autocast and its Ctrl-C. Not for a shared scheduler."""
         sequences = self._enqueue(jobs)
         self._work()
         return [sequence.result() for sequence in sequences]
 
     def _enqueue(self, jobs: Iterable[Job]) -> list[Sequence]:
         sequences = [Sequence(job, self.ends, self.rules) for job in jobs]
-        self._arrivals.put(sorted(sequences, key=lambda each: each.most_tokens))  # Like lengths pad less.
+        self._arrivals.put(sorted(sequences, key=lambda each: each.most_tokens))  # Similar lengths pad less.
         return sequences
 
     @torch.inference_mode()
@@ -77,7 +77,7 @@ class Scheduler:
             self._running, self._waiting = [], deque()
 
     def _gather(self) -> bool:
-        """Take in the new jobs, and end those that nobody waits for. False when there is nothing left to do."""
+        """Queue the new jobs, and end those that were cancelled or timed out. False when none is left."""
         while not self._arrivals.empty():
             self._waiting += self._arrivals.get()
         for sequence in list(self._running):
@@ -147,7 +147,7 @@ class Scheduler:
         sequence.end(error)
 
     def _isolate(self, error: Exception) -> None:
-        """A step that fails does not say whose fault it was, so each of its jobs goes on alone."""
+        """A failed step does not say which job caused it, so each job of the batch is resumed alone."""
         if len(self._running) == 1:
             self._release(self._running[0], error)
             return
@@ -159,7 +159,7 @@ class Scheduler:
         self._running = []
 
     def _catch_up(self, sequence: Sequence, first_scores: torch.Tensor | None) -> None:
-        """Rebuild the cache of a job that was admitted again, up to the token that its next step appends."""
+        """Rebuild a resumed job's KV cache by replaying its tokens, except the last, which the next step appends."""
         if first_scores is None:
             appended = sequence.history[:-1]
         else:

@@ -28,7 +28,7 @@ class Written:
 
 
 class Sequence(Prompt):
-    """Iterate over it for the tokens as they come. They wait for a slow reader, and the scheduler does not."""
+    """Iterate over it for the tokens as they come. They are buffered, so a slow reader never stalls the batch."""
 
     def __init__(self, job: Job, ends: Collection[int], rules: TokenRules) -> None:
         super().__init__(job.prompt_ids, job.most_tokens, job.media, job.adapters, job.request.cache_scope)

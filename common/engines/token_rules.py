@@ -1,4 +1,4 @@
-"""What is honoured of a checkpoint's generation_config.json: its tokens. How to decode is the request's to say."""
+"""The token settings in a checkpoint's generation_config.json. Sampling settings come from the request instead."""
 
 import functools
 import logging
@@ -46,7 +46,7 @@ class TokenRules:
     forced_first: int | None = None  # What it must write first, such as mBART's language.
     suppressed: tuple[int, ...] = ()
     suppressed_first: tuple[int, ...] = ()  # Only for the first token that the model is free to choose.
-    bad_words: tuple[list[int], ...] = ()  # Of several tokens. The last may not follow the others.
+    bad_words: tuple[list[int], ...] = ()  # Sequences of tokens. The last may not follow the others.
 
     @classmethod
     def of(cls, model: Any) -> "TokenRules":

@@ -12,7 +12,7 @@ Parts = list[dict[str, Any]]
 
 
 class ChatTemplate:
-    """`owner` is a processor, whose template takes each content as `parts`, or a tokenizer, whose takes text."""
+    """`owner` is a processor, whose template takes content as a list of `parts`, or a tokenizer, which takes text."""
 
     def __init__(self, owner: Any, literal: LiteralText, *, parts: bool) -> None:
         self._owner, self._literal, self._parts = owner, literal, parts
@@ -21,7 +21,7 @@ class ChatTemplate:
         self._takes_system = self._takes_system_parts or self._writes_system("(system)")
 
     def apply(self, messages: Messages, warnings: list[str] | None = None, **options: Any) -> Any:
-        """What `apply_chat_template` gives with these options, up to where the model is to answer."""
+        """What `apply_chat_template` gives with these options, ending in the generation prompt."""
         if not self._takes_system and any(message["role"] == "system" for message in messages):
             messages = _without_system_role(messages)
             if warnings is not None:
@@ -59,7 +59,7 @@ class ChatTemplate:
 
 
 def _as_parts(content: str | Parts | None) -> Parts:
-    """Never none, since templates take a first part for granted."""
+    """Never empty, since templates assume a first part."""
     if content and isinstance(content, list):
         return content
     return [{"type": "text", "text": content or ""}]

@@ -8,7 +8,7 @@ MOST_WAITING = 16  # Tokens held back for a character to end. Bytes that never m
 
 
 class Speller:
-    """A tokenizer's way from ids to text. It serves every request."""
+    """Decodes ids to text. All requests share one."""
 
     def __init__(self, tokenizer: Any, *, keep_special: bool = False) -> None:
         self._tokenizer, self._keep_special = tokenizer, keep_special
@@ -21,7 +21,7 @@ class Speller:
         return token in self.special and not self._keep_special
 
     def spell(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        """The text that these ids add to those that they come after."""
+        """The text that `ids` add when they follow `after`."""
         return self._decode([*after, *ids])[len(self._decode(after)) :]
 
     def alone(self, token: int) -> str:
@@ -51,14 +51,14 @@ class TextStream:
         return text
 
     def rest(self) -> str:
-        """What is left at the end, of a character that never got its last byte."""
+        """The text of any tokens that still wait for a character's last byte."""
         return self._speller.spell(self._waiting, self._after)
 
 
 class Detokenizer:
     """One reply's text. It is put together a token at a time, streamed or not, so that both ways give the same.
 
-    `keep_space` keeps the space that it opens with, as the continuation of a text must. `strip` drops all around it.
+    `keep_space` keeps a leading space, which a continuation needs. `strip` drops white space at both ends.
     """
 
     def __init__(

@@ -15,7 +15,7 @@ __all__ = ["allowed_tokens", "keep_only", "token_table"]
 # Where any white space is allowed, a small model may write nothing else until its tokens run out.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance recurses through a schema, `$ref` included. Near 1,000 levels, or 40,000 required names, its stack
-# overflows and the process dies. No path is deeper than the count of the objects that lead on to another.
+# overflows and the process dies. Counting the objects that hold another or a `$ref` bounds the depth.
 MAX_BRANCHES = 500
 MAX_VALUES = 5000
 LIMITS = llguidance.LLParserLimits(
@@ -40,7 +40,7 @@ def keep_only(scores: torch.Tensor, allowed: torch.Tensor) -> None:
 
 
 class Constraint:
-    """One generation's state, and its job's `format`. `rule` is a schema or a regex, sent in the field `label`."""
+    """One sequence's grammar state, used as `Job.format`. `rule` is a schema or a regex, sent in the field `label`."""
 
     def __init__(self, tokens: llguidance.LLTokenizer, rule: dict[str, Any] | str, label: str) -> None:
         self._tokens, self._label = tokens, label
@@ -60,7 +60,7 @@ class Constraint:
         keep_only(scores, allowed)
 
     def warnings(self, ids: list[int], finish_reason: str) -> list[str]:
-        """For a reply that a limit cut."""
+        """Warn if a limit cut the reply before it matched."""
         self._catch_up(ids)
         self._require_no_error()
         if finish_reason == "stop" or self._matcher.is_stopped():
@@ -69,7 +69,7 @@ class Constraint:
         return [f"The reply was cut short by {cause}, so it may not match {self._label}."]
 
     def require_match(self, text: str) -> None:
-        """For a reply that a stop string ended, which its `finish_reason` would call whole."""
+        """Refuse a reply that a stop string ended too early, since its `finish_reason` would say it is complete."""
         self._matcher.reset()
         self._matcher.consume_tokens(self._tokens.tokenize_str(text))
         if not self._matcher.is_accepting():

@@ -16,7 +16,7 @@ GREEDY_BELOW = 1e-5
 
 @dataclass
 class Choice:
-    """A token that was chosen, by the model's own log-probabilities: before any penalty, mask or temperature."""
+    """A chosen token, with the model's raw log-probabilities: before any penalty, mask or temperature."""
 
     token: int
     logprob: float

@@ -85,7 +85,7 @@ def make_think(model: Any, rank: int = RANK) -> tuple[dict[str, Any], dict[str, 
 def write_think(
     folder: Path, lora: dict[str, Any], whole: dict[str, Any], layout: str = "5.0", prefix: str = "base_model.model."
 ) -> None:
-    """Under the old names, which a loader that is not strict drops without a word."""
+    """Uses the old key names, which a non-strict loader would silently drop."""
 
     def old(key: str) -> str:
         for now, before in LAYOUTS[layout].items():

@@ -18,7 +18,7 @@ THINK = "think"  # The adapter's name in endpoint.toml, and the mode's.
 
 
 def plan_checkpoint(model: manifest.Model, repo: Path, settings: Settings) -> tuple[manifest.Model, Plan]:
-    require_usable_gpu(model.device_map)  # Before the look at the checkpoint's format downloads anything.
+    require_usable_gpu(model.device_map)  # First, since checking the checkpoint's format downloads a file.
     if settings.af3_nv_code_repo_id or settings.af3_nv_code_repo_type:
         log.info("AF3_NV_CODE_REPO_ID and AF3_NV_CODE_REPO_TYPE are ignored: no code is downloaded.")
     model = dataclasses.replace(model, repo_type=settings.af3_nv_model_repo_type or model.repo_type)

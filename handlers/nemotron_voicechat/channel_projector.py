@@ -18,7 +18,7 @@ PARSE_ERROR = "nemotron_function_call_parse_error"
 Event = dict[str, Any]
 Samples = NDArray[np.float32]
 TokenBytes = Callable[[int], bytes]
-EncodeAudio = Callable[[Samples, int, str, float], str]  # Of the samples, rate, format and speed.
+EncodeAudio = Callable[[Samples, int, str, float], str]  # Takes the samples, rate, format and speed.
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Projector:
         return [*stream.text(text_ids), *stream.function(function_ids), *stream.audio(samples)]
 
     def mark_terminal(self, request_id: str) -> list[Event]:
-        """The stream has stopped. Returns what it still owed: an open call, half a character, pending turn ends."""
+        """The stream has stopped. Flushes what was pending: an open call, half a character, pending turn ends."""
         return list(self._stream(request_id).finish())
 
     def is_terminal(self, request_id: str) -> bool:

@@ -79,7 +79,7 @@ class VoiceChat:
         return self.reply(task, exchange, stop)
 
     def reply(self, task: Task, exchange: Exchange, stop: Stop) -> Reply:
-        """Of the frames that follow those of the task's continuation."""
+        """The reply covers only the frames after those in the task's continuation."""
         request = task.request
         first = len(task.state.text_ids)
         if stop == "time_limit" and len(exchange.text_ids) <= first:

@@ -1,4 +1,4 @@
-"""Attention for a step of a padded batch, where several query heads share each head of the cache."""
+"""Grouped-query attention for a decode step of a padded batch."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 
 def share_cached_heads() -> None:
-    """Under a mask, transformers copies the whole cache for each query head, at every step.
+    """Under a mask, transformers copies the whole KV cache for each query head, at every step.
 
-    This takes the name `sdpa` for the whole process, since models choose their masks by it. The results are the same.
+    This replaces `sdpa` for the whole process, since models choose their masks by name. The results are the same.
     """
     AttentionInterface.register("sdpa", _attend)
 
@@ -31,7 +31,7 @@ def _attend(
     if tokens > 1 or heads == cached_heads or not heads_see_alike:
         return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **options)
 
-    # The heads that share a cache pass for several tokens of one head. Without the module, nothing is repeated.
+    # Query heads that share a KV head are passed as tokens of one head. Without the module, no KV is repeated.
     as_tokens = query.reshape(rows, cached_heads, -1, depth)
     no_module: Any = None
     mixed, _ = sdpa_attention_forward(no_module, as_tokens, key, value, attention_mask, *args, **options)

@@ -1,4 +1,4 @@
-"""Sequences that are decoded together: their caches side by side, padded on the left, so that they end together."""
+"""A decode batch: the sequences' KV caches side by side, padded on the left so that their last tokens line up."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ SPARE_TOKENS = 64  # Steps that a batch takes before it must be laid out again.
 
 
 class Padded:
-    """The cache itself. It empties the `pasts` a layer at a time, so that no cache is ever held twice."""
+    """The batch's KV cache. It empties the `pasts` a layer at a time, so that no cache is ever held twice."""
 
     def __init__(self, pasts: list[Past], spare: int, device: torch.device) -> None:
         self.width = max(past.length for past in pasts)
@@ -98,7 +98,7 @@ class T5Batch(Batch):
 
 
 def split_rows(layers: list[Layer], lengths: list[int], positions: torch.Tensor) -> list[Past]:
-    """Views of each row's own tokens, which are the last of its layers'."""
+    """A view of each row's KV cache, without its left padding."""
     pasts = []
     for index, length in enumerate(lengths):
         row = slice(index, index + 1)

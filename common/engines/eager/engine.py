@@ -1,4 +1,4 @@
-"""Reads each prompt alone, with its own media and adapters. Those that share adapters are then decoded together."""
+"""Prefills each prompt alone, with its own media and adapters. Those that share adapters decode as one batch."""
 
 import functools
 import logging
@@ -45,7 +45,7 @@ class TorchEngine:
         prompt = Prompt([0], 2)
         try:
             solo = Solo(self.model, prompt, {})
-            solo.read(0)
+            solo.prefill(0)
             self._graphs = Graphs(self.model, Past.of(solo, prompt, self.model), cache_tokens, capture)
         except Unsupported:
             raise
@@ -57,7 +57,7 @@ class TorchEngine:
 
     def admit(self, prompt: Prompt) -> torch.Tensor:
         try:
-            solo, scores = self._read(prompt)
+            solo, scores = self._prefill(prompt)
             self._hold(prompt, solo)
         finally:
             self._rest_if_idle()
@@ -67,7 +67,7 @@ class TorchEngine:
         scores = {}
         for prompt, solo in self._solos.items():
             self._switch_to(prompt.adapters)
-            scores[prompt] = solo.write(tokens[prompt])
+            scores[prompt] = solo.decode(tokens[prompt])
         for adapters, group in self._groups.items():
             self._switch_to(adapters)
             scores |= group.step(tokens)
@@ -83,7 +83,7 @@ class TorchEngine:
                 del self._groups[prompt.adapters]
         self._rest_if_idle()
 
-    def _read(self, prompt: Prompt) -> tuple[Solo, torch.Tensor]:
+    def _prefill(self, prompt: Prompt) -> tuple[Solo, torch.Tensor]:
         inputs = {}
         if prompt.media:
             inputs = dict(prompt.media())
@@ -96,7 +96,7 @@ class TorchEngine:
         self._switch_to(prompt.adapters)
         with self._checking(prompt):
             solo = Solo(self.model, prompt, inputs)
-            return solo, solo.read(len(blocks) * BLOCK)
+            return solo, solo.prefill(len(blocks) * BLOCK)
 
     def _hold(self, prompt: Prompt, solo: Solo) -> None:
         try:
@@ -105,7 +105,7 @@ class TorchEngine:
             _log_once(type(self.model).__name__, reason.problem)
             self._solos[prompt] = solo
             return
-        # With more axes of positions, a model goes on from a cache by offsets that it kept from its last prompt.
+        # A model with multi-axis positions (M-RoPE) would resume a prefix with the offsets of its last prompt.
         if self._shares_prefixes(prompt) and past.is_whole and past.position.ndim == 2:
             self._prefixes.keep(prompt, lambda tokens: [each.part(slice(1), tokens).copy() for each in past.layers])
         if prompt.adapters not in self._groups:
@@ -114,20 +114,20 @@ class TorchEngine:
         self._groups[prompt.adapters].add(prompt, past)
 
     def _shares_prefixes(self, prompt: Prompt) -> bool:
-        """Two pictures have the same tokens. A caller's own `using` changes the adapters without naming them."""
+        """Different images have the same ids. A caller's own `using` switches adapters that no prompt names."""
         adapters_are_known = prompt.adapters is not None or self._using is None
         return prompt.media is None and adapters_are_known and has_steady_positions(self.model, prompt)
 
     @contextmanager
     def _checking(self, prompt: Prompt) -> Iterator[None]:
-        """Reading a long prompt or many images is one call of many seconds, so there is a check before each layer."""
+        """A long prefill is one call of many seconds, so check for cancellation before each layer."""
         with ExitStack() as hooks:
             for layer in self._layers:
                 hooks.enter_context(layer.register_forward_pre_hook(lambda *_: prompt.check()))
             yield
 
     def _switch_to(self, adapters: Adapters) -> None:
-        """They stay on between steps, since a switch visits every layer."""
+        """Adapters stay on between steps, since a switch visits every layer."""
         if adapters == self._adapters:
             return
         self._adapters = None
@@ -145,7 +145,7 @@ class TorchEngine:
 
 
 class _Group:
-    """The prompts of one set of adapters. Their batch is made again at the first step after one joins or leaves."""
+    """The prompts of one set of adapters. Their batch is rebuilt at the first step after one joins or leaves."""
 
     def __init__(self, model: Any, graphs: Graphs | None) -> None:
         self.members: list[Prompt] = []

@@ -39,7 +39,7 @@ class Graphs:
         ]
 
     def join(self, pasts: list[Past]) -> "Bucket | None":
-        """The smallest bucket that holds them, loaded. None if there is none."""
+        """Load them into the smallest bucket that fits. None if no bucket does."""
         width = max(past.length for past in pasts)
         for bucket in self.buckets:
             if bucket.size >= len(pasts) and bucket.length > width:
@@ -90,7 +90,7 @@ class Bucket:
         return logits[: len(tokens)]
 
     def split(self) -> list[Past]:
-        """Copies, since the next bucket is laid over this one."""
+        """Returns copies, since the next bucket reuses this one's memory."""
         rows, written = slice(len(self.lengths)), slice(self.length - self.steps_left)
         layers = [layer.part(rows, written).copy() for layer in self.layers]
         return split_rows(layers, self.lengths, self.positions.clone())

@@ -1,4 +1,4 @@
-"""A sequence's cache in the form that can be joined with others', and the rule for which models have one."""
+"""A sequence's KV cache in a form that can be batched, and the rule for which models allow that."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +42,7 @@ class Past:
     layers: list[Layer]
     length: int
     position: torch.Tensor  # The next token's `position_ids`: [1, 1], or [axes, 1, 1] where pictures have their own.
-    encoded: "Past | None" = None  # What an encoder-decoder's cross-attention has made of the prompt.
+    encoded: "Past | None" = None  # An encoder-decoder's cross-attention cache.
 
     @classmethod
     def of(cls, solo: Solo, prompt: Prompt, model: Any) -> "Past":

@@ -17,7 +17,7 @@ class _SetUp(Exception):
 
 
 class Solo:
-    """`generate` does the setting up, since it knows each model's ways: encoders, positions, Whisper's prompt."""
+    """`generate` does the setting up, since it knows each model's needs: encoders, positions, Whisper's prompt."""
 
     def __init__(self, model: Any, prompt: Prompt, inputs: Mapping[str, Any]) -> None:
         options: dict[str, Any] = {"max_new_tokens": prompt.most_tokens - len(prompt.ids), "pad_token_id": 0}
@@ -33,14 +33,14 @@ class Solo:
         else:
             raise NotImplementedError(f"{type(model).__name__} decodes in a way of its own, which cannot be stepped.")
 
-    def read(self, cached: int) -> torch.Tensor:
-        """Run the prompt, less the tokens that the cache holds already."""
+    def prefill(self, cached: int) -> torch.Tensor:
+        """Run the prompt, except its first `cached` tokens, which the KV cache already holds."""
         unread = None
         if cached:
             unread = self.ids.shape[1] - cached
         return self._run(self._inputs(self.ids, unread, is_first_iteration=True))
 
-    def write(self, token: int) -> torch.Tensor:
+    def decode(self, token: int) -> torch.Tensor:
         inputs = self.step_inputs(token)
         self.ids = self._followed_by(token)
         return self._run(inputs)

@@ -1,4 +1,4 @@
-"""The engine for Llama and its kin."""
+"""The ONNX Runtime engine for Llama, Mistral and Qwen."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from .cache import load_graphs
 from .graph import Session, as_array
 from .slots import Slots
 
-CHUNK = 4 * BLOCK  # Tokens of a prompt that are read in one call, which bounds its memory and its time.
+CHUNK = 4 * BLOCK  # Tokens prefilled in one call, which bounds that call's memory and time.
 # What a conversion takes at its peak, on top of the loaded model, in bytes a parameter.
 PEAK_BYTES = {"exact": 12, "int8": 5}
 
@@ -43,7 +43,7 @@ class DecoderEngine:
     def admit(self, prompt: Prompt) -> torch.Tensor:
         slot = self._slots.add(prompt)
         try:
-            return self._read(prompt, slot)
+            return self._prefill(prompt, slot)
         except BaseException:
             self._slots.remove(prompt)
             raise
@@ -56,7 +56,7 @@ class DecoderEngine:
     def release(self, prompt: Prompt) -> None:
         self._slots.remove(prompt)
 
-    def _read(self, prompt: Prompt, slot: int) -> torch.Tensor:
+    def _prefill(self, prompt: Prompt, slot: int) -> torch.Tensor:
         cache = self._slots.array[:, slot]
         blocks = self._prefixes.find(prompt)
         for index, block in enumerate(blocks):
@@ -69,7 +69,7 @@ class DecoderEngine:
         return scores
 
     def _run(self, slots: slice, ids: list[list[int]]) -> torch.Tensor:
-        """Append as many ids to each of these slots, and return the scores of the next."""
+        """Append the same number of ids to each of these slots, and return each one's next scores."""
         lengths = np.array(self._slots.lengths[slots], np.int32) + len(ids[0])
         inputs = [self._embeddings[ids], lengths - 1, lengths.max(keepdims=True)]
         logits = self._session.run_in_place(inputs, self._slots.array[:, slots])
@@ -82,7 +82,7 @@ def convert_llama(model: Any, settings: DecoderSettings) -> DecoderEngine:
 
 
 def _chunks(ids: list[int]) -> list[list[int]]:
-    """Of like lengths, so that none is left with one token: attention would take it for a step, and round otherwise."""
+    """Split evenly, since a chunk of one token would run as a decode step, which rounds differently."""
     count = math.ceil(len(ids) / CHUNK)
     return [chunk.tolist() for chunk in np.array_split(ids, count)]
 

@@ -1,4 +1,4 @@
-"""The cache of a graph that writes it in place: a slot for each sequence, with those in use at the front."""
+"""The KV cache that a graph updates in place: a slot for each sequence, with those in use at the front."""
 
 import numpy as np
 

@@ -11,7 +11,7 @@ from common.errors import Fault
 STT = "model.stt.model"
 TTS = "model.speech_generation.model"
 SECTIONS = (f"{STT}.perception.preprocessor", f"{STT}.perception.encoder", f"{TTS}.tts_config", f"{TTS}.codec_config")
-# Settings that change the model in ways that the frame loop does not follow, and the values that it does.
+# Settings that change how the model runs, each with the values that the frame loop supports.
 SUPPORTED = {
     f"{STT}.fuse_method": ("add", None),
     f"{STT}.predict_user_text": (False, None),

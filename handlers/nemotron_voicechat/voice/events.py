@@ -35,7 +35,7 @@ class EventFeed:
             self._projector.encode_audio = encode_audio
 
     def take(self, stop: Stop | None) -> list[Event]:
-        """Of the frames made since the last call. At a `stop`, also what was pending, unless a call only pauses it."""
+        """The new frames' events. A `stop` also flushes pending ones, unless it only pauses for a tool call."""
         frames = slice(self._next, None)
         text_ids, function_ids = self._exchange.text_ids[frames], self._exchange.function_ids[frames]
         self._next += len(text_ids)

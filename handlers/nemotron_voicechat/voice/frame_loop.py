@@ -18,7 +18,7 @@ from .hearing import Hearing
 from .speech import Speech, Voice
 from .vocabulary import Vocabulary
 
-PROMPT_BLOCK = 512  # Bounds the memory that a long prompt takes.
+PROMPT_BLOCK = 512  # Tokens prefilled in one call, which bounds the memory that a long prompt takes.
 
 Stop = Literal["turn", "call", "frame_limit", "token_limit", "time_limit"]
 PATIENCE_FRAMES = 25  # Two seconds.
@@ -49,7 +49,7 @@ class Floor:
             self.speaking_since = None
 
     def answered(self, input_ends: int, result_ends: int = 0) -> bool:
-        """Whether the model has had its say. The arguments are the first frames after all input and after a result.
+        """Whether the model has answered. The arguments are the first frames after all input and after a result.
 
         A turn that began after the input is the answer. One that began earlier may be the answer to a recording that
         ends in silence, or only a greeting, so it counts once no other has followed for a while.
@@ -101,7 +101,7 @@ class Exchange:
         self._result: deque[int] = deque()
 
     def replay(self, text_ids: Sequence[int], function_ids: Sequence[int]) -> None:
-        """Queue an earlier request's frames. They take the same steps again, so the state is the same to the bit."""
+        """Queue an earlier request's frames. They take the same steps again, so the state is bit-identical."""
         self._replaying.extend(zip(text_ids, function_ids, strict=True))
 
     def answer(self, result: Sequence[int]) -> None:
@@ -118,7 +118,7 @@ class Exchange:
     def advance(self, frame_limit: int) -> Stop | None:
         """Make the next frame, if there is room and time for it. None means that the exchange goes on."""
         if not self.text_ids:
-            self._read_prompt()
+            self._prefill()
         if len(self.text_ids) >= frame_limit:
             return "frame_limit"
         if self._out_of_time():
@@ -135,13 +135,13 @@ class Exchange:
             return "token_limit"
         return None
 
-    def _read_prompt(self) -> None:
+    def _prefill(self) -> None:
         """The prompt's tokens stand in for audio, with both channels at pad."""
         for block in torch.tensor(self.prompt, device=self.device).split(PROMPT_BLOCK):
             if self._out_of_time():
                 return
             self._think(self.parts.stt.embed_tokens(block), self.ids.pad, self.ids.pad)
-        for _ in self.prompt[1:]:  # In NeMo the voice, too, lives through the prompt, from its second position on.
+        for _ in self.prompt[1:]:  # NeMo also steps the speech model through the prompt, from its second token.
             if self._speech is None or self._out_of_time():
                 return
             self._speech.skip(self.ids.pad)

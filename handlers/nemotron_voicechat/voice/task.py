@@ -19,7 +19,7 @@ from .vocabulary import Vocabulary
 
 USUAL_TOOLS = 5
 SEEDS = 2**64
-OWN_TEXT_CHARS = len(tool_protocol.INSTRUCTIONS + tool_protocol.TOOL_PROMPT)  # Not the client's to answer for.
+OWN_TEXT_CHARS = len(tool_protocol.INSTRUCTIONS + tool_protocol.TOOL_PROMPT)  # Not counted against the client.
 
 
 @dataclass(frozen=True)

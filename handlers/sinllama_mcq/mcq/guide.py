@@ -40,7 +40,7 @@ class Guide:
         self.vocabulary = vocabulary
         self.tokens = vocabulary.tokens
         self.max_new_tokens = max_new_tokens
-        # An option is sure of this many tokens. The question, and options that need more, may take the rest.
+        # Each option is guaranteed this many tokens. The question, and options that need more, may take the rest.
         self.share = 1 + (max_new_tokens - vocabulary.fewest_tokens) // 8
         self.progress = Progress()
         self.matcher = self._matcher([])

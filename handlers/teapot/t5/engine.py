@@ -43,7 +43,7 @@ class T5Engine:
         return True
 
     def admit(self, prompt: Prompt) -> None:
-        """The encoder is bound by arithmetic, so a batch would only add padding."""
+        """The encoder is compute-bound, so a batch would only add padding."""
         count = len(prompt.ids)
         by_distance = self._bias("encoder", 1 - count, count)
         bias = sliding_window_view(by_distance, count, axis=1)[None, :, ::-1].copy()
@@ -83,7 +83,7 @@ class T5Engine:
 
 
 class _Batch:
-    """Prompts are padded on the right. What was written is padded on the left, since T5's positions are relative."""
+    """Prompts are padded on the right. Generated tokens are padded on the left, since T5's positions are relative."""
 
     def __init__(self, rows: Mapping[Prompt, _Row]) -> None:
         self.prompts, self.live = list(rows), set(rows)

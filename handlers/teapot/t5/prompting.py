@@ -20,17 +20,17 @@ MAX_CHARACTERS_A_TOKEN = 16
 
 @dataclass
 class Part:
-    """The ids of one text in a long prompt."""
+    """The ids of one text in a long prompt. A class, since a list cannot be weakly referenced."""
 
     ids: list[int]
 
 
 @dataclass
 class Prompt:
-    ids: list[int]  # At most the model's limit: the end, where the whole is longer.
-    tokens: int  # Of the whole.
+    ids: list[int]  # The last ids, if the whole prompt is over the model's limit.
+    tokens: int  # The length before that cut.
     kept: list[Chunk] = field(default_factory=list)  # Empty when the whole context fits.
-    shared: list[Part | Documents] = field(default_factory=list)  # Held for the other prompts of the request.
+    shared: list[Part | Documents] = field(default_factory=list)  # Keeps the weak caches' entries alive.
 
 
 class Prompter:
