@@ -23,7 +23,7 @@ _NEAR = 0.75  # By difflib's ratio: one wrong letter in four.
 Check = Callable[[], None]  # Called between the steps of long work, which it ends by raising.
 
 
-def carry_on() -> None:
+def no_deadline() -> None:
     """The `Check` of work that has no deadline."""
 
 
@@ -49,7 +49,7 @@ class Spec:
     def names(self) -> tuple[str, ...]:
         return (self.name, *self.aliases)
 
-    def parse(self, value: Any, label: str, *, check: Check = carry_on) -> Any:
+    def parse(self, value: Any, label: str, *, check: Check = no_deadline) -> Any:
         """Convert and bound `value`, or raise a Refusal about `label`."""
         try:
             parsed = _convert(value, self.type, label, check)
@@ -106,7 +106,7 @@ def _declared(cls: type, name: str) -> Spec:
     return Spec()
 
 
-def parse_table(cls: type, table: Mapping[str, Any], prefix: str = "", *, check: Check = carry_on) -> Any:
+def parse_table(cls: type, table: Mapping[str, Any], prefix: str = "", *, check: Check = no_deadline) -> Any:
     """Build a dataclass from a mapping that may hold no other keys. A null counts as absent."""
     table = {key: value for key, value in table.items() if value is not None}
     known = {spec.name: spec for spec in specs(cls)}

@@ -88,6 +88,12 @@ class Model:
                 raise Fault(problem, "Correct the regular expression or its replacement.") from None
 
     @property
+    def sources(self) -> list[str]:
+        """The Hub ids and folders that it names, as they are written."""
+        named = [self.base, self.tokenizer, *(adapter.source for adapter in self.adapters)]
+        return [source for source in named if source]
+
+    @property
     def is_main(self) -> bool:
         """Whether BASE_MODEL, its kin and the handler's own weights apply. One that names no weights has only those."""
         return self.base is None and not self.adapters
@@ -211,9 +217,13 @@ class Manifest:
             self.staged(name)  # A mistake in one stage shows at once, not on the day that it is deployed.
 
     @property
+    def deploys(self) -> list[Deploy]:
+        """The endpoint's `[deploy]`, and each stage's. One bundle serves them all."""
+        return [self.deploy, *(self.staged(name).deploy for name in self.stages)]
+
+    @property
     def servers(self) -> set[Server]:
-        """Those that the endpoint or any stage runs. One bundle serves them all."""
-        return {self.deploy.server, *(self.staged(name).deploy.server for name in self.stages)}
+        return {deploy.server for deploy in self.deploys}
 
     def staged(self, name: str) -> "Manifest":
         """With that stage's keys laid over `[hardware]` and `[deploy]`. The endpoint's name is not inherited."""

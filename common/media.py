@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from .allowance import Allowance
 from .env import Settings
 from .errors import Refusal
-from .fields import field, show
+from .fields import field, no_deadline, show
 
 __all__ = ["Decoded", "ImageSettings", "MediaSettings", "media_bytes", "no_deadline"]
 
@@ -92,10 +92,6 @@ def report_loss(warnings: list[str] | None, warning: str, refusal: Refusal) -> N
         raise refusal
     if warning not in warnings:
         warnings.append(warning)
-
-
-def no_deadline() -> None:
-    """The decoders' default `check_time`."""
 
 
 class Decoded(Generic[T]):

@@ -211,7 +211,7 @@ def stop_after(time_limit: float) -> float:
 
 def _least_trusting_access(manifest: Manifest) -> Access:
     """Of the endpoint and its stages, since a bundle does not know which of them it runs on."""
-    accesses = {manifest.deploy.access, *(manifest.staged(name).deploy.access for name in manifest.stages)}
+    accesses = {deploy.access for deploy in manifest.deploys}
     if "authenticated" in accesses:  # Before `public`: of the two, it allows less sharing.
         return "authenticated"
     if "public" in accesses:

@@ -34,10 +34,8 @@ def enable_logging() -> None:
 
 
 def mark_secrets(manifest: Manifest, settings_type: type) -> None:
-    """Those of every stage, since one bundle serves them all."""
-    env.mark_secret(manifest.deploy.secrets)
-    for stage in manifest.stages:
-        env.mark_secret(manifest.staged(stage).deploy.secrets)
+    for deploy in manifest.deploys:
+        env.mark_secret(deploy.secrets)
     for spec in specs(settings_type):
         if spec.secret:
             env.mark_secret(name.upper() for name in spec.names)

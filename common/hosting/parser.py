@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import env
 from ..errors import Busy, Refusal
-from ..fields import REQUIRED, Check, Spec, carry_on, misspelt, show, specs
+from ..fields import REQUIRED, Check, Spec, misspelt, no_deadline, show, specs
 from ..request import GenerationRequest, Request
 
 MAX_ERROR_CHARS = 499
@@ -77,7 +77,7 @@ class Parser:
                 requests.append(reading.item(item))
         return requests, batch
 
-    def _value(self, spec: Spec, value: Any, label: str, check: Check = carry_on) -> Any:
+    def _value(self, spec: Spec, value: Any, label: str, check: Check = no_deadline) -> Any:
         parsed = spec.parse(value, label, check=check)
         if spec.limit:
             most = getattr(self.settings, spec.limit)

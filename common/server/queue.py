@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import sys
 import threading
 import time
 from collections.abc import Hashable, Iterator
@@ -11,7 +10,7 @@ from typing import Any, Self
 
 import orjson
 
-from .. import env
+from .. import env, machine
 from ..endpoint import Endpoint
 from ..hosting import logs, private
 from ..hosting.call import Prepared, stop_after
@@ -188,7 +187,7 @@ class Queue:
                 logs.log_bug(raised)
             error = http_error(raised)
             if error.status == 500:
-                self.failure = self.failure or _device_failure()
+                self.failure = self.failure or machine.gpu_failure()
             self._finish(call, error=error)
 
     def _send(self, call: HttpCall, reply: Any) -> None:
@@ -232,15 +231,3 @@ def _stream_is_current(cls: type) -> bool:
 
 def _can_gather(cls: Any) -> bool:
     return cls.gathers is not False and _overrides(cls, "predict_batch") and not _overrides(cls, "__call__")
-
-
-def _device_failure() -> str | None:
-    """After some CUDA errors, every later call fails until the process ends."""
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
-        return None
-    try:
-        torch.cuda.synchronize()
-    except RuntimeError as error:
-        return str(error).partition("\n")[0]
-    return None

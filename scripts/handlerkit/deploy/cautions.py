@@ -244,7 +244,6 @@ def _stale_manifest(code: Code, access: str, settings: Settings) -> Iterator[Fai
 def _deploy_tables(code: Code) -> list[manifest.Deploy]:
     """The commit's `[deploy]`, and each stage's. Empty if its manifest is invalid."""
     try:
-        whole: Manifest = parse_table(Manifest, read_table(code.hub, code.snapshot, manifest.FILENAME))
+        return parse_table(Manifest, read_table(code.hub, code.snapshot, manifest.FILENAME)).deploys
     except ValueError:
         return []
-    return [whole.deploy, *(whole.staged(name).deploy for name in whole.stages)]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import Explained, Refusal
+from ..common.manifest import Model
 from ..errors import Failure
 from ..redact import redact
 from ..workspace import Handler
@@ -140,10 +141,11 @@ def working_folder(handler: Handler, environ: Mapping[str, str]) -> Iterator[Pat
     It is empty, but for links that keep a relative path in a variable or in `[model]` pointing where the user meant.
     """
     here = Path.cwd()
+    model = handler.manifest.model or Model()
     with tempfile.TemporaryDirectory(prefix="handlerkit-cwd-") as scratch:
         mirror = Path(scratch, here.relative_to(here.anchor))  # As deep as this one, so that `..` has room.
         mirror.mkdir(parents=True, exist_ok=True)
-        for target in sorted(_relative_paths([*environ.values(), *_sources(handler)])):
+        for target in sorted(_relative_paths([*environ.values(), *model.sources])):
             link = Path(scratch, target.relative_to(target.anchor))
             if not link.exists():  # Else it leads to this folder, or lies behind another link.
                 link.parent.mkdir(parents=True, exist_ok=True)
@@ -178,13 +180,6 @@ def _relative_paths(values: list[str]) -> set[Path]:
         if not os.path.isabs(name) and os.path.exists(name):
             found.add(Path(os.path.abspath(name)))
     return found
-
-
-def _sources(handler: Handler) -> list[str]:
-    model = handler.manifest.model
-    if model is None:
-        return []
-    return [model.base or "", model.tokenizer or "", *(adapter.source for adapter in model.adapters)]
 
 
 @contextmanager

@@ -235,10 +235,13 @@ def test_a_hung_or_dead_scheduler_fails_health(server, state, kind):
 
 
 def test_a_bug_that_leaves_cuda_unusable_fails_health(monkeypatch):
-    def synchronize():
-        raise RuntimeError("CUDA error: device-side assert triggered\nAdvice.")
+    def synchronize(device=0):
+        if device == 1:  # A model that is spread over the GPUs may fail on any.
+            raise RuntimeError("CUDA error: device-side assert triggered\nAdvice.")
 
-    cuda = SimpleNamespace(is_initialized=lambda: True, synchronize=synchronize)
+    cuda = SimpleNamespace(
+        is_initialized=lambda: True, is_available=lambda: True, device_count=lambda: 2, synchronize=synchronize
+    )
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
     with own_server(HandWritten()) as server:
         assert server.post("bug").status_code == 500

@@ -126,8 +126,7 @@ def own_repo(subject: Subject, environ: dict[str, str]) -> Iterator[OwnRepo]:
 
 def _folders_in_use(model: Model, environ: dict[str, str]) -> set[str]:
     """Whatever might name a folder of the repo. Its other folders may be many, such as a trainer's checkpoints."""
-    named = [".", model.base, model.tokenizer, *(adapter.source for adapter in model.adapters)]
-    named += [env.read(name, environ) for name in variable_names(model)]
-    sources = [source for source in named if source]
+    variables = [env.read(name, environ) for name in variable_names(model)]
+    sources = [".", *model.sources, *filter(None, variables)]
     subfolders = ["", *(adapter.subfolder for adapter in model.adapters)]
     return {posixpath.normpath(posixpath.join(*parts)) for parts in itertools.product(sources, subfolders)}
