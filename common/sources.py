@@ -9,21 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from . import env, machine, manifest
-from .errors import Fault, require_format
-from .source import BAD_FILE, MISSING_FILE, Source, SourceError, require_finished
+from .errors import Fault
+from .formats.bake_record import read_bake_record, require_unchanged
+from .source import MISSING_FILE, Source, SourceError, require_finished
 from .vocab import covering_tokenizer, extends
 
 __all__ = ["Plan", "PlannedAdapter", "adapter_role", "plan_stack", "select_base"]
 
 ADAPTER_CONFIG = "adapter_config.json"
 MAX_ADAPTER_CHAIN = 8
-BAKE_RECORD = "bake.json"  # Lists the adapters that are in a baked model's weights already.
-BAKE_FORMAT = 1
 MAIN_VARIABLES = ("BASE_MODEL", "ADAPTER_BASE_MODEL", "TOKENIZER")  # They speak of the manifest's [model] alone.
 UNDECLARED = "adapter"  # The name of an adapter that the manifest does not declare.
 MERGE_UNSTATED = "merge-unstated"
 ADAPTER_BESIDE = "adapter-beside-weights"
-CHANGED_SINCE_BAKE = "changed-since-bake"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 # The classes that read or write text, whatever else they take.
 WITH_TEXT = re.compile(r"LM|Text|Seq2Seq|CTC|Generation|ZeroShot|(Sequence|Token)Classification|QuestionAnswering")
@@ -136,17 +134,6 @@ def has_adapter_beside(source: Source) -> bool:
 def no_tokenizer(source: Source) -> SourceError:
     problem = "has no tokenizer.json or other vocabulary."
     return source.error(problem, "Set TOKENIZER to a repo that has one.", kind=MISSING_FILE)
-
-
-def read_bake_record(base: Source) -> dict[str, Any] | None:
-    if BAKE_RECORD not in base.files:
-        return None
-    record = base.read_json(BAKE_RECORD)
-    require_format(f"has a {BAKE_RECORD} that", record.get("format"), BAKE_FORMAT, error=base.error)
-    entries = record.get("adapters")
-    if not isinstance(entries, list) or not all(map(_is_entry, entries)):
-        raise base.error(f"has a {BAKE_RECORD} that does not list its adapters.", "Bake it again.", kind=BAD_FILE)
-    return record
 
 
 class Planner:
@@ -341,33 +328,13 @@ def _only_adapter(source: Source) -> bool:
     return has_adapter and not source.weight_files
 
 
-def _is_entry(entry: object) -> bool:
-    return isinstance(entry, dict) and {"name", "source", "sha256"} <= entry.keys()
-
-
 def _is_baked_in(adapter: PlannedAdapter, record: dict[str, Any], base: Source, *, declared: bool) -> bool:
-    """Found by name. An adapter that has visibly changed since the bake must not be passed over."""
+    """Adapters are matched by name. Raises if the one of that name has changed since the bake."""
     source = adapter.source
     entry = next((each for each in record["adapters"] if each["name"] == adapter.name), None)
     if entry is None:
         return False
     if not declared and source.read_json(ADAPTER_CONFIG).get("base_model_name_or_path") == base.location:
         return False  # Undeclared adapters all get the same names, and this one was trained on the baked model.
-    if _has_changed(source, entry, base):
-        problem = f"is not the one that was baked into {base}, which came from {entry['source']}."
-        fix = f"Bake the stack again, or set {source.fix} to what was baked."
-        raise source.error(problem, fix, kind=CHANGED_SINCE_BAKE)
+    require_unchanged(source, entry, base)
     return True
-
-
-def _has_changed(adapter: Source, entry: dict[str, Any], base: Source) -> bool:
-    """Judged without asking the Hub, which a baked model should not need."""
-    if adapter.local:
-        hashes = entry["sha256"] if os.path.isdir(adapter.location) else {}
-        return any(hashes[name] != adapter.sha256(name) for name in hashes if name in adapter.files)
-    if not entry.get("commit") or adapter.location == base.location:
-        return False
-    if adapter.pins.get(adapter.pin_name, entry["commit"]) != entry["commit"]:
-        return True
-    repo = entry["source"].partition("@")[0]
-    return str(adapter) not in (entry["source"], f"{repo}@{entry['commit']}")

@@ -1,1 +1,1 @@
-"""What `image` and `audio` must know of file formats, beyond what Pillow and PyAV do. All of it is private."""
+"""File formats: the record of a bake, and what Pillow and PyAV leave to us. All of it is private."""

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from .. import output
 from ..common.errors import Fault
+from ..common.formats.bake_record import BAKE_RECORD, read_bake_record
 from ..common.source import Source
-from ..common.sources import BAKE_RECORD, read_bake_record
 from ..errors import Failure, UsageError
 from ..local.staging import interrupt_on_signals
 from ..workspace import Handler, shipped

@@ -22,9 +22,10 @@ from ..workspace.expected import why_unfinished
 from ..workspace.request_file import Line
 from .attachments import content_type, decode_base64
 from .batch import Outcome, Poster, send_all
-from .journal import Journal, Target
+from .journal import Journal
 from .numbers import count
 from .sender import Unavailable
+from .target import Target
 from .workload import REPLY_KEY, DiskList, Workload, input_paths
 
 AUDIO_KEYS = ("audio_base64", "audio")

@@ -7,10 +7,10 @@ from .. import output
 from ..call.batch import Timed, describe_cost
 from ..call.destination import Destination, add_token_option, find_destination, is_url
 from ..call.fields import Fields
-from ..call.journal import endpoint_target
 from ..call.numbers import add_patience_options
 from ..call.replies import Replies, add_reply_options
 from ..call.sender import asks_for_stream
+from ..call.target import endpoint_target
 from ..call.workload import add_workload_options, read_workload
 from ..errors import UsageError
 from ..hub.endpoints import add_endpoint_options

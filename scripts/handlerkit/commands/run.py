@@ -5,8 +5,8 @@ import argparse
 from .. import output
 from ..call.batch import Timed
 from ..call.fields import Fields
-from ..call.journal import local_target
 from ..call.replies import Replies, add_reply_options
+from ..call.target import local_target
 from ..call.workload import add_workload_options, input_paths, read_workload
 from ..checks.packages.drift import announce_drift
 from ..local import LocalEndpoint

@@ -16,10 +16,11 @@ from safetensors import SafetensorError
 
 from common import vocab
 from common.errors import Fault
+from common.formats.bake_record import BAKE_FORMAT, BAKE_RECORD
 from common.loading import precision
 from common.manifest import Model, load_manifest
 from common.source import Source
-from common.sources import BAKE_FORMAT, BAKE_RECORD, Plan, PlannedAdapter, plan_stack
+from common.sources import Plan, PlannedAdapter, plan_stack
 from common.stack import PROBE, Stack, load_plan
 
 log = logging.getLogger("handlerkit")

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from ...common import env
 from ...common.errors import Fault
+from ...common.formats.bake_record import CHANGED_SINCE_BAKE
 from ...common.loading import precision
 from ...common.manifest import FILENAME, Adapter, Model
 from ...common.source import MISSING_FILE, MODELS_LOCK, Source, SourceError, Unreachable, read_pins
-from ...common.sources import CHANGED_SINCE_BAKE, Plan, plan_stack, require_whole_model, select_base
+from ...common.sources import Plan, plan_stack, require_whole_model, select_base
 from ...workspace import PACKAGED_COMMON, shipped
 from ...workspace.selection import how_to_name
 from ..finding import Finding, Severity
