@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from .. import output
 from ..common.fields import show
@@ -55,7 +55,9 @@ def read_workbook(data: bytes, name: str, fields: Fields, wanted: str | None) ->
     except CalamineError as error:
         problem = f"{name} is not a workbook that can be read: {error}."
         raise Failure(problem, 'Save it as .xlsx with no password, or as "CSV UTF-8".', kind="workbook") from None
-    _require_values(data, book.sheet_names.index(sheet.name), name)
+    # An .xlsx numbers its chart sheets apart from its worksheets.
+    worksheets = [each.name for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+    _require_values(data, worksheets.index(sheet.name), name)
     top = _top_of_sheet(sheet)
     header = find_header(top, fields)
     _announce_title(header, top[0], name)

@@ -61,7 +61,8 @@ def local_target(handler: Handler, *, demo: bool, inputs: Iterable[Path]) -> Tar
     variables = {name: env.read(name, environ) or "" for name in _variable_names(bundle, environ)}
     paths = {name: path for name, value in variables.items() if (path := _local_path(value, handler))}
     model = handler.manifest.model or Model()
-    outside = _with_bases([*paths.values(), *(_local_path(source, handler) for source in model.sources)], handler)
+    folders = [_local_path(source, handler) for source in model.sources if source != "."]  # That one is the bundle.
+    outside = _with_bases([*paths.values(), *folders], handler)
     weights = [_stamps(_files_at(path), spared) for path in outside]
     commits = _unpinned_commits(bundle, environ | {name: str(path) for name, path in paths.items()})
     digests = {

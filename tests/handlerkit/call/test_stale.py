@@ -116,6 +116,16 @@ def test_an_input_and_outputs_in_the_handlers_folder_are_no_change(tool, tmp_pat
     assert "Kept 1 of 2" in tool(*arguments).log
 
 
+def test_a_source_of_dot_is_the_handlers_repo_and_not_the_working_folder(tool, tmp_path, monkeypatch):
+    folder = write_files(tmp_path / "handlers/reader", READER | {"endpoint.toml": '[model]\ntokenizer = "."\n'})
+    monkeypatch.chdir(write_files(tmp_path / "data", {"in.csv": "inputs\na\n"}))
+    arguments = ["run", folder, "in.csv", "--out", "out.jsonl"]
+    tool(*arguments)
+    Path("notes.txt").write_text("unrelated")
+
+    assert "Kept 1 of 1" in tool(*arguments).log
+
+
 def test_an_endpoints_variables_but_not_its_scaling(verdict, deployed):
     assert verdict("plain", command="call") == "sent"
     deployed.settings["compute"]["scaling"]["maxReplica"] = 3

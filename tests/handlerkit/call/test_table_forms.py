@@ -222,6 +222,17 @@ def test_a_cell_with_no_value_is_not_taken_for_an_empty_one(send, echo, cell):
     assert "B2" in result.log
 
 
+def test_a_chart_sheet_in_front_does_not_hide_such_a_cell(send, echo):
+    book = workbook("in.xlsx", Data=[["text", "top_k"], ["a", "#N/A"]])
+    book.create_chartsheet("Chart", 0).add_chart(openpyxl.chart.BarChart())
+    book.save("in.xlsx")
+
+    result = send("in.xlsx")
+
+    assert (result.code, echo.asked) == (1, [])
+    assert "B2" in result.log
+
+
 def test_one_of_several_sheets_is_never_guessed(send, echo):
     workbook("in.xlsx", May=[["text"], ["a"]], June=[["text"], ["b"]])
     assert "'May', 'June'" in send("in.xlsx").log
