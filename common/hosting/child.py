@@ -143,11 +143,11 @@ class Child:
         model_path: Path,
         environ: Mapping[str, str],
         *,
-        timeout: float | None = None,
         setup: tuple[Any, ...] = (),
         **options: Any,
     ) -> None:
-        self.environ, self.timeout = dict(environ), timeout
+        self.environ = dict(environ)
+        self.timeout: float | None = None
         self.time_limit: float | None = None  # An `Endpoint`'s REQUEST_TIME_LIMIT, as it read it.
         self.busy_since: float | None = None
         self.down: str | None = None  # Why the last `ping` failed.

@@ -56,9 +56,7 @@ def saved_decoding(parts: Sequence[Source]) -> dict[str, Any]:
     else:
         files.append((base, "config.json"))  # Where older checkpoints have it, and transformers still looks.
     for source, name in files:
-        if name not in source.files:
-            continue
-        saved = {key: value for key, value in source.read_json(name).items() if key in UNSET and value is not None}
+        saved = {key: value for key, value in source.optional_json(name).items() if key in UNSET and value is not None}
         if saved:
             return saved
     return {}

@@ -88,7 +88,8 @@ def test_a_death_between_requests_fails_none(child):
 
 
 def test_an_overrun_fails_one_request(folder):
-    child = Child(folder, folder, os.environ, timeout=2)
+    child = Child(folder, folder, os.environ)
+    child.timeout = 2
     with pytest.raises(RuntimeError, match="overran the time limit"):
         child({"code": "time.sleep(600)"})
     assert child({"code": "2"}) == 2

@@ -32,18 +32,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     handler = find_handler(args.name).at_stage(args.stage)
-    if args.from_stage is None:
-        _deploy(handler, args, args.repo, args.revision)
-    else:
+    repo, revision, staged = args.repo, args.revision, None
+    if args.from_stage is not None:
         staged = _staged_release(handler, args)
         repo, revision = staged.source
-        _deploy(handler, args, repo, revision, staged)
-    return 0
-
-
-def _deploy(
-    handler: Handler, args: argparse.Namespace, repo: str | None, revision: str | None, staged: Settings | None = None
-) -> None:
     repo = repo_name(handler, repo, args.namespace)
     declared = handler.manifest.deploy.with_server(args.server)
     for fault in setting_faults(handler.manifest.hardware, declared):
@@ -84,6 +76,7 @@ def _deploy(
     warnings += review.warnings
     is_billed = change.sends_settings or change.state == PAUSED
     change.carry_out(price, warnings, dry_run=args.dry_run, ask=is_billed and not args.yes)
+    return 0
 
 
 def _staged_release(handler: Handler, args: argparse.Namespace) -> Settings:

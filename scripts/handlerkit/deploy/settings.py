@@ -64,14 +64,14 @@ class Container:
             return "platform"
         return None
 
-    def arguments(self, before: "Container | None") -> dict[str, Any]:
+    def arguments(self, before: "Container") -> dict[str, Any]:
         """For the client's create and update. An image that stays is not sent, which would drop its credentials."""
         arguments: dict[str, Any] = {}
-        if before is None or (self.kind, self.image) != (before.kind, before.image):
+        if (self.kind, self.image) != (before.kind, before.image):
             arguments["custom_image"] = {self.kind: self.image}
-        if before is None or (self.command, self.args) != (before.command, before.args):
+        if (self.command, self.args) != (before.command, before.args):
             arguments |= {"container_command": self.command, "container_args": self.args}
-        if before is None or (self.kind, self.scaling) != (before.kind, before.scaling):
+        if (self.kind, self.scaling) != (before.kind, before.scaling):
             [(metric, threshold)] = self.scaling.items()
             arguments |= {"scaling_metric": metric, "scaling_threshold": threshold}
         return arguments

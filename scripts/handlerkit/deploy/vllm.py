@@ -124,9 +124,7 @@ def _require_chat_model(base: Source) -> None:
     model_type = base.read_json("config.json").get("model_type")
     if model_type in UNSUPPORTED:
         raise Failure(f"vLLM does not run {model_type} models.", _OWN_SERVER, kind="not-for-vllm")
-    if base.matching("chat_template.*"):
-        return
-    if "tokenizer_config.json" not in base.files or not base.read_json("tokenizer_config.json").get("chat_template"):
+    if not (base.matching("chat_template.*") or base.optional_json("tokenizer_config.json").get("chat_template")):
         problem = "The model has no chat template, so vLLM would refuse every chat request."
         raise Failure(problem, _OWN_SERVER, kind="not-for-vllm")
 
