@@ -19,7 +19,7 @@ __all__ = ["Embedder", "Texts"]
 
 log = logging.getLogger("handlerkit")
 
-DEFAULT = ""  # The name of what a text with no `prompt_name` gets.
+DEFAULT = ""  # The key of the prompt for a text with no `prompt_name`.
 QUERY, DOCUMENT = "query", "document"
 DOCUMENT_NAMES = (DOCUMENT, "passage", "corpus")
 TOKENIZER_OPTIONS = ("chat_template", "common", "text")  # Where in `processing_kwargs` they may be saved.
@@ -27,7 +27,7 @@ TOKENIZER_OPTIONS = ("chat_template", "common", "text")  # Where in `processing_
 
 @dataclass(frozen=True)
 class Prompt:
-    """All that a name stands for."""
+    """What a `prompt_name` selects."""
 
     prefix: str
     task: str | None  # Picks a Router's route and a saved length, and a chat template may read it.
@@ -98,7 +98,7 @@ class Embedder:
         return [self._reply(item[0], [next(vectors) for _ in item]) for item in items]
 
     def _find_prompts(self) -> dict[str, Prompt]:
-        """The names that do something. The library gives every model an empty `query` and `document`."""
+        """Only names that have an effect: sentence-transformers gives every model an empty `query` and `document`."""
         prefixes = {name: prefix for name, prefix in self.model.prompts.items() if prefix} | self.settings.prompts
         routes = _route_names(self.model)
         default = self._make_prompt(prefixes.get(self.model.default_prompt_name, ""), None)
@@ -173,7 +173,7 @@ class Embedder:
         return Text(request, escaped, prompt, tokens)
 
     def _count(self, text: str, prompt: Prompt) -> int:
-        """The library lays the text out, so that whatever it adds is counted."""
+        """Through the library's own preprocessing, so that the prefix and any template are counted."""
         whole = {key: {"truncation": False, "padding": False, "max_length": None} for key in TOKENIZER_OPTIONS}
         whole["text"]["verbose"] = False
         features = self.model.preprocess([text], prompt=prompt.prefix, task=prompt.task, processing_kwargs=whole)

@@ -10,9 +10,9 @@ from .request import Request
 
 __all__ = ["fit_tokenizer", "in_batches", "require_fit", "require_time_for_any"]
 
-UNSTATED = 10**9  # A tokenizer that knows no limit gives one far above this.
+UNSTATED = 10**9  # A tokenizer with no limit reports one far above this.
 DEFAULT_LIMIT = 8192  # For a model that states none, since attention's cost still grows with the square.
-FREE_PADDING = 16  # Tokens. So few cost less than another pass would.
+FREE_PADDING = 16  # Tokens. This much padding costs less than another forward pass.
 TRUNCATE = Spec(name="truncate", type=bool, default=False)
 
 
@@ -85,14 +85,14 @@ def in_batches(items: Sequence[T], run: Callable[[list[T]], Sequence[Any]], size
 
 
 def require_time_for_any(requests: Iterable[Request], work: str) -> None:
-    """For a step that requests share. It goes on while one of them has time, and a client that waits."""
+    """For a batched step: raises only when every request in it has timed out or lost its client."""
     max(requests, key=lambda request: request.deadline).require_time(work)
 
 
 def _split(lengths: dict[int, int], size: int) -> list[list[int]]:
-    """The lengths rise. A batch is padded to its longest item, so one long text must not join many short ones."""
+    """`lengths` are sorted. A batch is padded to its longest item, so a long text must not join many short ones."""
     batches: list[list[int]] = []
-    longest = -1  # That the last batch may still take.
+    longest = -1  # The longest item that may still join the last batch.
     for index, length in lengths.items():
         if length > longest or len(batches[-1]) == size:
             batches.append([])

@@ -18,7 +18,7 @@ __all__ = ["Plan", "PlannedAdapter", "adapter_role", "plan_stack", "select_base"
 
 ADAPTER_CONFIG = "adapter_config.json"
 MAX_ADAPTER_CHAIN = 8
-MAIN_VARIABLES = ("BASE_MODEL", "ADAPTER_BASE_MODEL", "TOKENIZER")  # They speak of the manifest's [model] alone.
+MAIN_VARIABLES = ("BASE_MODEL", "ADAPTER_BASE_MODEL", "TOKENIZER")  # They apply only to the manifest's [model].
 UNDECLARED = "adapter"  # The name of an adapter that the manifest does not declare.
 MERGE_UNSTATED = "merge-unstated"
 ADAPTER_BESIDE = "adapter-beside-weights"
@@ -163,7 +163,7 @@ class Planner:
             raise self.own.error(problem, f'Declare it, with source = "." and {choice}.', kind=MERGE_UNSTATED)
 
     def require_known_adapter_beside(self, base: Source, record: dict[str, Any] | None) -> None:
-        """No file says whether the weights hold that adapter already, and either guess can be wrong."""
+        """No file says whether an adapter beside the weights is already merged into them, so the manifest must."""
         if not has_adapter_beside(base):
             return
         declared = [each.name for each in self.model.adapters if self._lies_in(each, base)]

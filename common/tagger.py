@@ -21,7 +21,7 @@ __all__ = ["Tagger", "Tokenized"]
 OUTSIDE = "O"
 LABEL = regex.compile(r"(?:([BIESLU])-)?(.*)")  # The schemes BIO, BIOES and BILOU, or no scheme.
 OPENING, CLOSING = ("B", "S", "U"), ("E", "L", "S", "U")
-# Scripts such as Chinese and Thai show no ends of words, so there an entity may end with any token.
+# Scripts such as Chinese and Thai have no spaces between words, so an entity may end at any token.
 UNSPACED = r"[\p{Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Line_Break=SA}]"
 SIGN = r"\S[\p{M}\u200d]*"  # Not `\X`, whose cost grows with the square of a run of flags.
 WORD = regex.compile(rf"(?V1)[[\w\xad]--{UNSPACED}]+|{SIGN}")
@@ -55,7 +55,7 @@ class Window:
 class Tokenized:
     request: TaggingRequest
     spans: list[Span]  # Of each token of the text.
-    first_index: int  # How many tokens the tokenizer puts before those.
+    first_index: int  # The number of special tokens in front, such as `[CLS]`.
     words: list[Word]
     windows: list[Window]
 
@@ -172,7 +172,7 @@ class Tagger:
         return entities
 
     def _label(self, rows: np.ndarray, strategy: str) -> tuple[str, list[float]]:
-        """A word's label, from its tokens' scores, and the scores that speak for it."""
+        """A word's label, from its tokens' scores, and the scores of that label."""
         if strategy == "simple":
             labels = [self.labels[index] for index in rows.argmax(1)]
             label = next((each for each in labels if each != OUTSIDE), OUTSIDE)
@@ -205,7 +205,7 @@ def _trim(text: str, span: Span) -> Span:
 def _words(text: str, spans: list[Span]) -> list[Word]:
     """The text's words and signs, each with its tokens. Those that share a token are one.
 
-    The tokenizer's own idea of a word will not do: to SentencePiece, `Paris.` is one, and so is a Chinese sentence.
+    The tokenizer's word ids are too coarse: to SentencePiece, `Paris.` is one word, and so is a Chinese sentence.
     """
     bounds = [match.span() for match in WORD.finditer(text)]
     starts, ends = [start for start, _ in bounds], [end for _, end in bounds]

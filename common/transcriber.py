@@ -15,7 +15,7 @@ from .vad import Span, VoiceDetector
 
 __all__ = ["Options", "Recording", "Transcriber", "Transcript"]
 
-LEAST_DIVIDED_SECONDS = 6  # Nobody says too much for the model in less. If it stops early there, it would again.
+LEAST_DIVIDED_SECONDS = 6  # A shorter clip cannot reach the token limit, so splitting it would not help.
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Recording:
 
     @property
     def kind(self) -> Hashable:
-        """A long one is alone in memory, and fills batches with its own clips."""
+        """A long recording is not batched with others: that bounds memory, and its own clips fill a batch."""
         if self.duration > WINDOW:
             return id(self)
         return None

@@ -128,7 +128,7 @@ class _Reading:
         return request
 
     def _tenant(self, layers: tuple[Mapping[str, Any], ...]) -> str | None:
-        """A digest of the fields that say whose request this is. None if it has none."""
+        """A digest of the request's tenant fields. None if it has none."""
         found = {}
         for name in TENANT_FIELDS:
             sent = [layer[name] for layer in layers if layer.get(name) not in (None, "")]

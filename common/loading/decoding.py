@@ -48,7 +48,7 @@ EXCHANGE = [("user", "Hello"), ("assistant", REPLY), ("user", "Again")]
 
 
 def saved_decoding(parts: Sequence[Source]) -> dict[str, Any]:
-    """That of the last part of a stack that has any. A saved config leaves out defaults, so two are never mixed."""
+    """The sampling values of the last part that has any. A saved config omits defaults, so two are never mixed."""
     base, *adapters = parts
     files = [(adapter, "generation_config.json") for adapter in reversed(adapters)]
     if "generation_config.json" in base.files:

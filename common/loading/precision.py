@@ -15,7 +15,7 @@ UNSLOTH_4BIT = re.compile(r"(unsloth/.+?)(-unsloth)?-bnb-4bit", re.IGNORECASE)
 
 
 def gpu_dtype(auto_class: str, config: Mapping[str, Any]) -> str:
-    """A writer only ranks tokens. Other models' numbers are the answer: in bfloat16, a box is off by whole pixels."""
+    """A text generator only ranks tokens. Other models return their numbers, and bfloat16 moves a box by pixels."""
     if writes_text(auto_class):
         return "bfloat16"
     return saved_dtype(config)

@@ -71,7 +71,7 @@ def _assemble(stack: _Stack, modules: list[Any], **options: Any) -> Any:
 
 
 def _transformer(stack: _Stack, load: Callable[..., Any], saved_options: list[Path]) -> Any:
-    """The library cannot be handed a model. So it loads one without weights, and the stack's takes that one's place."""
+    """sentence-transformers takes no loaded model, so it loads one on the meta device and we swap in the stack's."""
     plan = stack.plan
     configs = [*_files(plan.base, *SMALL_FILES), *_files(plan.tokenizer, *SMALL_FILES), plan.base.file("config.json")]
     configs = [path for path in configs if not path.name.startswith((ADAPTER_CONFIG, "sentence_"))]

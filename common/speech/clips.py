@@ -8,10 +8,10 @@ import numpy as np
 from ..audio import Samples
 from ..vad import Span
 
-WINDOW = 30.0  # Seconds that a model hears at once, as are the figures below.
+WINDOW = 30.0  # Seconds, like the other lengths here: the longest input of a model.
 MARGIN = 0.5  # Heard on each side of the speech, since a soft first or last sound may lie outside a span.
 LONG_PAUSE = 2.0  # Ends a clip. Whisper makes up words in a longer one, or stops at it.
-SHORT_PAUSE = 0.1  # What a cut looks for where the speech does not stop.
+SHORT_PAUSE = 0.1  # Unbroken speech is cut at its quietest stretch of this length.
 LEAST_CUE = 0.02
 QUIET_PEAK = 0.1  # Whisper mishears a clip that is quieter, so that one is amplified to this.
 
@@ -26,7 +26,7 @@ class Cue(NamedTuple):
 
 @dataclass
 class Heard:
-    """What a model made of a clip. Times count from the clip's start."""
+    """A model's transcript of a clip. Times count from the clip's start."""
 
     text: str
     cues: list[Cue] = field(default_factory=list)

@@ -18,7 +18,7 @@ from .clips import Clip, Cue, Heard
 
 LEAST_SECONDS = 0.1  # A shorter clip is padded, since it would not fill a CTC model's first convolution.
 TIMESTAMP_SECONDS = 0.02  # From one of Whisper's timestamp tokens to the next.
-UNTIMED_SECONDS = 1.5  # More speech than this after Whisper's last timestamp was passed over.
+UNTIMED_SECONDS = 1.5  # More speech than this after Whisper's last timestamp means that it stopped early.
 SURE_OF_SPEECH = 0.9  # The detector's probability.
 NO_SPEECH = 0.6  # Whisper's, at OpenAI's threshold. Alone it would drop short words.
 WHISPER_CODES = {"nb": "no", "fil": "tl", "jv": "jw", "iw": "he", "cmn": "zh"}  # Where BCP 47's differ.
@@ -36,7 +36,7 @@ class Options:
 
 
 class Whisper:
-    """Not through the pipeline, which goes on to transcribe a clip's padding and hides a stop at the token limit."""
+    """Calls `generate` directly, since the pipeline transcribes a clip's padding and hides a stop at the token limit."""
 
     separator = ""  # Its text starts with a space, in the languages that have them.
 

@@ -25,7 +25,7 @@ from .journal import Journal
 from .sender import Unavailable, asks_for_stream
 from .workload import Workload
 
-LEAD = 16  # Times the concurrency: the most results that pile up behind a slow request, or a slow reader.
+LEAD = 16  # Results buffered for each thread, behind a slow request or a slow reader.
 PERCENTILES = {"median": 50, "p95": 95, "p99": 99}
 BUSY_TRIES = 3  # For a handler on this machine. A `Sender` retries by itself.
 

@@ -21,7 +21,7 @@ _DECIMAL_POINT = re.compile(r"[+-]?\d*\.\d+")
 
 
 class Number(str):
-    """A cell that its file stores as a number, so that its point is in no doubt."""
+    """A cell that its file stores as a number, so that `.` is certainly a decimal point."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Header:
 
 
 def find_header(top: Sequence[Row], fields: Fields) -> Row:
-    """Of a table's first rows that hold anything: the first, unless it is clearly a title above a better one."""
+    """`top` has a table's first non-empty rows. The first is the header, unless it is clearly a title."""
     candidates = [top[0]]
     for index in range(1, min(len(top), MOST_TITLE_ROWS + 1)):
         if _is_below_title(top[index], top[:index], fields):

@@ -1,4 +1,4 @@
-"""What `run`, `call` and `compare` send: the options that say so, and the requests that those come to."""
+"""What `run`, `call` and `compare` send: their input options, and the requests read from those inputs."""
 
 import argparse
 import io

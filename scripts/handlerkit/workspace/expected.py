@@ -18,7 +18,7 @@ EXPECTED = ".expected"  # Not `.json`, so that no glob and no earlier handlerkit
 KEYS = ("format", "reply", "tolerance")
 MISSES_SHOWN = 5
 _HOW = 'Write one value for each request, such as {"reply": {"text": {"$contains": "Paris"}}}.'
-CUT = "The reply was cut at REQUEST_TIME_LIMIT."  # Also its warning on OpenAI's routes, which have no such reason.
+CUT = "The reply was cut at REQUEST_TIME_LIMIT."  # Also the warning on OpenAI's routes, which lack `time_limit`.
 
 Read = Callable[[str], bytes]
 
