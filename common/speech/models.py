@@ -36,7 +36,7 @@ class Options:
 
 
 class Whisper:
-    """Calls `generate` directly, since the pipeline transcribes a clip's padding and hides a stop at the token limit."""
+    """Calls `generate` directly: the pipeline transcribes a clip's padding and hides a stop at the token limit."""
 
     separator = ""  # Its text starts with a space, in the languages that have them.
 

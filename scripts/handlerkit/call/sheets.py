@@ -55,9 +55,9 @@ def read_workbook(data: bytes, name: str, fields: Fields, wanted: str | None) ->
     except CalamineError as error:
         problem = f"{name} is not a workbook that can be read: {error}."
         raise Failure(problem, 'Save it as .xlsx with no password, or as "CSV UTF-8".', kind="workbook") from None
-    # An .xlsx numbers its chart sheets apart from its worksheets.
-    worksheets = [each.name for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
-    _require_values(data, worksheets.index(sheet.name), name)
+    earlier = book.sheets_metadata[: book.sheet_names.index(sheet.name)]
+    position = sum(each.typ == SheetTypeEnum.WorkSheet for each in earlier)  # An .xlsx numbers chart sheets apart.
+    _require_values(data, position, name)
     top = _top_of_sheet(sheet)
     header = find_header(top, fields)
     _announce_title(header, top[0], name)
