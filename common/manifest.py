@@ -130,7 +130,7 @@ class Hardware:
     min_replicas: int = field(0, "0 lets the endpoint sleep, unbilled.", ge=0)
     max_replicas: int = field(1, "The most replicas to scale out to.", ge=1)
     scale_out_at: float | None = field(
-        None, "Pending requests a replica above which another is added. Unset: what suits the server.", gt=0
+        None, "Add a replica above this many pending requests per replica. Unset: chosen for the server.", gt=0
     )
     scale_to_zero_minutes: int = field(15, "Idle time before it sleeps, when `min_replicas` is 0.", ge=1)
 

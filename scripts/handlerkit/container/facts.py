@@ -86,6 +86,5 @@ def exports() -> dict[str, frozenset[str]]:
 
 def is_returned_error(reply: Any) -> bool:
     """Hand-written handlers return their errors, and the server sends those with status 200."""
-    if isinstance(reply, list) and reply:
-        reply = reply[0]
-    return isinstance(reply, dict) and bool(reply.get("error"))
+    items = reply if isinstance(reply, list) else [reply]
+    return any(isinstance(item, dict) and item.get("error") for item in items)

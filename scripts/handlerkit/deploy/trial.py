@@ -69,7 +69,10 @@ class Trial:
         text = self._hide(json.dumps(reply, ensure_ascii=False))
         if len(text) > REPLY_CHARS_SHOWN:
             text = f"{text[:REPLY_CHARS_SHOWN]}..."
-        if is_returned_error(reply):
+        judged = reply
+        if self.was_live and isinstance(reply, list):  # A batch that fails in part must not block the way back.
+            judged = reply[:1]
+        if is_returned_error(judged):
             raise NotWorking(f"{self.label} started, but answered {name} with an error: {text}")
         try:
             example.require(reply)

@@ -1,6 +1,6 @@
 """Which files `run`, `call` and `compare` wrote: no bundle holds those, and no command replaces any other.
 
-A hidden folder beside each output holds its checksum, as `sha256sum` writes one.
+A hidden folder beside each output holds its record: a line with the format, and one as `sha256sum` writes it.
 """
 
 import hashlib
@@ -11,8 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+from ..common.errors import require_format
 from ..errors import Failure
 
+FORMAT = 1
 RECORDS = ".handlerkit-outputs"
 JOURNAL = ".journal"
 JOURNAL_START = b'{"format": '
@@ -37,11 +39,17 @@ def is_recorded(path: Path) -> bool:
 
 
 def is_unchanged(path: Path) -> bool:
-    return is_recorded(path) and _record(path).read_bytes().startswith(_sha256(path))
+    if not is_recorded(path):
+        return False
+    match _record(path).read_bytes().split():
+        case [b"#", b"format:", version, checksum, *_] if version.isdigit():
+            require_format(_record(path), int(version), FORMAT, "Upgrade handlerkit.", error=Failure)
+            return checksum == _sha256(path)
+    return False
 
 
 def record(path: Path) -> None:
-    _write_record(path, _sha256(path) + b"  " + os.fsencode(path.name) + b"\n")
+    _write_record(path, b"# format: %d\n%s  %s\n" % (FORMAT, _sha256(path), os.fsencode(path.name)))
 
 
 def require_replaceable(path: Path, option: str) -> None:

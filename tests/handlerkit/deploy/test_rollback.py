@@ -1,8 +1,11 @@
 """`handlerkit rollback`, and the record on the endpoint that makes it possible."""
 
+import dataclasses
+
 import pytest
 
 from handlerkit.deploy.record import VARIABLE
+from handlerkit.deploy.trial import GREETING, NotWorking, Trial
 from support import cli, write_files
 
 pytestmark = pytest.mark.slow
@@ -115,3 +118,11 @@ def test_a_reply_cut_by_the_time_limit_fails_a_deploy_but_not_the_way_back(proje
     project.ship(3)
     result = project.rollback()
     assert result.code == 0 and "time limit cut" in result.err and project.model["revision"] == first
+
+
+def test_an_error_late_in_a_batch_fails_a_deploy_and_never_a_rollback(monkeypatch):
+    monkeypatch.setattr(Trial, "_send", lambda *_, **__: [{"text": "a"}, {"error": "No such label."}])
+    trial = Trial("the endpoint", None, [], None, [])
+    with pytest.raises(NotWorking, match="No such label"):
+        trial.ask("", GREETING, 1)
+    assert "No such label" in dataclasses.replace(trial, was_live=True).ask("", GREETING, 1)
