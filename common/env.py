@@ -55,6 +55,9 @@ class EngineSettings(ModelSettings):
     prefix_cache_tokens: int = field(
         8192, "Tokens of earlier prompts to keep, so that one that starts alike is read sooner. 0 is off.", ge=0
     )
+    drafts: bool | None = field(
+        None, "Guess tokens from the prompt, and verify them in one pass. Unset: on where the text stays the same."
+    )
     cuda_graphs: bool = field(False, "Decode with CUDA graphs, which reserve `MAX_BATCH_TOKENS` of cache.")
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
 from ..errors import Fault
 
-__all__ = ["Engine", "Prompt", "Unsupported"]
+__all__ = ["AppendingEngine", "Engine", "Prompt", "Unsupported"]
 
 
 @dataclass(eq=False)
@@ -36,10 +36,34 @@ class Engine(Protocol):
         it must keep nothing of the prompt."""
 
     def step(self, tokens: Mapping[Prompt, int]) -> Mapping[Prompt, torch.Tensor]:
-        """One decode step: append a token to every admitted prompt, and return each one's next scores."""
+        """One decode step: append a token to each prompt, and return each one's next scores."""
 
     def release(self, prompt: Prompt) -> None:
         """Free a prompt's KV cache. It must work after a step that failed, too."""
+
+
+@runtime_checkable
+class AppendingEngine(Engine, Protocol):
+    """Can append several tokens to one sequence, which gives chunked prefill, drafts and a prompt's logprobs.
+
+    Its `step` gets only some of the sequences, and its caches grow as they are used, whatever `most_tokens` is.
+    """
+
+    chunk_tokens: int  # Prompt tokens to read between two steps: a multiple of 64.
+    appends_exactly: bool  # Whether appended tokens lead to the same text as steps do.
+
+    def open(self, prompt: Prompt) -> int | None:
+        """Give a prompt a KV cache, and return how many of its ids the prefix cache has filled in. For a prompt that
+        must be read whole, keep nothing and return None: it then goes to `admit`, and never to `append`."""
+
+    def append(self, prompt: Prompt, ids: list[int], scored: int) -> torch.Tensor:
+        """Returns the scores that follow each of the last `scored` ids, as [scored, vocabulary]. `scored` may be 0."""
+
+    def rewind(self, prompt: Prompt, count: int) -> None:
+        """Forget the last `count` tokens of the latest `append`."""
+
+    def footprint(self, lengths: list[int]) -> int:
+        """The tokens of KV cache that sequences of these lengths take together, padding included."""
 
 
 class Unsupported(Fault):

@@ -30,6 +30,12 @@ class Job:
     logprobs: int | None = None  # Record each choice, with this many of the likeliest tokens.
     media: Callable[[], Mapping[str, Any]] | None = None  # The model's other inputs. Called at prefill.
     adapters: tuple[str, ...] | None = None  # The attached adapters to use. None: those already on.
+    frequency_penalty: float = 0.0  # This and the next are OpenAI's, and count only the tokens that were written.
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0  # No end-of-text token comes before this many.
+    ignore_eos: bool = False  # An end-of-text token is written like any other, unless it completes `format`.
+    prompt_logprobs: int | None = None  # Like `logprobs`, for the prompt's tokens.
     # A `Responder` sets these two.
     format: "Constraint | None" = None
     detokenizer: "Callable[[], Detokenizer] | None" = None
@@ -47,6 +53,8 @@ class Completion:
     choices: list[sampling.Choice] = field(default_factory=list)  # With `Job.logprobs`. The end-of-text token too.
     text: str = ""  # With `Job.detokenizer`.
     at_stop_string: bool = False
+    # With `Job.prompt_logprobs`: one for each of the prompt's tokens but the first.
+    prompt_choices: list[sampling.Choice] = field(default_factory=list)
 
     def report(self) -> dict[str, Any]:
         """The keys of `GENERATION_REPLY`."""

@@ -1,9 +1,8 @@
-"""The one decode loop. A job joins at any step, and leaves at the step that ends it."""
+"""The one decode loop. It reads a chunk of the waiting prompts, then takes a step, for as long as any job is left."""
 
 import logging
 import queue
 import time
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,7 +10,9 @@ from contextlib import contextmanager
 import torch
 
 from .. import machine
-from .engine import Engine, Prompt
+from ..errors import Busy
+from .admission import Admission
+from .engine import AppendingEngine, Engine, Prompt
 from .job import Completion, Job
 from .meter import Meter
 from .sequence import Sequence
@@ -19,21 +20,33 @@ from .token_rules import TokenRules
 
 log = logging.getLogger("handlerkit")
 
+WHOLE_PROMPT_TOKENS = 2048  # Read between two steps, on an engine that takes no chunks.
+MOST_DRAFTING = 3  # In a larger batch, a step costs each job less than any draft would.
+
 
 class Scheduler:
     """Any thread may submit. One thread of its own runs the engine, the samplers and the jobs' callbacks.
 
-    Jobs are admitted in order of arrival, for as long as their number times the longest of them stays within
-    `max_batch_tokens`, since engines pad to the longest. A job that is over the budget by itself runs alone.
+    The jobs of one call take their turns as one request. Unset, `drafts` is on where it leaves the text the same.
     """
 
-    def __init__(self, engine: Engine, ends: Collection[int], rules: TokenRules, max_batch_tokens: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        ends: Collection[int],
+        rules: TokenRules,
+        max_batch_tokens: int,
+        drafts: bool | None = None,
+    ) -> None:
         self.engine, self.ends, self.rules = engine, ends, rules
-        self.max_batch_tokens = max_batch_tokens
         self.meter = Meter()
+        self._appender = engine if isinstance(engine, AppendingEngine) else None
+        self._chunk_tokens = self._appender.chunk_tokens if self._appender else WHOLE_PROMPT_TOKENS
+        self._is_exact = self._appender is not None and self._appender.appends_exactly
+        self._drafts = self._is_exact if drafts is None else drafts
+        self._admission = Admission(engine, max_batch_tokens)
+        self._oldest_first = True
         self._arrivals: queue.SimpleQueue[list[Sequence]] = queue.SimpleQueue()
-        self._waiting: deque[Sequence] = deque()
-        self._running: list[Sequence] = []
         self._thread = ThreadPoolExecutor(1, "scheduler")
 
     def submit(self, job: Job) -> Sequence:
@@ -58,119 +71,193 @@ class Scheduler:
         return [sequence.result() for sequence in sequences]
 
     def _enqueue(self, jobs: Iterable[Job]) -> list[Sequence]:
-        sequences = [Sequence(job, self.ends, self.rules) for job in jobs]
+        turn = object()
+        sequences = [Sequence(job, self.ends, self.rules, turn) for job in jobs]
         self._arrivals.put(sorted(sequences, key=lambda each: each.most_tokens))  # Similar lengths pad less.
         return sequences
 
     @torch.inference_mode()
     def _work(self) -> None:
+        admission = self._admission
         try:
             while self._gather():
-                while self._waiting and self._fits(self._waiting[0]):
-                    self._admit(self._waiting.popleft())
-                if self._running:
-                    self._step()
+                self._prefill()
+                while newest := admission.over_the_budget():
+                    self._preempt(newest)
+                self._decode()
         except Exception as error:  # The engine could not even release a job. No caller may be left waiting.
             self.meter.failure = f"The engine failed with {type(error).__name__}."
-            for sequence in [*self._running, *self._waiting]:
+            for sequence in admission.running + admission.drop_waiting(lambda _: True):
                 sequence.end(error)
-            self._running, self._waiting = [], deque()
+            admission.running.clear()
 
     def _gather(self) -> bool:
         """Queue the new jobs, and end those that were cancelled or timed out. False when none is left."""
+        admission = self._admission
         while not self._arrivals.empty():
-            self._waiting += self._arrivals.get()
-        for sequence in list(self._running):
+            for sequence in self._arrivals.get():
+                admission.add(sequence)
+        for sequence in list(admission.running):
             if sequence.is_over():
                 self._release(sequence)
-        queued, self._waiting = self._waiting, deque()
-        for sequence in queued:
-            if sequence.is_over():
-                sequence.leave_queue()
-                sequence.end()
-            else:
-                self._waiting.append(sequence)
+        for sequence in admission.drop_waiting(Sequence.is_over):
+            sequence.leave_queue()
+            sequence.end()
         self._count()
-        return bool(self._waiting or self._running)
+        return bool(self.meter.waiting or self.meter.running)
 
-    def _fits(self, sequence: Sequence) -> bool:
-        if not self._running:
-            return True
-        together = [*self._running, sequence]
-        if any(each.runs_alone for each in together) or not self.engine.has_room():
-            return False
-        longest = max(each.most_tokens for each in together)
-        return len(together) * longest <= self.max_batch_tokens
+    def _prefill(self) -> None:
+        """Admit what fits, and read about one chunk's worth of prompts, so that the running jobs never wait long."""
+        budget = self._chunk_tokens
+        while budget > 0:
+            if newcomer := self._next_to_admit():
+                budget -= self._admit(newcomer)
+            elif reading := self._next_to_read():
+                budget -= self._read_chunk(reading)
+            else:
+                return
 
-    def _admit(self, sequence: Sequence) -> None:
-        sequence.leave_queue()
+    def _next_to_admit(self) -> Sequence | None:
+        newcomer = self._admission.next_in_turn()
+        while newcomer and not self._admission.fits(newcomer):
+            surplus = self._admission.over_its_share(newcomer)
+            if surplus is None:
+                return None
+            self._preempt(surplus)
+        return newcomer
+
+    def _next_to_read(self) -> Sequence | None:
+        """The oldest prompt and the shortest get alternate chunks, so neither kind can starve the other."""
+        reading = [sequence for sequence in self._admission.running if sequence.unread]
+        if not reading:
+            return None
+        self._oldest_first = not self._oldest_first
+        if self._oldest_first:
+            return reading[0]
+        return min(reading, key=lambda sequence: sequence.unread)
+
+    def _admit(self, sequence: Sequence) -> int:
+        """Returns how many tokens were read."""
+        self._admission.start(sequence)
+        if sequence.leave_queue():
+            self.meter.prompt_tokens += len(sequence.ids)
         try:
             sequence.check()
             with self._busy():
+                restored = self._appender.open(sequence) if self._appender else None
+                if restored is not None:
+                    sequence.opened(restored, replay=self._is_exact)
+                    return 0
+                sequence.require_no_prompt_scores()
                 scores = self.engine.admit(sequence)
         except Exception as error:
-            sequence.end(error)
-            return
-        self._running.append(sequence)
-        if sequence.runs_alone:
-            self._catch_up(sequence, scores)
-            return
-        self.meter.prompt_tokens += len(sequence.ids)
+            self._fail([sequence], error)
+            return 0
+        sequence.admitted(is_scored=scores is not None)
         if scores is not None:
             self._advance(sequence, scores)
+        return len(sequence.ids)
 
-    def _step(self) -> None:
-        tokens: dict[Prompt, int] = {sequence: sequence.history[-1] for sequence in self._running}
+    def _read_chunk(self, sequence: Sequence) -> int:
+        chunk, scored = sequence.next_chunk(self._chunk_tokens)
+        scores = self._append(sequence, chunk, scored)
+        if scores is not None:
+            sequence.read(chunk, scores)
+            if not sequence.unread:
+                self._advance(sequence, scores[-1])
+        return len(chunk)
+
+    def _decode(self) -> None:
+        batch = [sequence for sequence in self._admission.running if not sequence.unread]
+        stepping = []
+        for sequence in batch:
+            draft = []
+            if self._drafts and len(batch) <= MOST_DRAFTING:
+                draft = sequence.draft(len(batch))
+            if draft:
+                self._verify(sequence, draft)
+            else:
+                stepping.append(sequence)
+        if stepping:
+            self._step(stepping)
+
+    def _step(self, batch: list[Sequence]) -> None:
+        tokens: dict[Prompt, int] = {sequence: sequence.history[sequence.cached] for sequence in batch}
         try:
             with self._busy():
                 scores = self.engine.step(tokens)
         except Exception as error:
-            self._isolate(error)
+            self._fail(batch, error)
             return
-        for sequence in list(self._running):
+        for sequence in batch:
+            sequence.cached += 1
             self._advance(sequence, scores[sequence])
 
-    def _advance(self, sequence: Sequence, scores: torch.Tensor) -> None:
+    def _verify(self, sequence: Sequence, draft: list[int]) -> None:
+        """Score a draft in one pass. Each token is still sampled as usual, and the first that differs ends it."""
+        assert self._appender
+        ids = [sequence.history[-1], *draft]
+        scores = self._append(sequence, ids, len(ids))
+        if scores is None:
+            return
+        for kept, (token, row) in enumerate(zip(ids, scores, strict=True)):
+            if token != sequence.history[-1]:
+                self._appender.rewind(sequence, len(ids) - kept)
+                return
+            sequence.cached += 1
+            self._advance(sequence, row)
+            if not sequence.has_cache:
+                return
+
+    def _append(self, sequence: Sequence, ids: list[int], scored: int) -> torch.Tensor | None:
+        assert self._appender
         try:
-            sequence.advance(scores)
+            with self._busy():
+                return self._appender.append(sequence, ids, scored)
+        except Exception as error:
+            self._fail([sequence], error)
+            return None
+
+    def _advance(self, sequence: Sequence, scores: torch.Tensor) -> None:
+        if sequence.cached < len(sequence.history):  # It is being rebuilt, and has written this token before.
+            return
+        try:
+            self.meter.written_tokens += sequence.advance(scores)
         except Exception as error:
             self._release(sequence, error)
             return
-        self.meter.written_tokens += 1
         if sequence.is_over():
             self._release(sequence)
 
+    def _fail(self, batch: list[Sequence], error: Exception) -> None:
+        """A failed step does not say which job caused it, and memory may suffice without the neighbours."""
+        is_out_of_memory = isinstance(error, torch.OutOfMemoryError)
+        has_company = len(self._admission.running) > 1
+        if len(batch) > 1 or (is_out_of_memory and has_company):
+            log.warning("A pass of %d jobs failed with %s, so they go on one by one.", len(batch), type(error))
+            for sequence in reversed(batch):
+                sequence.runs_alone = True
+                self._preempt(sequence)
+            return
+        if is_out_of_memory:
+            error = Busy("the GPU ran out of memory.", "Try again, send less, or lower PREFIX_CACHE_TOKENS.")
+        self._release(batch[0], error)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """It keeps its tokens and its sampler, so the text goes on as it would have."""
+        self._free(sequence)
+        self._admission.put_back(sequence)
+
     def _release(self, sequence: Sequence, error: Exception | None = None) -> None:
-        self.engine.release(sequence)
-        self._running.remove(sequence)
+        self._free(sequence)
+        self._admission.running.remove(sequence)
         self._count()
         sequence.end(error)
 
-    def _isolate(self, error: Exception) -> None:
-        """A failed step does not say which job caused it, so each job of the batch is resumed alone."""
-        if len(self._running) == 1:
-            self._release(self._running[0], error)
-            return
-        log.warning("A step of %d jobs failed with %s, so they go on one by one.", len(self._running), type(error))
-        for sequence in self._running:
+    def _free(self, sequence: Sequence) -> None:
+        if sequence.has_cache:
             self.engine.release(sequence)
-            sequence.runs_alone = True
-        self._waiting.extendleft(reversed(self._running))
-        self._running = []
-
-    def _catch_up(self, sequence: Sequence, first_scores: torch.Tensor | None) -> None:
-        """Rebuild a resumed job's KV cache by replaying its tokens, except the last, which the next step appends."""
-        if first_scores is None:
-            appended = sequence.history[:-1]
-        else:
-            appended = sequence.output[:-1]
-        try:
-            for token in appended:
-                sequence.check()
-                with self._busy():
-                    self.engine.step({sequence: token})
-        except Exception as error:
-            self._release(sequence, error)
+        sequence.has_cache = False
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
@@ -185,4 +272,4 @@ class Scheduler:
             self.meter.busy_since = None
 
     def _count(self) -> None:
-        self.meter.waiting, self.meter.running = len(self._waiting), len(self._running)
+        self.meter.waiting, self.meter.running = self._admission.waiting_count(), len(self._admission.running)

@@ -11,9 +11,13 @@ import torch
 
 from ..errors import Refusal
 from ..generation import sampling
+from .drafts import MOST_TOKENS, Drafter
 from .engine import Prompt
 from .job import Completion, FinishReason, Job
+from .sampler import Sampler
 from .token_rules import TokenRules
+
+MOST_SCORED = 128  # Prompt tokens that are scored in one pass, since each takes a vocabulary's worth of memory.
 
 
 class Unwanted(Exception):
@@ -24,23 +28,35 @@ class Unwanted(Exception):
 class Written:
     token: int
     text: str  # What it adds to the reply, with `Job.detokenizer`.
-    logprob: float | None  # With `Job.logprobs`.
+    choice: sampling.Choice | None  # With `Job.logprobs`.
+
+    @property
+    def logprob(self) -> float | None:
+        return self.choice.logprob if self.choice else None
 
 
 class Sequence(Prompt):
     """Iterate over it for the tokens as they come. They are buffered, so a slow reader never stalls the batch."""
 
-    def __init__(self, job: Job, ends: Collection[int], rules: TokenRules) -> None:
-        super().__init__(job.prompt_ids, job.most_tokens, job.media, job.adapters, job.request.cache_scope)
+    def __init__(self, job: Job, ends: Collection[int], rules: TokenRules, turn: object = None) -> None:
+        scope = job.request.cache_scope if job.prompt_logprobs is None else None  # Cached tokens have no scores.
+        super().__init__(job.prompt_ids, job.most_tokens, job.media, job.adapters, scope)
         self.job = job
+        self.turn = turn  # The same for the jobs of one request.
         self.output: list[int] = []
         self.history = list(rules.start or job.prompt_ids)  # All that the decoder has read or written.
         self.finish_reason: FinishReason | None = None
         self.runs_alone = False  # It was in a step that failed.
-        self._ends, self._rules = ends, rules
+        self.has_cache = False  # The engine holds one, which must be released.
+        self.cached = 0  # The tokens of `history` that the KV cache holds.
+        self.unread = 0  # The tokens after those that are yet to be appended in chunks.
+        self._ends = ends
+        self._sampler = Sampler(job, ends, rules)
+        self._drafter: Drafter | None = None
         self._detokenizer = job.detokenizer() if job.detokenizer else None
         self._choices: list[sampling.Choice] = []
-        self._generator: torch.Generator | None = None
+        self._prompt_choices: list[sampling.Choice] = []
+        self._has_left_queue = False
         self._submitted = time.monotonic()
         self._cancelled = False
         self._written: queue.SimpleQueue[Written | None] = queue.SimpleQueue()
@@ -70,25 +86,81 @@ class Sequence(Prompt):
             self._time_out()
         return self._cancelled or self.finish_reason is not None
 
-    def leave_queue(self) -> None:
+    def leave_queue(self) -> bool:
+        """False if it has left before, and was preempted."""
+        if self._has_left_queue:
+            return False
+        self._has_left_queue = True
         progress = self.job.request.progress
         progress.queued_seconds = max(progress.queued_seconds, time.monotonic() - self._submitted)
+        return True
+
+    def opened(self, restored: int, *, replay: bool) -> None:
+        """After a preemption, the output is appended in chunks too if `replay` is set, and otherwise by steps."""
+        self.has_cache, self.cached = True, restored
+        self.unread = len(self.history if replay else self.ids) - restored
+        self._drafter = Drafter(self.history, len(self.ids))
+
+    def admitted(self, *, is_scored: bool) -> None:
+        """The engine has read the prompt whole, except the last token if it gave no scores."""
+        self.has_cache, self.unread, self._drafter = True, 0, None
+        self.cached = len(self.history) - len(self.output)
+        if not is_scored:
+            self.cached -= 1
+
+    def require_no_prompt_scores(self) -> None:
+        if self.job.prompt_logprobs is not None:
+            problem = "This model's engine cannot give the log-probabilities of this prompt."
+            raise Refusal(problem, "Leave out echo, or decoder_input_details.", kind="unsupported")
+
+    def next_chunk(self, size: int) -> tuple[list[int], int]:
+        """The ids, and how many need scores. A chunk's end does not depend on the load, so neither does rounding."""
+        scores_all = self.job.prompt_logprobs is not None
+        if scores_all:
+            size = min(size, MOST_SCORED)
+        count = size - self.cached % size
+        is_last = count >= self.unread - 1  # One token alone would run as a decode step, which rounds differently.
+        if is_last:
+            count = self.unread
+        chunk = self.history[self.cached : self.cached + count]
+        return chunk, count if scores_all else int(is_last)
+
+    def read(self, chunk: list[int], scores: torch.Tensor) -> None:
+        start = self.cached
+        self.cached += len(chunk)
+        self.unread -= len(chunk)
+        if self.job.prompt_logprobs is None or start < len(self._prompt_choices):
+            return
+        for token, row in zip(self.ids[start + 1 : self.cached + 1], scores, strict=False):
+            self._prompt_choices.append(sampling.Choice.of(token, row.log_softmax(-1), self.job.prompt_logprobs))
+
+    def draft(self, batch_size: int) -> list[int]:
+        """Tokens that are likely to come next: what the grammar forces, else what the sequence's own text suggests."""
+        if self._drafter is None or self.cached < len(self.history) - 1:
+            return []
+        forced = self.job.format.forced(self.output) if self.job.format else []
+        room = self.job.request.max_new_tokens - len(self.output) - 1
+        return (forced or self._drafter.draft(batch_size))[: min(room, MOST_TOKENS)]
 
     def advance(self, scores: torch.Tensor) -> int:
-        """Choose the next token from its scores, which are changed in place, and turn it into text."""
-        token, logprob = self._choose(scores)
-        self.job.request.progress.has_begun = True
-        if token in self._ends:
+        """Choose the next token from its scores, and turn it into text. Returns how many tokens were chosen."""
+        job = self.job
+        job.request.progress.has_begun = True
+        if not job.request.max_new_tokens:  # Only the prompt's scores were wanted.
+            self.finish_reason = "length"
+            return 0
+        token, choice = self._choose(scores)
+        if token in self._ends and (job.format or not job.ignore_eos):
             self.finish_reason = "stop"
-            self._written.put(Written(token, "", logprob))
-            return token
+            self._written.put(Written(token, "", choice))
+            return 1
 
         self.output.append(token)
         self.history.append(token)
         text = self._detokenizer.add(token) if self._detokenizer else ""
         self.finish_reason = self._reason_to_finish()
-        self._written.put(Written(token, text, logprob))
-        return token
+        self._written.put(Written(token, text, choice))
+        return 1
 
     def end(self, error: Exception | None = None) -> None:
         if error and not isinstance(error, Unwanted):
@@ -99,30 +171,14 @@ class Sequence(Prompt):
             self._ended.set_exception(CancelledError())
         self._written.put(None)
 
-    def _choose(self, scores: torch.Tensor) -> tuple[int, float | None]:
+    def _choose(self, scores: torch.Tensor) -> tuple[int, sampling.Choice | None]:
         if self.job.logprobs is None:
-            return self._sample(scores), None
+            return self._sampler.sample(scores, self.history, self.output), None
         logprobs = scores.float().log_softmax(-1)  # First, since sampling changes the scores.
-        choice = sampling.Choice.of(self._sample(scores), logprobs, self.job.logprobs)
+        token = self._sampler.sample(scores, self.history, self.output)
+        choice = sampling.Choice.of(token, logprobs, self.job.logprobs)
         self._choices.append(choice)
-        return choice.token, choice.logprob
-
-    def _sample(self, scores: torch.Tensor) -> int:
-        job, request = self.job, self.job.request
-        sampling.penalize(scores, self.history, request.repetition_penalty)
-        if job.no_repeat_ngram_size:
-            sampling.ban(scores, sampling.repeating_tokens(self.history, job.no_repeat_ngram_size))
-        self._rules.apply(scores, self.history, len(self.output))
-        for mask in (job.format, job.constrain):
-            if mask:
-                mask(self.output, scores)
-        if self._generator is None:
-            self._generator = sampling.generator(scores.device, request.seed)
-        token = sampling.pick(scores, request, self._generator, job.min_p, job.top_k)
-        if token is None:
-            problem = "The reply cannot go on, since its format and the bans on repeats rule out every token."
-            raise Refusal(problem, "Loosen the format, or no_repeat_ngram_size.", kind="no-token")
-        return token
+        return token, choice
 
     def _reason_to_finish(self) -> FinishReason | None:
         if self._detokenizer and self._detokenizer.stopped:
@@ -143,6 +199,7 @@ class Sequence(Prompt):
     @functools.cached_property
     def _completion(self) -> Completion:
         completion = Completion(self.output, self.finish_reason or "length", len(self.ids), self._choices)
+        completion.prompt_choices = self._prompt_choices
         if self._detokenizer:
             completion.text = self._detokenizer.finish()
             if self._detokenizer.stopped:

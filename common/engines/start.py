@@ -20,7 +20,8 @@ def start_scheduler(stack: Stack, settings: EngineSettings, engine: Engine | Non
     """On torch, unless another `engine` is given."""
     model = stack.model
     engine = engine or _torch_engine(stack, settings)
-    scheduler = Scheduler(engine, end_ids(model, stack.tokenizer), TokenRules.of(model), settings.max_batch_tokens)
+    ends = end_ids(model, stack.tokenizer)
+    scheduler = Scheduler(engine, ends, TokenRules.of(model), settings.max_batch_tokens, settings.drafts)
     METERS.add(scheduler.meter)
     return scheduler
 

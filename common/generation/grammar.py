@@ -59,6 +59,11 @@ class Constraint:
         self._require_no_error()  # Else it would allow only the end of the text.
         keep_only(scores, allowed)
 
+    def forced(self, ids: list[int]) -> list[int]:
+        """The tokens that spell what must follow `ids`, as far as the grammar leaves no choice."""
+        self._catch_up(ids)
+        return self._matcher.compute_ff_tokens()
+
     def warnings(self, ids: list[int], finish_reason: str) -> list[str]:
         """Warn if a limit cut the reply before it matched."""
         self._catch_up(ids)

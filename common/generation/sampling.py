@@ -1,7 +1,7 @@
 """From the model's scores to one token: the same arithmetic on every engine."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -36,6 +36,12 @@ def penalize(scores: torch.Tensor, tokens: Iterable[int], penalty: float) -> Non
     seen = _indices(scores, set(tokens))
     old = scores[seen]
     scores[seen] = torch.where(old < 0, old * penalty, old / penalty)
+
+
+def shift(scores: torch.Tensor, amounts: Mapping[int, float]) -> None:
+    """Add each token's amount to its score, in place."""
+    if amounts:
+        scores[list(amounts)] += scores.new_tensor(list(amounts.values()))
 
 
 def ban(scores: torch.Tensor, tokens: Sequence[int]) -> None:
