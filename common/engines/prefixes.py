@@ -28,9 +28,12 @@ class Prefixes(Generic[Block]):
             found.append(self._blocks[key])
         return found
 
-    def keep(self, prompt: Prompt, copy: Callable[[slice], Block]) -> None:
-        """`copy` returns the KV cache of a range of the prompt's tokens."""
-        keys = self._keys(prompt, len(prompt.ids))
+    def keep(self, prompt: Prompt, copy: Callable[[slice], Block], cached: int | None = None) -> None:
+        """`copy` returns a range of the prompt's KV cache, which holds `cached` tokens so far. Unset, it holds all."""
+        tokens = len(prompt.ids)
+        if cached is not None:
+            tokens = min(cached, tokens)
+        keys = self._keys(prompt, tokens)
         for index in reversed(range(len(keys))):  # A block is of no use without those before it, so they outlast it.
             key = keys[index]
             if key not in self._blocks:
