@@ -12,12 +12,12 @@ from . import env, machine
 from .errors import Refusal
 from .fields import REQUIRED, schema, specs
 from .hosting import home, logs, private
-from .hosting.call import Forwarded, Runner, current_call, stop_after
+from .hosting.call import Forwarded, Operation, Runner, current_call, stop_after
 from .manifest import load_manifest
 from .piece import Piece
 from .request import Request
 
-__all__ = ["GENERATION_REPLY", "Endpoint", "Pieces", "Refusal", "Reply"]
+__all__ = ["GENERATION_REPLY", "Endpoint", "Operation", "Pieces", "Refusal", "Reply"]
 
 log = logging.getLogger("handlerkit")
 
@@ -85,6 +85,10 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
         if batch or self.always_list:
             return replies
         return replies[0]
+
+    def api_operations(self) -> dict[str, Operation]:
+        """Optional: turn on routes, by path, that go round the methods above, such as /v1/completions."""
+        return {}
 
     def __class_getitem__(cls, types: Any) -> GenericAlias:
         return GenericAlias(cls, types)  # `Generic` would insist on all three.

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from ..env import Settings
 from ..errors import Busy, Refusal
@@ -86,15 +86,34 @@ class Prepared:
     items: list[Any] = field(default_factory=list)  # What the handler's `prepare` made of each request.
 
 
+@dataclass(frozen=True)
+class Operation:
+    """What answers one route with a request class of its own, in place of the handler's methods of the same names.
+
+    A handler's `api_operations` returns these by path. No native body can reach one.
+    """
+
+    request_type: type[Request]
+    prepare: Callable[[Any], Any]
+    predict_batch: Callable[[list[Any]], list[Any]] = list  # By default, what `prepare` returns is the reply.
+    stream: Callable[[Any], Iterable[Any]] | None = None
+
+    adds_warnings: ClassVar[bool] = True
+
+    def shape_body(self, replies: list[Any], batch: bool) -> Any:
+        return replies if batch else replies[0]
+
+
 class Runner:
     """A server that batches many calls uses `prepare` and `finish` itself, around one `predict_batch`."""
 
     child = None  # The model is in this process.
 
-    def __init__(self, endpoint: Any, settings: Settings) -> None:
-        self.settings = settings
-        self.parser = Parser(endpoint.request_type, settings, strict=not endpoint.adds_warnings)
-        self._endpoint = weakref.proxy(endpoint)  # In a cycle, a dropped model would wait for the garbage collector.
+    def __init__(self, endpoint: Any, settings: Settings, operation: Operation | None = None) -> None:
+        self.settings, self.operation = settings, operation
+        # In a cycle, a dropped model would wait for the garbage collector.
+        self._endpoint: Any = operation or weakref.proxy(endpoint)
+        self.parser = Parser(self._endpoint.request_type, settings, strict=not self._endpoint.adds_warnings)
         self._access = _least_trusting_access(endpoint.manifest)
         self._calls: set[Call] = set()  # Those under way.
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from ..engines.meter import METERS
-from ..hosting.call import Call
+from ..hosting.call import Call, Runner
 from ..hosting.worker import to_json
 from ..piece import Piece
 from .replies import HttpError, client_left
@@ -19,9 +19,10 @@ KEEP_ALIVE_SECONDS = 10.0
 class HttpCall(Call):
     """The handler's thread only appends and signals, so it never waits for a client, however slowly that reads."""
 
-    def __init__(self, body: Any, *, streamed: bool, credential: str) -> None:
+    def __init__(self, body: Any, *, streamed: bool, credential: str, runner: Runner | None = None) -> None:
         super().__init__(self._append if streamed else None, credential)
         self.body = body
+        self.runner = runner  # That of an `Operation`, which answers in place of the handler.
         self.arrived = time.monotonic()
         self.started: float | None = None
         self.first_piece: float | None = None

@@ -13,7 +13,7 @@ import orjson
 from .. import env, machine
 from ..endpoint import Endpoint
 from ..hosting import logs, private
-from ..hosting.call import Prepared, stop_after
+from ..hosting.call import Prepared, Runner, stop_after
 from ..hosting.child import Picture
 from ..hosting.worker import is_image, to_json
 from .call import HttpCall
@@ -48,6 +48,9 @@ class Queue:
         self.abilities = Abilities.of(type(handler))
         self._runner: Any = handler.__handlerkit__ if isinstance(handler, Endpoint) else None
         limits = self._runner.settings if self._runner else private.read_settings(env.Settings)
+        self.operations: dict[str, Runner] = {}  # By path.
+        if isinstance(self._runner, Runner):  # Else the model is in another process.
+            self.operations = {path: Runner(handler, limits, each) for path, each in handler.api_operations().items()}
         self.stuck_after = stop_after(limits.request_time_limit)
         self.max_batch_items: int = limits.max_batch_items
         self.failure: str | None = None  # Why the handler can never answer again.
@@ -65,12 +68,17 @@ class Queue:
             problem = f"The server is busy, and its queue holds {most:,} requests (MAX_QUEUED_REQUESTS)."
             raise HttpError(429, problem, "Try again shortly.", kind="queue-full")
 
-    def submit(self, body: Any, *, streamed: bool, credential: str) -> HttpCall:
-        streamed = streamed and self.abilities.streams
-        key = None if streamed else self._batch_key(body)
+    def submit(self, body: Any, *, streamed: bool, credential: str, path: str = "") -> HttpCall:
+        """It goes to the handler's operation for `path`, if there is one, and else to the handler."""
+        runner = self.operations.get(path)
+        if runner and runner.operation:
+            streamed = streamed and runner.operation.stream is not None
+        else:
+            streamed = streamed and self.abilities.streams
+        key = None if streamed or runner else self._batch_key(body)
         with self._arrival:
             self.require_room()
-            call = HttpCall(body, streamed=streamed, credential=credential)
+            call = HttpCall(body, streamed=streamed, credential=credential, runner=runner)
             self.waiting[call] = key
             self._arrival.notify()
         return call
@@ -146,7 +154,8 @@ class Queue:
         call.started = time.monotonic()
         with self._failing_alone(call), call.entered():
             call.require_client()
-            self._send(call, self.handler(call.body))
+            answer = call.runner.answer if call.runner else self.handler
+            self._send(call, answer(call.body))
 
     def _answer_together(self, batch: list[HttpCall]) -> None:
         bodies: dict[HttpCall, Prepared] = {}

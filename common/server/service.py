@@ -43,9 +43,15 @@ class Service:
     def handler(self) -> Any:
         return self.queue.handler
 
-    def field_names(self) -> set[str]:
-        """Those of an `Endpoint`'s request, with their aliases."""
-        return {name for spec in specs(self.handler.request_type) for name in spec.names}
+    def request_type(self, path: str = "") -> Any:
+        """The class that an `Endpoint` parses a route's bodies into."""
+        if path in self.queue.operations:
+            return self.queue.operations[path].parser.cls
+        return self.handler.request_type
+
+    def field_names(self, path: str = "") -> set[str]:
+        """Those of that class, with their aliases."""
+        return {name for spec in specs(self.request_type(path)) for name in spec.names}
 
     def load(self) -> tuple[int, int]:
         """The requests that wait, and those that run."""
@@ -65,11 +71,11 @@ class Service:
         return await read_body(request, self._max_body_bytes)
 
     async def answer(self, request: Request, body: Any) -> Any:
-        return await self._submit(request, body, streamed=False).result()
+        return await self.submit(request, body, streamed=False).result()
 
     async def stream(self, request: Request, body: Any) -> HttpCall:
         """It returns at the first piece, so that a refusal still has its own status."""
-        call = self._submit(request, body, streamed=True)
+        call = self.submit(request, body, streamed=True)
         await call.begin_stream()
         return call
 
@@ -79,8 +85,10 @@ class Service:
             body["crash"] = self.locate(error.crash)
         return body
 
-    def _submit(self, request: Request, body: Any, *, streamed: bool) -> HttpCall:
-        call = self._require_working().submit(body, streamed=streamed, credential=_credential(request))
+    def submit(self, request: Request, body: Any, *, streamed: bool) -> HttpCall:
+        """The call is withdrawn once the client has left, or has had its response."""
+        path = request.scope["path"]
+        call = self._require_working().submit(body, streamed=streamed, credential=_credential(request), path=path)
         watcher = asyncio.create_task(self._watch_client(request, call))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
