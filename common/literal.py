@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterable
 from typing import Any, cast
 
-__all__ = ["LiteralText"]
+__all__ = ["LiteralText", "clip"]
 
 MARK = "\ufdd0"  # A noncharacter: Unicode keeps it for a program's own use.
 ZERO_WIDTH_SPACE = "\u200b"
+SLICE_CHARS = 16_384
+TOKENS_A_CUT = 32  # Well over what cutting a text in two adds to its tokens.
 
 
 class LiteralText:
@@ -67,6 +69,21 @@ class LiteralText:
             if index not in self.encode_prompt(token[0] + mark + token[1:]):
                 return mark
         return self._usual_mark  # It is a single character, or stands for those that the vocabulary lacks.
+
+
+def clip(tokenizer: Any, text: str, most_tokens: int, *, from_end: bool = False) -> str:
+    """The text, or else a start of it that already has over `most_tokens`. Call it before tokenising a user's text.
+
+    A tokenizer takes some hundreds of bytes for each character, even when it truncates, so this counts in slices.
+    """
+    counted = 0
+    for done in range(SLICE_CHARS, len(text), SLICE_CHARS):
+        start = len(text) - done if from_end else done - SLICE_CHARS
+        ids = tokenizer.encode(text[start : start + SLICE_CHARS], add_special_tokens=False, verbose=False)
+        counted += max(0, len(ids) - TOKENS_A_CUT)
+        if counted > most_tokens:
+            return text[-done:] if from_end else text[:done]
+    return text
 
 
 def control_token_ids(tokenizer: Any) -> frozenset[int]:

@@ -1,6 +1,7 @@
 """One piece of a streamed reply."""
 
 from dataclasses import dataclass
+from typing import Any
 
 __all__ = ["Piece"]
 
@@ -13,3 +14,8 @@ class Piece:
     token: int | None = None  # The token that was chosen at this step, if any was.
     logprob: float | None = None  # Where the request asks for details.
     special: bool = False
+    reasoning: str = ""  # These join to `reasoning_content`.
+    # Where the request asks for details: the token's own UTF-8, which may be part of a character, and the likeliest
+    # tokens at this step, as in the reply's `details`.
+    token_bytes: bytes = b""
+    top_tokens: tuple[dict[str, Any], ...] = ()

@@ -39,6 +39,7 @@ class TextChat:
     def __init__(self, stack: Stack, settings: ChatSettings) -> None:
         self.tokenizer = tokenizer = stack.tokenizer
         self._literal = LiteralText(tokenizer, template=tokenizer.chat_template)
+        self._most_new_tokens = settings.max_new_tokens_limit
         self._template = None
         if tokenizer.chat_template:
             self._template = ChatTemplate(tokenizer, self._literal, parts=False)
@@ -72,6 +73,8 @@ class TextChat:
         question = last["content"]
         last = {**last, "content": self._truncated(question, request)}
         job.prompt_ids = self._encode([*earlier, last], request.warnings)
+        if request.max_new_tokens is None:
+            request.max_new_tokens = max(1, min(self._most_new_tokens, self._core.context - len(job.prompt_ids)))
         fit_context(request, len(job.prompt_ids), self._core.context, "prompt")
 
         job.min_p, job.no_repeat_ngram_size = request.min_p, request.no_repeat_ngram_size
