@@ -45,6 +45,7 @@ class Progress:
     has_begun: bool = False  # A token was chosen for one of them.
     timed_out: bool = False
     queued_seconds: float = 0.0  # The longest that one waited for its turn.
+    adapters: set[str] = dataclasses.field(default_factory=set)  # What they ran with, as the metrics label it.
 
 
 @dataclass(kw_only=True)

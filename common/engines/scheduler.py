@@ -73,6 +73,8 @@ class Scheduler:
     def _enqueue(self, jobs: Iterable[Job]) -> list[Sequence]:
         turn = object()
         sequences = [Sequence(job, self.ends, self.rules, turn) for job in jobs]
+        for sequence in sequences:
+            sequence.job.request.progress.adapters.add(self.meter.label(sequence.adapters))
         self._arrivals.put(sorted(sequences, key=lambda each: each.most_tokens))  # Similar lengths pad less.
         return sequences
 
@@ -140,7 +142,7 @@ class Scheduler:
         """Returns how many tokens were read."""
         self._admission.start(sequence)
         if sequence.leave_queue():
-            self.meter.prompt_tokens += len(sequence.ids)
+            self.meter.prompt_tokens[self.meter.label(sequence.adapters)] += len(sequence.ids)
         try:
             sequence.check()
             with self._busy():
@@ -222,7 +224,7 @@ class Scheduler:
         if sequence.cached < len(sequence.history):  # It is being rebuilt, and has written this token before.
             return
         try:
-            self.meter.written_tokens += sequence.advance(scores)
+            self.meter.written_tokens[self.meter.label(sequence.adapters)] += sequence.advance(scores)
         except Exception as error:
             self._release(sequence, error)
             return
@@ -247,6 +249,7 @@ class Scheduler:
         """It keeps its tokens and its sampler, so the text goes on as it would have."""
         self._free(sequence)
         self._admission.put_back(sequence)
+        self.meter.preemptions += 1
 
     def _release(self, sequence: Sequence, error: Exception | None = None) -> None:
         self._free(sequence)

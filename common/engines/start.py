@@ -22,6 +22,7 @@ def start_scheduler(stack: Stack, settings: EngineSettings, engine: Engine | Non
     engine = engine or _torch_engine(stack, settings)
     ends = end_ids(model, stack.tokenizer)
     scheduler = Scheduler(engine, ends, TokenRules.of(model), settings.max_batch_tokens, settings.drafts)
+    scheduler.meter.adapters = tuple(adapter.name for adapter in stack.plan.adapters if adapter.merge is False)
     METERS.add(scheduler.meter)
     return scheduler
 

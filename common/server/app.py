@@ -25,7 +25,7 @@ from .access import key_refusal
 from .call import HttpCall, sole_reply, text_of
 from .openai.forms import error_body as openai_error_body
 from .openapi import own_document
-from .options import HEALTH_ROUTE
+from .options import HEALTH_ROUTE, LIVE_ROUTE
 from .replies import KEEP_ALIVE, HttpError, event, event_response, http_error, json_response
 from .service import Service, service_of
 
@@ -37,6 +37,7 @@ def create_app(service: Service) -> Starlette:
         Route("/", _root, methods=["GET", "POST"]),
         Route("/predict", _predict, methods=["POST"]),
         Route(HEALTH_ROUTE, _health),
+        Route(LIVE_ROUTE, _live),
         Route("/metrics", _metrics),
         Route("/info", _info),
         Route("/openapi.json", _openapi),
@@ -141,6 +142,11 @@ def _object(reply: dict[str, Any], key: str) -> dict[str, Any]:
 
 async def _health(request: Request) -> Response:
     service_of(request).require_health()
+    return PlainTextResponse("Ok")
+
+
+async def _live(request: Request) -> Response:
+    service_of(request).require_life()
     return PlainTextResponse("Ok")
 
 

@@ -11,6 +11,8 @@ from ..engines.meter import METERS
 from ..hosting.call import Call, Runner
 from ..hosting.worker import to_json
 from ..piece import Piece
+from ..request import Request
+from . import access_log
 from .replies import HttpError, client_left
 
 KEEP_ALIVE_SECONDS = 10.0
@@ -22,6 +24,7 @@ class HttpCall(Call):
     def __init__(self, body: Any, *, streamed: bool, credential: str, runner: Runner | None = None) -> None:
         super().__init__(self._append if streamed else None, credential)
         self.body = body
+        self.entry = access_log.CURRENT.get()
         self.runner = runner  # That of an `Operation`, which answers in place of the handler.
         self.arrived = time.monotonic()
         self.started: float | None = None
@@ -35,6 +38,11 @@ class HttpCall(Call):
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
         self._signalled = False
+
+    @property
+    def requests(self) -> Sequence[Request]:
+        """The body's items, once an `Endpoint` has parsed them."""
+        return self._requests
 
     async def result(self) -> Any:
         while not self.done:
@@ -75,6 +83,8 @@ class HttpCall(Call):
     def leave(self) -> None:
         """The client has left. A shared `predict_batch` may heed any one item's deadline, so it ends with the last."""
         self.left = True
+        if self.entry and not self.done:  # Its line is written before the handler has stopped.
+            self.entry.outcome = "abandoned"
         batch = self.batch or [self]
         if all(call.left for call in batch):
             for call in batch:

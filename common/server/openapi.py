@@ -71,7 +71,8 @@ def own_document(name: str, summary: str, interface: Schema | None, *, keyed: bo
     paths["/metrics"] = {"get": _text("Metrics for Prometheus")}
     for path in ("/info", "/metrics"):
         paths[path]["get"]["responses"]["401"] = errors["401"]
-    for path in ("/", "/health"):
+    paths["/live"] = {"get": _text("Liveness: 503 only when a restart would help")}
+    for path in ("/", "/health", "/live"):
         paths[path]["get"]["responses"]["503"] = errors["503"]
         paths[path]["get"]["security"] = []
     if keyed:

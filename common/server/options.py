@@ -14,6 +14,8 @@ from ..fields import field
 
 PORT = 8000
 HEALTH_ROUTE = "/health"
+LIVE_ROUTE = "/live"
+PROBES = ("/", HEALTH_ROUTE, LIVE_ROUTE)
 MAX_BODY_BYTES = 400_000_000  # The largest media item, 256 MB, is 363 MB as line-wrapped base64 in JSON.
 BACKLOG = 2048
 
@@ -22,9 +24,10 @@ BACKLOG = 2048
 class ServerSettings:
     """A field's variable is its name in capitals."""
 
-    api_key: str | None = field(None, "If set, every route but health needs it.", secret=True)
+    api_key: str | None = field(None, "If set, every route but health and liveness needs it.", secret=True)
     max_concurrent_requests: int = field(32, "Most requests that share the model at one time.", ge=1, le=1024)
     max_queued_requests: int = field(256, "Most requests that wait for a place. The next gets 429.", ge=0)
+    access_log: bool = field(True, "Log a line for each request.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,6 +16,7 @@ from ..hosting import logs, private
 from ..hosting.call import Prepared, Runner, stop_after
 from ..hosting.child import Picture
 from ..hosting.worker import is_image, to_json
+from .access_log import working_on
 from .call import HttpCall
 from .metrics import Metrics
 from .options import ServerSettings
@@ -189,15 +190,16 @@ class Queue:
 
     @contextlib.contextmanager
     def _failing_alone(self, call: HttpCall) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as raised:  # Even SystemExit ends only its request.
-            if not self._runner and not isinstance(raised, ValueError):  # An `Endpoint` logs its own.
-                logs.log_bug(raised)
-            error = http_error(raised)
-            if error.status == 500:
-                self.failure = self.failure or machine.gpu_failure()
-            self._finish(call, error=error)
+        with working_on(call.entry):
+            try:
+                yield
+            except BaseException as raised:  # Even SystemExit ends only its request.
+                if not self._runner and not isinstance(raised, ValueError):  # An `Endpoint` logs its own.
+                    logs.log_bug(raised)
+                error = http_error(raised)
+                if error.status == 500:
+                    self.failure = self.failure or machine.gpu_failure()
+                self._finish(call, error=error)
 
     def _send(self, call: HttpCall, reply: Any) -> None:
         try:

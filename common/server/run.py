@@ -16,11 +16,13 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from .. import env, machine
+from ..engines.meter import METERS
 from ..errors import Fault
 from ..hosting import logs, worker
 from ..manifest import load_manifest
 from . import options
-from .access import guard_hosts
+from .access import guard_hosts, identify_and_log
+from .access_log import AccessLog, put_ids_in_errors
 from .app import create_app
 from .service import Service
 
@@ -61,8 +63,11 @@ class Process:
     def __init__(self, service: Service, app: ASGIApp, listener: socket.socket, args: argparse.Namespace) -> None:
         self._service = service
         self._loaded = False
+        logs.enable_logging()
+        log.propagate = not log.handlers  # Or a handler's `basicConfig` would double every line.
+        put_ids_in_errors()
         config = uvicorn.Config(
-            guard_hosts(app, listener, args),
+            identify_and_log(guard_hosts(app, listener, args), AccessLog(enabled=service.settings.access_log)),
             log_config=None,
             log_level="warning",
             access_log=False,  # It would show query strings, which are request content.
@@ -81,7 +86,10 @@ class Process:
             time.sleep(0.005)
 
     def load(self, folder: Path) -> None:
-        self._service.open(worker.load_handler(str(folder), str(folder)))
+        handler = worker.load_handler(str(folder), str(folder))
+        for meter in METERS:
+            meter.forget_tokens()  # A warm-up is no client's use of an adapter.
+        self._service.open(handler)
         machine.dismiss_torch_threads()  # From here on, the model runs on the queue's threads.
         gc.collect()
         gc.freeze()  # Or each full collection would stop every stream while it walks the libraries' objects.

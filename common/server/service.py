@@ -65,6 +65,11 @@ class Service:
         if self._require_working().stuck_threads():
             raise self._stuck()
 
+    def require_life(self) -> None:
+        """A restart mends whatever fails health, except a load or a drain, which it would only cut short."""
+        if self._queue is not None and not self.stopping:
+            self.require_health()
+
     async def read(self, request: Request) -> bytes:
         """The body. None is read that could not be queued."""
         self._require_working().require_room()

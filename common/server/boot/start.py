@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -14,12 +15,13 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from socketserver import ThreadingTCPServer
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ... import env
 from ...errors import Explained
 from ...hosting import runtime
 from .. import options
+from ..access_log import ID_HEADER, POLLED, UNKNOWN, AccessLog, Entry, request_id
 
 log = logging.getLogger("handlerkit")
 
@@ -50,7 +52,7 @@ def main(folder: str) -> None:
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description="Install server.lock into a cache, and serve handler.py. Every route answers 503 until it is ready."
+        description="Install server.lock into a cache, and serve handler.py. /health answers 503 until it is ready."
     )
     options.add_arguments(parser)
     return parser.parse_args()
@@ -83,6 +85,10 @@ def _start_again_on_the_lock(folder: Path, listener: socket.socket) -> NoReturn:
 class _Unavailable(BaseHTTPRequestHandler):
     timeout = PATIENCE_SECONDS
 
+    def __init__(self, access_log: AccessLog, *connection: Any) -> None:
+        self._access_log = access_log
+        super().__init__(*connection)
+
     def handle(self) -> None:
         with contextlib.suppress(OSError):  # The client left, or is too slow.
             super().handle()
@@ -91,27 +97,36 @@ class _Unavailable(BaseHTTPRequestHandler):
             while self.connection.recv(2**16):
                 pass
 
-    def do_HEAD(self) -> None:
-        self.send_response(HTTPStatus.SERVICE_UNAVAILABLE)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(BODY)))
-        self.send_header("Retry-After", "5")
-        self.end_headers()
-
     def do_GET(self) -> None:
-        self.do_HEAD()
-        self.wfile.write(BODY)
+        path = self.path.partition("?")[0]
+        status, body = HTTPStatus.SERVICE_UNAVAILABLE, BODY
+        headers = {"Content-Type": "application/json", "Retry-After": "5"}
+        if path == options.LIVE_ROUTE:
+            status, body = HTTPStatus.OK, b"Ok"
+            headers = {"Content-Type": "text/plain"}
+        route = path if path in POLLED else UNKNOWN
+        entry = Entry(request_id(self.headers[ID_HEADER]), self.client_address[0], self.command, route, status)
+        self._access_log.write(entry)
 
-    do_POST = do_GET
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": str(len(body)), ID_HEADER: entry.id}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = do_GET
 
     def log_message(self, *_: object) -> None:
-        """Health is probed every second."""
+        """It would show query strings, which are request content."""
 
 
 @contextlib.contextmanager
 def _answering_503(listener: socket.socket) -> Iterator[None]:
     """`listener` stays open afterwards, so that a client who comes during the hand-over waits and is not refused."""
-    server = ThreadingTCPServer(listener.getsockname(), _Unavailable, bind_and_activate=False)
+    access_log = AccessLog(enabled=env.load_settings(options.ServerSettings).access_log)
+    answer = functools.partial(_Unavailable, access_log)
+    server = ThreadingTCPServer(listener.getsockname(), answer, bind_and_activate=False)
     server.socket.close()
     server.socket = listener.dup()
     threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()

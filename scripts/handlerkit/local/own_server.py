@@ -6,6 +6,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ..common.hosting.child import Process, Stopped, pack
+from ..common.server.access import identify_and_log
+from ..common.server.access_log import AccessLog
 from ..workspace import Handler
 from .platform_server import serve_in_thread
 from .playground import Served, playground_app
@@ -48,7 +50,8 @@ class OwnServer:
                 self._process.send(pack(SCRIPT, "run_until_stopped"))
         if self._served.error and (self._process is None or self.has_ended()):
             self._process = None
-            self._running.enter_context(serve_in_thread(playground_app(self._served), self._listener, self._flags))
+            app = identify_and_log(playground_app(self._served), AccessLog(enabled=False))
+            self._running.enter_context(serve_in_thread(app, self._listener, self._flags))
 
     def has_ended(self) -> bool:
         return self._process is not None and self._process.popen.poll() is not None

@@ -171,7 +171,8 @@ def test_the_newest_job_waits_when_memory_runs_out_and_goes_on_with_the_same_tex
     assert [each.ids for each in done] == [alone(job(length, 200, temperature=1)) for length in (10, 11)]
     assert engine.sizes("open") == [10, 11, 11]
     assert 290 < engine.most_held <= 300
-    assert (scheduler.meter.prompt_tokens, scheduler.meter.written_tokens) == (21, 400)
+    assert (scheduler.meter.prompt_tokens.total(), scheduler.meter.written_tokens.total()) == (21, 400)
+    assert scheduler.meter.preemptions > 0
     assert (max(engine.sizes("append")) > 11) == exact  # Otherwise its output is replayed by steps.
 
 

@@ -75,7 +75,8 @@ def test_many_threads_submit_and_one_runs_the_model(engine):
     ):
         done = list(pool.map(lambda job: scheduler.generate([job])[0].ids, jobs(PROMPTS * 8)))
     assert (done, len(threads)) == (expected() * 8, 1)
-    assert (scheduler.meter.written_tokens, scheduler.meter.prompt_tokens) == (32 * 12, 8 * sum(map(len, PROMPTS)))
+    assert scheduler.meter.written_tokens == {"none": 32 * 12}
+    assert scheduler.meter.prompt_tokens == {"none": 8 * sum(map(len, PROMPTS))}
 
 
 def fail(*_):

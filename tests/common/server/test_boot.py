@@ -98,10 +98,14 @@ def test_it_answers_503_through_the_install_and_the_load_and_then_serves(home, t
         url = address(server)
         early = httpx2.post(url, json={"inputs": "x" * 20_000_000}, timeout=120)
         assert (early.status_code, list(early.json())) == (503, ["error"]) and early.headers["Retry-After"]
+        alive = httpx2.get(f"{url}/live", headers={"X-Request-Id": "probe-1"})
+        assert (alive.status_code, alive.text, alive.headers["X-Request-Id"]) == (200, "Ok", "probe-1")
+        assert httpx2.delete(url, headers={"X-Request-Id": "a b"}).headers["X-Request-Id"].startswith("req_")
         turn.close()
         while "installing" in early.text:
             early = httpx2.get(f"{url}/health", timeout=120)
-            assert early.status_code == 503
+            assert early.status_code == 503 and early.headers["X-Request-Id"]
+            assert httpx2.get(f"{url}/live", timeout=120).status_code == 200
         hold.unlink()
         await_health(server, url)
 
@@ -109,6 +113,7 @@ def test_it_answers_503_through_the_install_and_the_load_and_then_serves(home, t
         assert reply["pid"] == server.pid and Path(reply["from"]).is_relative_to(home / "cache")
         server.terminate()
         assert server.wait() == 0
+        assert re.findall(r"GET /live (\d+)", server.stderr.read()) in (["200"], ["200", "200"])  # Once an interpreter.
 
 
 def test_sigterm_ends_it_during_the_install(home):

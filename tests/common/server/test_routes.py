@@ -150,7 +150,7 @@ def test_a_wrong_route_or_method_says_so(server):
 
 def test_openapi_has_each_route_and_describes_an_error(server):
     document = server.client.get("/openapi.json").json()
-    assert document["paths"].keys() == {"/", "/predict", "/health", "/metrics", "/info", "/v1/models"}
+    assert document["paths"].keys() == {"/", "/predict", "/health", "/live", "/metrics", "/info", "/v1/models"}
     assert {"200", "400", "413", "429", "500"} <= document["paths"]["/"]["post"]["responses"].keys()
     jsonschema.validate(server.post("bug").json(), document["components"]["schemas"]["Error"])
 
@@ -160,13 +160,16 @@ def test_it_answers_503_until_the_handler_is_there():
         for response in (server.client.get("/health"), server.client.get("/"), server.post("hi")):
             assert (response.status_code, response.json()["kind"]) == (503, "loading")
             assert response.headers["retry-after"] == "1"
+        assert server.client.get("/live").text == "Ok"
         server.service.open(HandWritten())
         assert server.client.get("/health").text == "Ok"
+        server.service.stopping = True
+        assert [server.client.get(path).status_code for path in ("/health", "/live")] == [503, 200]
 
 
 def test_every_route_but_health_needs_the_key():
     with own_server(HandWritten(), api_key="s3cret") as server:
-        assert [server.client.get(path).status_code for path in ("/", "/health")] == [200, 200]
+        assert [server.client.get(path).status_code for path in ("/", "/health", "/live")] == [200, 200, 200]
         for path in ("/metrics", "/info", "/openapi.json", "/v1/models", "/nowhere"):
             assert server.client.get(path).status_code == 401
         attempts = [
@@ -204,7 +207,8 @@ def test_tokens_come_from_the_schedulers_or_else_from_the_replies(server, monkey
     monkeypatch.setattr("common.server.metrics.METERS", [])
     server.post("usage")
     assert [server.metrics()[name] for name in names] == [5, 7]
-    monkeypatch.setattr("common.server.metrics.METERS", [Meter(prompt_tokens=11, written_tokens=13)])
+    meter = Meter(prompt_tokens={"a": 4, "b": 7}, written_tokens={"a": 13})
+    monkeypatch.setattr("common.server.metrics.METERS", [meter])
     assert [server.metrics()[name] for name in names] == [11, 13]
 
 
@@ -216,6 +220,7 @@ def test_a_hung_handler_fails_health_until_it_returns():
         assert server.client.get("/health").status_code == 200
         server.service.queue.stuck_after = 0
         assert server.client.get("/health").json()["kind"] == server.post("next").json()["kind"] == "stuck"
+        assert server.client.get("/live").status_code == 503
         handler.go.set()
         assert hung.result().status_code == server.client.get("/health").status_code == 200
 
@@ -228,10 +233,10 @@ def test_a_hung_or_dead_scheduler_fails_health(server, state, kind):
     vars(meter).update(state)
     METERS.add(meter)
     try:
-        response = server.client.get("/health")
+        responses = [server.client.get(path) for path in ("/health", "/live")]
     finally:
         METERS.discard(meter)
-    assert (response.status_code, response.json()["kind"]) == (503, kind)
+    assert [(each.status_code, each.json()["kind"]) for each in responses] == [(503, kind)] * 2
 
 
 def test_a_bug_that_leaves_cuda_unusable_fails_health(monkeypatch):
