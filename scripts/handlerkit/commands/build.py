@@ -3,26 +3,38 @@
 import argparse
 import filecmp
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from .. import output
 from ..checks import require_passing
-from ..checks.tokens import find_tokens
+from ..checks.model.own_repo import quiet_hub
+from ..checks.tokens import find_in_uploads, find_tokens
+from ..common.sources import plan_stack
 from ..errors import Failure
-from ..workspace import find_handler
-from ..workspace.bundle import Bundle, build_for_publishing
+from ..hub import Hub
+from ..hub.snapshot import Snapshot
+from ..push.state import Options, Push
+from ..workspace import Handler, find_handler
+from ..workspace.bundle import Bundle, build_for_publishing, listed
+from ..workspace.environment import handler_environ
 from ..workspace.handlers import real_path
+from ..workspace.protected import CARD, HIDDEN, protection
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="a handler, or the path of its folder")
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="a new or empty folder")
+    parser.add_argument("--weights", action="store_true", help="include the model files that `push --weights` would")
 
 
 def run(args: argparse.Namespace) -> int:
     handler = find_handler(args.name)
-    bundle = build_for_publishing(handler).published()
-    require_passing({handler: list(find_tokens(bundle))})  # The folder is made to be copied, such as into an image.
+    bundle = _with_weights(handler) if args.weights else _without_weights(handler)
+    findings = list(find_tokens(bundle))  # The folder is made to be copied, such as into an image.
+    if args.weights:
+        findings += find_in_uploads(bundle, bundle.files)
+    require_passing({handler: findings})
     if real_path(args.out).is_relative_to(handler.folder):
         problem = f"{args.out} is inside the handler's folder, so it would be bundled too."
         raise Failure(problem, "Choose another --out.")
@@ -37,8 +49,56 @@ def run(args: argparse.Namespace) -> int:
     bundle.announce_omissions()
     bundle.write(args.out)
     output.note(f"Wrote {len(bundle.files)} files.")
+    if args.weights:
+        _report_missing_weights(handler, real_path(args.out))
     output.result(str(args.out))
     return 0
+
+
+def _without_weights(handler: Handler) -> Bundle:
+    bundle = build_for_publishing(handler)
+    left_out = sorted(bundle.ignored & bundle.files.keys())
+    if left_out:
+        output.note(f"{handler.name}: Left out what git ignores: {listed(left_out)}. For a model's, add --weights.")
+    return bundle.published()
+
+
+def _with_weights(handler: Handler) -> Bundle:
+    """What a first `push --weights` would commit. Planning that asks nothing of the Hub."""
+    push = Push(Hub(), handler, Options(weights=True))
+    push.look_at(Snapshot(handler.name))
+    bundle, plan = push.bundle, push.plan
+    for conflict in plan.conflicts:
+        output.note(f"{handler.name}: conflict: {conflict.path} {conflict.problem}")
+    if plan.conflicts:
+        raise Failure("Nothing was written.", "Resolve the conflicts above, which stop a push too.", kind="conflict")
+
+    # A push spares these for the sake of the repo's own. A new folder has none, so they stay as in any build.
+    spared = tuple(name for name in bundle.published().files if protection(name) in (CARD, HIDDEN))
+    for note in plan.notes:
+        if not note.startswith(spared):
+            output.note(f"{handler.name}: {note}")
+    files = {name: path for name, path in bundle.files.items() if name in plan.writes or name in spared}
+    return replace(bundle, files=files, ignored=bundle.ignored - (bundle.files.keys() - files.keys()))
+
+
+def _report_missing_weights(handler: Handler, out: Path) -> None:
+    """Plan the stack from the new folder, as the other host will."""
+    model = handler.manifest.model
+    if model is None or model.auto_class == "custom":
+        return
+    try:
+        with quiet_hub():
+            plan = plan_stack(model, out, handler_environ(handler))
+    except ValueError as error:
+        output.note(f"warning: The bundle may not start, since its model could not be found whole. {error}")
+        return
+    for source in {each.location: each for each in [*plan.parts, plan.tokenizer]}.values():
+        if not source.local:
+            output.note(f"{source} is not in the bundle. The host downloads it from the Hub at its first start.")
+        elif not Path(source.location).is_relative_to(out):
+            fix = f"Copy it into the handler's folder and name that in endpoint.toml, or set {source.fix} on the host."
+            output.note(f"warning: {source} is outside the handler's folder, so it is not in the bundle. {fix}")
 
 
 def _first_clash(bundle: Bundle, out: Path) -> str | None:

@@ -57,3 +57,40 @@ def test_retrained_weights_that_the_manifest_loads_are_not_left_behind(push, hub
 
     assert result.code == 1 and f"--replace {weights}" in result.err
     assert push("one", "--replace", weights).code == 0
+
+
+def test_build_with_weights_holds_what_a_push_uploads(tool, push, hub, folder, tmp_path):
+    clutter = ["checkpoint-5/model.safetensors", "optimizer.pt", "db_config.json"]
+    write_files(folder, dict.fromkeys([*ROUTED, *clutter, "README.md"], "{}") | {".gitignore": "*.json\n*.safetensors"})
+    assert "--weights" in tool("build", "one", "--out", str(tmp_path / "code")).err
+
+    result = tool("build", "one", "--weights", "--out", str(tmp_path / "whole"))
+
+    assert result.code == 0 and "db_config.json" in result.err and "README" not in result.err
+    assert push("one", "--weights", "--create").code == 0
+    built = {path.relative_to(tmp_path / "whole").as_posix() for path in tmp_path.glob("whole/**/*") if path.is_file()}
+    pushed = hub.repos["acme/one"].files.keys() - {".gitattributes", "handlerkit-receipt.json"}
+    assert built == pushed | {"README.md"} and built >= set(ROUTED) and built.isdisjoint(clutter)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("model.safetensors", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("tokenizer_config.json", '{"token": "hf_' + "aB3dE6gH9jK2mN5pQ8sT1vW4yZ7cF0iL3o" + '"}', "key or token"),
+    ],
+    ids=["pointer", "token"],
+)
+def test_build_with_weights_stops_where_a_push_does(tool, folder, tmp_path, name, content, words):
+    write_files(folder, {name: content, ".gitignore": name})
+    result = tool("build", "one", "--weights", "--out", str(tmp_path / "out"))
+    assert result.code == 1 and words in result.err and not (tmp_path / "out").exists()
+
+
+def test_build_with_weights_says_when_the_model_is_not_in_the_bundle(tool, folder, tmp_path):
+    write_files(folder, {"endpoint.toml": '[model]\nbase = "."'})
+    assert "may not start" in tool("build", "one", "--weights", "--out", str(tmp_path / "empty")).err
+
+    elsewhere = write_files(tmp_path / "model", dict.fromkeys(TOWER, "{}"))
+    write_files(folder, {"endpoint.toml": f'[model]\nbase = "{elsewhere}"'})
+    assert f"{elsewhere} is outside" in tool("build", "one", "--weights", "--out", str(tmp_path / "out")).err
