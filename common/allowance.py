@@ -59,4 +59,4 @@ def _check_waiting(check_time: Callable[[], None]) -> None:
     except Refusal as refusal:
         if refusal.kind != "time-limit":
             raise
-        raise Busy("other requests' media held the memory until REQUEST_TIME_LIMIT had passed.") from None
+        raise Busy("other requests held the memory until REQUEST_TIME_LIMIT had passed.") from None

@@ -18,6 +18,7 @@ REQUIRED: Any = dataclasses.MISSING
 BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 NEEDED = {str: "text", int: "a whole number", float: "a number, such as 0.7", bool: "true or false"}
+_MAX_SPELLED_CHARS = 2_000_000  # Of JSON inside a string. Its parse holds the GIL, and no limit on a body sees into it.
 _NEAR = 0.75  # By difflib's ratio: one wrong letter in four.
 
 Check = Callable[[], None]  # Called between the steps of long work, which it ends by raising.
@@ -249,6 +250,8 @@ def _container(value: Any, kind: Any, label: str, check: Check) -> Any:
 
 
 def _spelled_container(text: str, origin: Any, entry: Spec) -> Any:
+    if len(text) > _MAX_SPELLED_CHARS:
+        raise _Mismatch
     if origin is list and get_origin(entry.type) is Literal and "[" not in text:
         return text.split(",")
     try:

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageErr
 from .errors import Refusal
 from .fields import show
 from .formats import image_colour, pillow_limit
-from .media import DECODING, MAX_BYTES, MAX_PIXELS, media_bytes, no_deadline, report_loss
+from .media import DECODING, MAX_BYTES, MAX_PIXELS, media_bytes, no_deadline, report_loss, require_pixels
 
 __all__ = ["decode_image"]
 
@@ -20,7 +20,6 @@ pillow_heif.register_heif_opener()
 
 # Pillow reads many more, and hands some of those to other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
-MAX_SIDE = 65_535  # JPEG's own limit. Pillow spends memory on every row, however narrow.
 STRIP_PIXELS = 4_000_000
 _PIXEL_BYTES = 4  # As Pillow keeps a colour image.
 _PACKED_READ = 8192  # Bytes of a PNG or GIF to decode at once. They can hold a thousand times as many.
@@ -87,12 +86,8 @@ class _Reader:
 
     def admit(self, size: tuple[int, int]) -> None:
         """Refuse a size over the limit. For any other, wait until the other threads' media leave memory for it."""
-        width, height = size
-        pixels = width * height
-        if pixels > self.max_pixels or max(size) > MAX_SIDE:
-            limit = f"{self.max_pixels / 1e6:g} megapixels (MAX_MEGAPIXELS) and {MAX_SIDE:,} pixels a side"
-            problem = f"{self.label} is {width:,} x {height:,} pixels; the limit is {limit}."
-            raise Refusal(problem, "Send a smaller image.", kind="too-large")
+        require_pixels(size, self.label, self.max_pixels)
+        pixels = math.prod(size)
         if pixels > self._admitted_pixels:
             self.memory.close()  # Two threads that each held a share and waited for more would never wake.
             self.memory.enter_context(DECODING.take(pixels * _PIXEL_BYTES, self.check_time))

@@ -1,10 +1,11 @@
 """Media as requests carry it, and its limits. It imports no decoder, so `handler.py` may use it."""
 
 import binascii
+import io
 import re
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -19,6 +20,8 @@ T = TypeVar("T")
 
 MAX_BYTES = 256_000_000
 MAX_PIXELS = 250_000_000
+MAX_SIDE = 65_535  # JPEG's own limit. Pillow spends memory on every row, however narrow.
+BLOCK_CHARS = 1_000_000  # Of base64 to decode at once, since that holds the GIL.
 DECODING = Allowance(1_000_000_000)  # Bytes, for all that is being decoded at one moment: one image of MAX_PIXELS.
 WHITESPACE = " \t\r\n"
 DATA_URL = re.compile(r"\ufeff?\s*(data:.{0,200}?;\s*base64,)?", re.IGNORECASE)
@@ -64,17 +67,44 @@ def _from_base64(text: str, label: str, max_bytes: int) -> bytes:
     assert prefix, "Every part of the pattern is optional."
     start = prefix.end()
     if (len(text) - start) * 3 // 4 > max_bytes:  # Only then is it worth counting what carries no data.
-        digits = len(text) - start - sum(text.count(each, start) for each in WHITESPACE + "=")
-        _require_size(digits * 3 // 4, label, max_bytes)
+        spare = sum(block.count(each) for block in _blocks(text, start) for each in WHITESPACE + "=")
+        _require_size((len(text) - start - spare) * 3 // 4, label, max_bytes)
     try:
-        encoded = text[start:].encode("ascii").translate(URL_SAFE, WHITESPACE.encode()).rstrip(b"=")
-        padding = b"=" * (-len(encoded) % 4)
-        return binascii.a2b_base64(encoded + padding, strict_mode=True)
+        return _decode_blocks(_blocks(text, start))
     except ValueError:
         raise Refusal(
             f"{label} is {show(text)}, which is not base64.",
             "Send the file's content as base64 or as a base64 data URL; links and paths are never opened.",
         ) from None
+
+
+def _blocks(text: str, start: int) -> Iterator[str]:
+    for at in range(start, len(text), BLOCK_CHARS):
+        yield text[at : at + BLOCK_CHARS]
+
+
+def _decode_blocks(blocks: Iterator[str]) -> bytes:
+    data = io.BytesIO()
+    rest = b""  # Digits short of a group of four, and then one `=` if the padding has begun.
+    for block in blocks:
+        encoded = rest + block.encode("ascii").translate(URL_SAFE, WHITESPACE.encode())
+        digits = encoded.rstrip(b"=")
+        if b"=" in digits:
+            raise ValueError("Digits follow the padding.")
+        whole = len(digits) - len(digits) % 4
+        data.write(binascii.a2b_base64(digits[:whole], strict_mode=True))
+        rest = encoded[whole : len(digits) + 1]
+    rest = rest.rstrip(b"=")
+    data.write(binascii.a2b_base64(rest + b"=" * (-len(rest) % 4), strict_mode=True))
+    return data.getvalue()
+
+
+def require_pixels(size: tuple[int, int], label: str, max_pixels: int) -> None:
+    width, height = size
+    if width * height > max_pixels or max(size) > MAX_SIDE:
+        limit = f"{max_pixels / 1e6:g} megapixels (MAX_MEGAPIXELS) and {MAX_SIDE:,} pixels a side"
+        problem = f"{label} is {width:,} x {height:,} pixels; the limit is {limit}."
+        raise Refusal(problem, "Send a smaller image.", kind="too-large")
 
 
 def _require_size(size: int, label: str, max_bytes: int) -> None:

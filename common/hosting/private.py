@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from .. import env
+from ..errors import Refusal
 from ..fields import specs
 from ..manifest import Manifest
 from . import runtime
 from .child import Child, Picture
+from .worker import is_image
 
 log = logging.getLogger("handlerkit")
 
@@ -23,10 +25,25 @@ class Forwarder:
         pass
 
     def __call__(self, data: Any) -> Any:
+        if isinstance(data, dict) and is_image(data.get("inputs")):
+            _require_image_field(type(self))  # Here, since the pipe would copy the pixels several times over.
         reply = self._child(data)
         if isinstance(reply, Picture):
             return reply.image()  # The server encodes it as the Accept header asks.
         return reply
+
+
+def declares_inputs(cls: Any) -> bool:
+    """Whether only declared fields see `inputs`. A `__call__` or an untyped field may count on a PIL image there."""
+    callers = [base for base in cls.__mro__ if "__call__" in vars(base) and base is not Forwarder]
+    if [base.__name__ for base in callers] != ["Endpoint"] or not hasattr(cls, "request_type"):
+        return False
+    return all(spec.media or spec.type is not Any for spec in specs(cls.request_type) if spec.bare)
+
+
+def _require_image_field(cls: Any) -> None:
+    if declares_inputs(cls) and not any(spec.media for spec in specs(cls.request_type)):
+        raise Refusal("inputs is an image, but this handler takes none.", "Send JSON.", kind="bad-value")
 
 
 def read_settings(cls: type[env.Settings]) -> env.Settings:

@@ -1,7 +1,6 @@
 """The app, and its native routes: the platform's, and those for health, metrics and discovery."""
 
 import asyncio
-import functools
 import sys
 from collections.abc import AsyncIterator
 from typing import Any
@@ -22,6 +21,7 @@ from ..hosting.worker import MODULE_NAME
 from ..piece import Piece
 from . import metrics, openai, rules
 from .access import key_refusal
+from .bodies import releasing_shares
 from .call import HttpCall, sole_reply, text_of
 from .openai.forms import error_body as openai_error_body
 from .openapi import own_document
@@ -45,7 +45,8 @@ def create_app(service: Service) -> Starlette:
     ]
     # The last is for a bug in a route. Starlette raises that one again, so it is logged.
     handlers = dict.fromkeys((HttpError, Refusal, HTTPException, Exception), _on_error)
-    app = Starlette(routes=routes, middleware=[Middleware(_Gate, service)], exception_handlers=handlers)
+    middleware = [Middleware(_Gate, service), Middleware(releasing_shares)]
+    app = Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
     app.state.service = service
     return app
 
@@ -70,12 +71,11 @@ async def _predict(request: Request) -> Response:
 
 
 async def _read_payload(request: Request) -> Any:
-    raw = await service_of(request).read(request)
+    service = service_of(request)
     content_type = rules.usual_spelling(request.headers.get("content-type"))
-    admit = functools.partial(rules.admit, raw, content_type, dict(request.query_params))
-    if content_type in rules.IMAGE_TYPES:  # A small file may hold many pixels.
-        return await asyncio.to_thread(admit)
-    return await rules.off_loop(len(raw), admit)
+    raw = await service.read(request, is_json=content_type == rules.JSON)
+    query = dict(request.query_params)
+    return await rules.off_loop(len(raw), rules.admit, raw, content_type, query, service.queue.read_image)
 
 
 def _take_stream_flag(service: Service, body: Any) -> bool:

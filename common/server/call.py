@@ -13,6 +13,7 @@ from ..hosting.worker import to_json
 from ..piece import Piece
 from ..request import Request
 from . import access_log
+from .bodies import Share
 from .replies import HttpError, client_left
 
 KEEP_ALIVE_SECONDS = 10.0
@@ -25,12 +26,14 @@ class HttpCall(Call):
         super().__init__(self._append if streamed else None, credential)
         self.body = body
         self.entry = access_log.CURRENT.get()
+        self.share: Share | None = None  # A handler may hold the body for long after its client has left.
         self.runner = runner  # That of an `Operation`, which answers in place of the handler.
         self.arrived = time.monotonic()
         self.started: float | None = None
         self.first_piece: float | None = None
         self.batch: Sequence[HttpCall] = ()  # All the calls of its `predict_batch`, where it shares one.
-        self.left = False
+        self.left = False  # Nobody waits for the handler any more.
+        self.given_up: HttpError | None = None  # Why, unless the client has left.
         self.done = False
         self.reply: Any = None
         self.error: HttpError | None = None
@@ -74,7 +77,7 @@ class HttpCall(Call):
             raise self.error
 
     def finish(self, reply: Any, error: HttpError | None) -> None:
-        self.body, self.batch = None, ()
+        self.body, self.share, self.batch = None, None, ()
         self.take_emit()  # It refers to this call, which could then be freed only by the garbage collector.
         self.reply, self.error = reply, error
         self.done = True
@@ -84,7 +87,7 @@ class HttpCall(Call):
         """The client has left. A shared `predict_batch` may heed any one item's deadline, so it ends with the last."""
         self.left = True
         if self.entry and not self.done:  # Its line is written before the handler has stopped.
-            self.entry.outcome = "abandoned"
+            self.entry.outcome = "failed" if self.given_up else "abandoned"
         batch = self.batch or [self]
         if all(call.left for call in batch):
             for call in batch:
@@ -99,7 +102,7 @@ class HttpCall(Call):
         self._changed.clear()
         self._signalled = False
         if self.left:
-            raise client_left()
+            raise self.given_up or client_left()
 
     def _needs_keep_alive(self) -> bool:
         if self.started is None or time.monotonic() - self.started < KEEP_ALIVE_SECONDS:

@@ -107,6 +107,8 @@ def _adapters(call: HttpCall) -> set[str]:
 
 
 def _outcome(call: HttpCall, error: HttpError | None) -> str:
+    if call.given_up:
+        return "failed"
     if call.left:
         return "abandoned"
     if error is None:

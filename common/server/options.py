@@ -28,6 +28,8 @@ class ServerSettings:
     max_concurrent_requests: int = field(32, "Most requests that share the model at one time.", ge=1, le=1024)
     max_queued_requests: int = field(256, "Most requests that wait for a place. The next gets 429.", ge=0)
     access_log: bool = field(True, "Log a line for each request.")
+    max_bodies_mb: float = field(512.0, "Most megabytes of large bodies held at once. The next gets 429.", gt=0, le=1e6)
+    max_json_values: int = field(1_000_000, "Most values in a JSON body, keys included.", ge=1)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,10 +12,13 @@ import orjson
 
 from .. import env, machine
 from ..endpoint import Endpoint
+from ..errors import Busy
 from ..hosting import logs, private
 from ..hosting.call import Prepared, Runner, stop_after
 from ..hosting.child import Picture
 from ..hosting.worker import is_image, to_json
+from ..media import ImageSettings
+from . import raw_image
 from .access_log import working_on
 from .call import HttpCall
 from .metrics import Metrics
@@ -52,6 +55,7 @@ class Queue:
         self.operations: dict[str, Runner] = {}  # By path.
         if isinstance(self._runner, Runner):  # Else the model is in another process.
             self.operations = {path: Runner(handler, limits, each) for path, each in handler.api_operations().items()}
+        self._time_limit: float = limits.request_time_limit
         self.stuck_after = stop_after(limits.request_time_limit)
         self.max_batch_items: int = limits.max_batch_items
         self.failure: str | None = None  # Why the handler can never answer again.
@@ -59,6 +63,12 @@ class Queue:
         self.running: set[HttpCall] = set()
         self._arrival = threading.Condition()  # It guards both.
         self.threads = settings.max_concurrent_requests if self.abilities.concurrent else 1
+        # A hand-written handler may be slow by design, and the private runtime ends an overdue call by itself.
+        self.awaits_late_replies = self.threads == 1 and not isinstance(self._runner, Runner)
+        self.read_image: Callable[[bytes], Any] = bytes  # What a raw image is queued as.
+        if not private.declares_inputs(type(handler)):
+            self.read_image = raw_image.RawImage
+        self._image_limits = env.load_settings(ImageSettings)
         for _ in range(self.threads):
             threading.Thread(target=self._work, name="handler", daemon=True).start()
 
@@ -84,12 +94,14 @@ class Queue:
             self._arrival.notify()
         return call
 
-    def withdraw(self, call: HttpCall) -> None:
+    def withdraw(self, call: HttpCall, error: HttpError | None = None) -> None:
+        """Its client has left, or else gets `error`."""
         with self._arrival:
+            call.given_up = error
             call.leave()
             if call in self.waiting:
                 del self.waiting[call]
-                self._finish(call, error=client_left())
+                self._finish(call, error=error or client_left())
 
     def stuck_threads(self) -> int:
         """How many have been on one call for longer than any should take."""
@@ -101,7 +113,7 @@ class Queue:
 
     def _batch_key(self, body: Any) -> Hashable:
         """Bodies with the same key may share a `predict_batch`. One with None shares none."""
-        if not self.abilities.gathers or not isinstance(body, dict):
+        if not self.abilities.gathers or not isinstance(body, dict) or raw_image.has_raw_image(body):
             return None
         if self.handler.gathers:
             return True
@@ -156,7 +168,13 @@ class Queue:
         with self._failing_alone(call), call.entered():
             call.require_client()
             answer = call.runner.answer if call.runner else self.handler
-            self._send(call, answer(call.body))
+            with raw_image.decoded(call.body, self._image_limits, lambda: self._require_time(call)) as body:
+                self._send(call, answer(body))
+
+    def _require_time(self, call: HttpCall) -> None:
+        call.require_client()
+        if time.monotonic() - (call.started or 0) > self._time_limit:
+            raise Busy("other requests' images held the memory until REQUEST_TIME_LIMIT had passed.")
 
     def _answer_together(self, batch: list[HttpCall]) -> None:
         bodies: dict[HttpCall, Prepared] = {}

@@ -1,8 +1,9 @@
 """Reading a body, and sending JSON, server-sent events or an error."""
 
+import asyncio
 import io
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import orjson
@@ -15,6 +16,7 @@ from .rules import JSON
 
 CLIENT_LEFT = 499  # Nobody receives it. The metrics show it, as nginx's logs do.
 RETRY_AFTER_SECONDS = 1
+STALLED_UPLOAD_SECONDS = 60.0
 KEEP_ALIVE = ": keep-alive\n\n"
 
 
@@ -59,19 +61,27 @@ def wants_crash(request: Request) -> bool:
     return "x-handlerkit-debug" in request.headers
 
 
-async def read_body(request: Request, most: int) -> bytes:
+async def read_body(request: Request, most: int, on_growth: Callable[[int], None] | None = None) -> bytes:
     """Starlette's own limit would answer in plain text that names no fix, and its `body()` holds two copies."""
     if int(request.headers.get("content-length", 0)) > most:
         raise _too_large(most)
-    body = io.BytesIO()
     try:
-        async for chunk in request.stream():
-            if body.tell() + len(chunk) > most:
-                raise _too_large(most)
-            body.write(chunk)
+        with io.BytesIO() as body:  # Closed, since an error's traceback may outlive the request.
+            async with asyncio.timeout(STALLED_UPLOAD_SECONDS) as patience:
+                async for chunk in request.stream():
+                    size = body.tell() + len(chunk)
+                    if size > most:
+                        raise _too_large(most)
+                    if on_growth:
+                        on_growth(size)
+                    body.write(chunk)
+                    patience.reschedule(asyncio.get_running_loop().time() + STALLED_UPLOAD_SECONDS)
+            return body.getvalue()
     except ClientDisconnect:
         raise client_left() from None
-    return body.getvalue()
+    except TimeoutError:
+        problem = f"Nothing more of the body came for {STALLED_UPLOAD_SECONDS:g} s."
+        raise HttpError(408, problem, "Send the request again.", kind="stalled") from None
 
 
 def json_response(value: Any, status: int = 200) -> Response:

@@ -1,8 +1,9 @@
 """The platform's rules for a request, applied before the handler sees it (huggingface-inference-toolkit 0.5.6)."""
 
 import asyncio
+import contextlib
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import orjson
@@ -28,9 +29,20 @@ AUDIO_TYPES = tuple(
 )
 
 
-def admit(body: bytes, content_type: str | None = JSON, query: Mapping[str, str] | None = None) -> Any:
-    """What the handler is called with. Raises Refusal where the server answers 400 by itself."""
-    payload = _deserialize(body, content_type)
+def admit(
+    body: bytes,
+    content_type: str | None = JSON,
+    query: Mapping[str, str] | None = None,
+    read_image: Callable[[bytes], Any] | None = None,
+) -> Any:
+    """What the handler is called with. Raises Refusal where the server answers 400 by itself.
+
+    `read_image` takes the place of the platform's decoding.
+    """
+    if read_image and content_type in IMAGE_TYPES:
+        payload: Any = {"inputs": read_image(body)}
+    else:
+        payload = _deserialize(body, content_type)
     # `in` is the server's own test, which lets `["inputs"]` and `"my inputs"` through.
     if not isinstance(payload, dict | list | str) or not ("inputs" in payload or "instances" in payload):
         raise Refusal('The body has no "inputs" key, so the server refuses it.', 'Send {"inputs": ...}.')
@@ -78,6 +90,34 @@ async def off_loop(size: int, read: Callable[..., T], *arguments: Any) -> T:
     return await asyncio.to_thread(read, *arguments)
 
 
+def blocks(raw: bytes) -> Iterator[bytes]:
+    """Other threads get the GIL only between calls into C, so a large body is worked on in these."""
+    for start in range(0, len(raw), QUICK_BYTES):
+        yield raw[start : start + QUICK_BYTES]
+
+
+def open_image(body: bytes) -> Any:
+    """It reads only the header."""
+    from PIL import Image
+
+    with _refusing_bad_image():
+        return Image.open(io.BytesIO(body))
+
+
+def to_rgb(image: Any) -> Any:
+    with _refusing_bad_image():
+        return image.convert("RGB")
+
+
+@contextlib.contextmanager
+def _refusing_bad_image() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Pillow's decoders raise many kinds.
+        problem = f"The body is not an image that the server can read: {error}."
+        raise Refusal(problem, "Send a whole image file.") from None
+
+
 def _deserialize(body: bytes, content_type: str | None) -> Any:
     if content_type in JSON_TYPES:
         try:
@@ -87,14 +127,7 @@ def _deserialize(body: bytes, content_type: str | None) -> Any:
     if content_type in AUDIO_TYPES:
         return {"inputs": body}
     if content_type in IMAGE_TYPES:
-        from PIL import Image
-
-        try:
-            return {"inputs": Image.open(io.BytesIO(body)).convert("RGB")}
-        except Exception as error:  # Pillow's decoders raise many kinds.
-            raise Refusal(
-                f"The body is not an image that the server can read: {error}.", "Send a whole image file."
-            ) from None
+        return {"inputs": to_rgb(open_image(body))}
     supported = ", ".join((*JSON_TYPES, *IMAGE_TYPES, *AUDIO_TYPES))
     fix = f"Supported content types are: {supported}"
     if content_type is None:

@@ -9,11 +9,14 @@ from starlette.requests import Request
 
 from ..engines.meter import METERS
 from ..fields import specs
+from .bodies import SHARE, Bodies
 from .call import HttpCall
 from .metrics import Metrics
 from .options import MAX_BODY_BYTES, ServerSettings
 from .queue import Queue
-from .replies import HttpError, read_body, wants_crash
+from .replies import HttpError, wants_crash
+
+WATCH_SECONDS = 1.0  # How often a call is checked for a hang.
 
 Locate = Callable[[dict[str, Any]], dict[str, Any] | None]
 
@@ -26,7 +29,7 @@ class Service:
         self.metrics = Metrics()
         self.locate: Locate | None = None  # `handlerkit serve` sets it, to tell the playground where a bug is.
         self.stopping = False
-        self._max_body_bytes = max_body_bytes
+        self._bodies = Bodies(settings, max_body_bytes)
         self._queue: Queue | None = None
         self._watchers: set[asyncio.Task[None]] = set()  # The event loop keeps no task alive.
 
@@ -70,10 +73,10 @@ class Service:
         if self._queue is not None and not self.stopping:
             self.require_health()
 
-    async def read(self, request: Request) -> bytes:
-        """The body. None is read that could not be queued."""
+    async def read(self, request: Request, *, is_json: bool = True) -> bytes:
+        """The body, which is safe to parse. None is read that could not be queued."""
         self._require_working().require_room()
-        return await read_body(request, self._max_body_bytes)
+        return await self._bodies.read(request, is_json=is_json)
 
     async def answer(self, request: Request, body: Any) -> Any:
         return await self.submit(request, body, streamed=False).result()
@@ -94,15 +97,33 @@ class Service:
         """The call is withdrawn once the client has left, or has had its response."""
         path = request.scope["path"]
         call = self._require_working().submit(body, streamed=streamed, credential=_credential(request), path=path)
-        watcher = asyncio.create_task(self._watch_client(request, call))
+        call.share = request.scope.get(SHARE)
+        watcher = asyncio.create_task(self._watch(request, call))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
         return call
 
-    async def _watch_client(self, request: Request, call: HttpCall) -> None:
+    async def _watch(self, request: Request, call: HttpCall) -> None:
         """After the body, the only message is the disconnect. It also comes once the response is complete."""
-        await request.receive()
-        self.queue.withdraw(call)
+        disconnect = asyncio.ensure_future(request.receive())
+        try:
+            while not disconnect.done():
+                self._require_progress(call)
+                await asyncio.wait([disconnect], timeout=WATCH_SECONDS)
+        except HttpError as error:
+            disconnect.cancel()
+            self.queue.withdraw(call, error.with_traceback(None))
+        else:
+            self.queue.withdraw(call)
+
+    def _require_progress(self, call: HttpCall) -> None:
+        """A call that has started may be behind a hang too: of an engine, a lock, or another item of its batch."""
+        if call.done:
+            return
+        if call.started is None:
+            self._require_working()
+        elif self.queue.is_overdue(call.started) and not self.queue.awaits_late_replies:
+            raise self._stuck()
 
     def _require_working(self) -> Queue:
         """One stuck thread of many fails health, but the others go on answering."""

@@ -38,6 +38,20 @@ def test_anything_else_is_refused(text):
         media_bytes(text, "image")
 
 
+@given(st.text("QUJ-= \n", min_size=1, max_size=16), st.integers(1, 5))
+def test_it_makes_no_difference_where_the_blocks_end(text, block):
+    def outcome():
+        try:
+            return media_bytes(text, "image")
+        except ValueError as error:
+            return str(error)
+
+    whole = outcome()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("common.media.BLOCK_CHARS", block)
+        assert outcome() == whole
+
+
 @pytest.mark.parametrize("value", ["", " \n", b"", "data:image/png;base64,"])
 def test_nothing_is_refused(value):
     with pytest.raises(ValueError, match="image is empty"):

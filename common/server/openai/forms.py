@@ -89,7 +89,8 @@ class Api(Generic[FormT]):
             if isinstance(service.handler, Forwarder):
                 fix = "It runs in a private runtime. Unset HANDLER_RUNTIME, or install its packages beside the server."
             raise HttpError(404, f"This handler does not answer {self.path}.", fix, kind="no-route")
-        form = await self.form.read(request, await service.read(request))
+        is_json = self.form.content_type == rules.JSON
+        form = await self.form.read(request, await service.read(request, is_json=is_json))
         return await self.answer(service, request, form)
 
 

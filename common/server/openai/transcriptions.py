@@ -1,5 +1,6 @@
 """/v1/audio/transcriptions, with its subtitles."""
 
+import asyncio
 import html
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
@@ -10,6 +11,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from .. import rules
 from ..replies import HttpError, json_response
 from ..service import Service
 from .forms import ANY_CASE, Api, BadParameter, Form, bad_reply
@@ -36,7 +38,9 @@ class TranscriptionForm(Form):
         """From bytes that have passed the body limit, which `request.form()` would not heed."""
 
         async def body() -> AsyncGenerator[bytes, None]:
-            yield raw
+            for block in rules.blocks(raw):
+                yield block
+                await asyncio.sleep(0)  # The parser runs on the event loop.
 
         fix = "Send multipart/form-data, with the sound as `file`."
         if cls.content_type not in request.headers.get("content-type", "").lower():
