@@ -42,7 +42,7 @@ def declares_inputs(cls: Any) -> bool:
 
 
 def _require_image_field(cls: Any) -> None:
-    if declares_inputs(cls) and not any(spec.media for spec in specs(cls.request_type)):
+    if declares_inputs(cls) and not any(spec.media == "image" for spec in specs(cls.request_type)):
         raise Refusal("inputs is an image, but this handler takes none.", "Send JSON.", kind="bad-value")
 
 
