@@ -22,12 +22,18 @@ def start_decoder(stack: Stack, settings: DecoderSettings, convert: Convert | No
     reason = "ENGINE is torch."
     if settings.engine == "auto":
         try:
-            from .ort.decoder import convert_llama  # A handler for a GPU may leave ONNX Runtime out.
-
-            engine = (convert or convert_llama)(stack.model, settings)
+            engine = convert(stack.model, settings) if convert else _convert_decoder(stack, settings)
             log.info("Engine: ONNX Runtime, %s", settings.precision)
             return start_scheduler(stack, settings, engine)
         except (Unsupported, ImportError) as error:
             reason = f"ONNX Runtime cannot take this model: {error}"
     log.info("Engine: torch, because %s", reason)
     return start_scheduler(stack, settings)
+
+
+def _convert_decoder(stack: Stack, settings: DecoderSettings) -> Engine:
+    from .ort.decoder import DecoderEngine  # A handler for a GPU may leave ONNX Runtime out.
+    from .ort.lora import Adapters
+
+    adapters = Adapters(stack) if stack.attached else None
+    return DecoderEngine(stack.model, settings.precision, settings.prefix_cache_tokens, adapters)

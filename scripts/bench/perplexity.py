@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     contexts = dict.fromkeys(question.context for question in read_questions(args.squad))
     passages = [ids[:TOKENS] for ids in map(tokenizer.encode, contexts) if len(ids) >= TOKENS][:PASSAGES]
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    engines = {f"`{each}`": DecoderEngine(model, each, BATCH * TOKENS) for each in ("exact", "int8")}
+    engines = {f"`{each}`": DecoderEngine(model, each) for each in ("exact", "int8")}
 
     losses = dict.fromkeys(["torch, float32", *engines], 0.0)
     agreed = dict.fromkeys(losses, 0)

@@ -15,7 +15,6 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from ...machine import cache_folder
-from . import graph, int8
 from .graph import Graph
 
 __all__ = ["load_graphs"]
@@ -56,9 +55,12 @@ def _fingerprint(model: Any, convert: Convert) -> str:
     # A name or a date would not do: two fine-tunes at one path must never share a conversion.
     config = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
     digest = hashlib.sha256(str(sorted(config.items())).encode())
-    for code in (graph, int8, convert):
-        digest.update(Path(inspect.getfile(code)).read_bytes())
-    for weight in model.parameters():
+    for code in (*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(convert))):
+        digest.update(code.read_bytes())
+    for module in model.modules():
+        digest.update(repr(getattr(module, "scaling", None)).encode())  # A LoRA's alpha is in no tensor.
+    for name, weight in model.named_parameters():
+        digest.update(f"{name} {weight.shape}".encode())
         digest.update(weight.detach().float().contiguous().numpy())
     return digest.hexdigest()[:32]
 

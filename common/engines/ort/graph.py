@@ -1,7 +1,8 @@
 """Writing an ONNX graph node by node, and running it in ONNX Runtime."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,10 +106,12 @@ class Session:
         options.intra_op_num_threads = cpu_threads()
         options.enable_mem_pattern = False  # It would keep a plan for every shape that it has seen.
         options.add_session_config_entry("session.force_spinning_stop", "1")  # The next graph needs the cores.
+        options.add_session_config_entry("session.set_denormal_as_zero", "1")  # For its own threads.
         weights = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in graph.weights.values()]
         options.add_external_initializers(list(graph.weights), weights)
         try:
-            self.session = onnxruntime.InferenceSession(graph.nodes, options, ["CPUExecutionProvider"])
+            with _without_denormals():  # It sets that for this thread too, and would leave it set.
+                self.session = onnxruntime.InferenceSession(graph.nodes, options, ["CPUExecutionProvider"])
         except Exception as error:  # Its errors have no base class of their own.
             raise Unsupported(str(error)) from error
         self.session.disable_fallback()  # That would build the session again, from weights that are gone.
@@ -118,7 +121,8 @@ class Session:
         self._bound: object = None
 
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
-        return self.session.run(None, dict(zip(self.names, inputs, strict=True)))
+        with _without_denormals():
+            return self.session.run(None, dict(zip(self.names, inputs, strict=True)))
 
     def run_in_place(self, inputs: Sequence[np.ndarray], state: np.ndarray) -> np.ndarray:
         """The first output. Each array of `state` follows the inputs, and is also the next of the outputs."""
@@ -132,19 +136,34 @@ class Session:
                 binding.bind_input(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
                 binding.bind_output(output, "cpu", 0, np.float32, array.shape, array.ctypes.data)
             self._bound = place
-        self.session.run_with_iobinding(binding)
+        with _without_denormals():
+            self.session.run_with_iobinding(binding)
         return binding.get_outputs()[0].numpy()
+
+
+@contextmanager
+def _without_denormals() -> Iterator[None]:
+    """Softmax leaves numbers below 1e-38, and x86 is so slow with them that attention can take twice as long."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def require_plain(model: Any) -> None:
     """A graph is written from float weights that are whole and in memory."""
+    require_on_cpu(model)
+    if any("lora_" in name for name, _ in model.named_parameters()):
+        raise Unsupported("it has an adapter that is not merged.")
+
+
+def require_on_cpu(model: Any) -> None:
     devices = {str(tensor.device) for tensor in model.parameters()}
     if devices != {"cpu"}:
         raise Unsupported(f"it is on {', '.join(sorted(devices))}.")
     if getattr(model, "is_quantized", False):
         raise Unsupported("it is already quantised.")
-    if any("lora_" in name for name, _ in model.named_parameters()):
-        raise Unsupported("it has an adapter that is not merged.")
 
 
 def as_array(weight: torch.Tensor) -> np.ndarray:

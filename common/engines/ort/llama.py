@@ -7,19 +7,24 @@ import torch
 
 from ..engine import Unsupported
 from . import int8
-from .graph import Graph, GraphWriter, Value, require_plain
+from .graph import Graph, GraphWriter, Value, require_on_cpu
+from .lora import LoraWriter, is_adapted
 
-CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite", "GraniteMoeHybrid")
 STEADY_ROPES = ("default", "linear", "llama3", "yarn")
 
 
 def require_supported(model: Any) -> None:
-    config = model.config
-    if type(model).__name__ not in CLASSES:
-        raise Unsupported(f"it is a {type(model).__name__}, not a Llama, Mistral, Qwen2 or Qwen3.")
-    require_plain(model)
+    config, name = model.config, type(model).__name__
+    if name not in [f"{family}ForCausalLM" for family in FAMILIES]:
+        raise Unsupported(f"it is a {name}, not a Llama, Mistral, Qwen2, Qwen3 or Granite.")
+    require_on_cpu(model)
+    if any(layer.self_attn is None or getattr(layer, "has_experts", False) for layer in model.model.layers):
+        raise Unsupported("it has Mamba layers or experts.")
     if config.hidden_act != "silu":
         raise Unsupported(f"its activation is {config.hidden_act}.")
+    if model.model.rotary_emb is None:
+        raise Unsupported("it has no RoPE.")
     if config.rope_parameters["rope_type"] not in STEADY_ROPES:
         raise Unsupported(f"its {config.rope_parameters['rope_type']} RoPE changes with the length.")
     if head_width(model) % 16:
@@ -30,71 +35,93 @@ def head_width(model: Any) -> int:
     return model.model.layers[0].self_attn.head_dim
 
 
+def positions(model: Any) -> int:
+    """The model's context, and the token that may pad a pass."""
+    return model.config.max_position_embeddings + 1
+
+
 def build_graphs(model: Any, quantized: bool) -> list[Graph]:
     return [_Builder(model, quantized).graph()]
 
 
 class _Builder:
-    """(embeddings [b, n, d], each row's last position, the longest row's length, *cache) -> (logits [b, 1, v], *cache).
+    """(embeddings, *`Layout`, with adapters each group's ranks, *cache) -> (logits [scored, vocabulary], *cache).
 
-    The cache is a key and a value for each layer, of a fixed capacity. Attention writes into it in place.
+    Tokens are [groups, rows] in the linear layers, and [slots, tokens] in attention. The cache is a key and a value for
+    each layer, of a fixed capacity. Attention writes into it in place.
     """
 
     def __init__(self, model: Any, quantized: bool) -> None:
         self.model, self.config, self.quantized = model, model.config, quantized
         self.add = add = GraphWriter()
-        self.embeddings = add.input("b", "n", self.config.hidden_size)
-        self.lengths = [add.input("b", dtype=np.int32), add.input(1, dtype=np.int32)]
+        self.embeddings = add.input("groups", "rows", self.config.hidden_size)
+        self.to_slots = add.input("slots", "tokens", 2, dtype=np.int64)
+        self.to_groups = add.input("groups", "rows", 2, dtype=np.int64)
+        self.scored = add.input("scored", 2, dtype=np.int64)
+        self.lengths = [add.input("slots", dtype=np.int32), add.input(1, dtype=np.int32)]
+        self.appended = add.input("slots", dtype=np.int32)
+        self.lora = LoraWriter(add, model) if any(map(is_adapted, model.modules())) else None
         self.rope = [add.constant(table) for table in _rope_tables(model)]
 
     def graph(self) -> Graph:
-        add, layers = self.add, self.model.model.layers
-        hidden, cache = self.embeddings, []
-        for layer in layers:
+        add, body = self.add, self.model.model
+        hidden, cache = self._times(self.embeddings, getattr(body, "embedding_multiplier", 1)), []
+        for layer in body.layers:
+            factor = getattr(layer, "residual_multiplier", 1)
             mixed, *written = self._attention(layer.self_attn, self._norm(layer.input_layernorm, hidden))
             cache += written
-            if layer is layers[-1]:  # From here on, only the last position bears on the next token.
-                hidden, mixed = self._last(hidden), self._last(mixed)
-            hidden = add("Add", hidden, self._linear(mixed, layer.self_attn.o_proj, outliers=False))
-            normed = self._norm(layer.post_attention_layernorm, hidden)
-            hidden = add("Add", hidden, self._feed_forward(layer.mlp, normed))
-        logits = self._linear(self._norm(self.model.model.norm, hidden), self.model.lm_head)
-        return add.finish([logits, *cache])
+            hidden = add("Add", hidden, self._times(mixed, factor))
+            fed = self._feed_forward(layer, self._norm(layer.post_attention_layernorm, hidden))
+            hidden = add("Add", hidden, self._times(fed, factor))
+        hidden = self._norm(body.norm, add("GatherND", hidden, self.scored))
+        if self.config.model_type.startswith("granite"):
+            hidden = self._times(hidden, 1 / self.config.logits_scaling)
+        return add.finish([self._linear(hidden, self.model.lm_head), *cache])
 
     def _attention(self, attention: Any, hidden: Value) -> list[Value]:
-        """The mixed values, and the layer's cache."""
+        """The result, and the layer's cache."""
         add, config = self.add, self.config
-        shape = ("b", config.num_key_value_heads, "capacity", attention.head_dim)
+        shape = ("slots", config.num_key_value_heads, "capacity", attention.head_dim)
         past = [add.input(*shape), add.input(*shape)]
-        window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
-        if config.model_type == "llama":  # It has none, whatever its config says.
-            window = None
-        return add.several(
+        window = getattr(attention, "sliding_window", None)
+        if config.model_type == "mistral":
+            window = config.sliding_window
+        mixed, *cache = add.several(
             3,
             "GroupQueryAttention",
-            *self._query_key_value(attention, hidden),
+            add("GatherND", self._query_key_value(attention, hidden), self.to_slots),
+            *[None] * 2,  # The key and value are packed with the query.
             *past,
             *self.lengths,
             *self.rope,
+            *[None] * 7,
+            self.appended,
             num_heads=config.num_attention_heads,
             kv_num_heads=config.num_key_value_heads,
-            scale=attention.scaling,
+            scale=float(attention.scaling),
             local_window_size=window or -1,
             do_rotary=1,
         )
+        return [self._linear(add("GatherND", mixed, self.to_groups), attention.o_proj, outliers=False), *cache]
 
-    def _query_key_value(self, attention: Any, hidden: Value) -> list[Value | None]:
-        parts = (attention.q_proj, attention.k_proj, attention.v_proj)
-        packed = self._linear(hidden, *parts)
-        if not hasattr(attention, "q_norm"):
-            return [packed, None, None]
-        query, key, value = self._split(packed, parts)
-        return [self._norm_heads(attention.q_norm, query), self._norm_heads(attention.k_norm, key), value]
+    def _query_key_value(self, attention: Any, hidden: Value) -> Value:
+        layers = (attention.q_proj, attention.k_proj, attention.v_proj)
+        has_norms = hasattr(attention, "q_norm")
+        if not has_norms and not any(map(is_adapted, layers)):
+            return self._product(hidden, layers)
+        query, key, value = self._linears(hidden, *layers)
+        if has_norms:
+            query, key = self._norm_heads(attention.q_norm, query), self._norm_heads(attention.k_norm, key)
+        return self.add("Concat", query, key, value, axis=-1)
 
-    def _feed_forward(self, mlp: Any, hidden: Value) -> Value:
-        parts = (mlp.gate_proj, mlp.up_proj)
-        gate, up = self._split(self._linear(hidden, *parts), parts)
-        return self._linear(self.add("Mul", self.add("QuickGelu", gate, alpha=1.0), up), mlp.down_proj)
+    def _feed_forward(self, layer: Any, hidden: Value) -> Value:
+        if hasattr(layer, "shared_mlp"):
+            gate, up = self.add.several(2, "Split", self._linear(hidden, layer.shared_mlp.input_linear), axis=-1)
+            down = layer.shared_mlp.output_linear
+        else:
+            gate, up = self._linears(hidden, layer.mlp.gate_proj, layer.mlp.up_proj)
+            down = layer.mlp.down_proj
+        return self._linear(self.add("Mul", self.add("QuickGelu", gate, alpha=1.0), up), down)
 
     def _norm(self, norm: Any, hidden: Value) -> Value:
         return self.add("SimplifiedLayerNormalization", hidden, norm.weight.float(), epsilon=norm.variance_epsilon)
@@ -103,23 +130,36 @@ class _Builder:
         by_head = self.add("Reshape", hidden, [0, 0, -1, len(norm.weight)])
         return self.add("Reshape", self._norm(norm, by_head), [0, 0, -1])
 
-    def _last(self, hidden: Value) -> Value:
-        return self.add("Gather", hidden, [-1], axis=1)
+    def _times(self, hidden: Value, factor: float) -> Value:
+        return hidden if factor == 1 else self.add("Mul", hidden, np.float32(factor))
 
-    def _split(self, packed: Value, layers: tuple[Any, ...]) -> list[Value]:
-        return self.add.several(len(layers), "Split", packed, [len(layer.weight) for layer in layers], axis=-1)
+    def _linear(self, hidden: Value, layer: Any, *, outliers: bool = True) -> Value:
+        return self._adapt(self._product(hidden, (layer,), outliers=outliers), hidden, layer)
 
-    def _linear(self, hidden: Value, *layers: Any, outliers: bool = True) -> Value:
+    def _linears(self, hidden: Value, *layers: Any) -> list[Value]:
+        widths = [len(layer.weight) for layer in layers]
+        parts = self.add.several(len(layers), "Split", self._product(hidden, layers), widths, axis=-1)
+        return [self._adapt(part, hidden, layer) for part, layer in zip(parts, layers, strict=True)]
+
+    def _adapt(self, product: Value, hidden: Value, layer: Any) -> Value:
+        return self.lora.adapt(product, hidden, layer) if self.lora else product
+
+    def _product(self, hidden: Value, layers: tuple[Any, ...], *, outliers: bool = True) -> Value:
         """Layers that read the same input, side by side in one product, since each call has a fixed cost."""
-        weight = torch.cat([layer.weight.detach().float() for layer in layers])
+        weight = _joined([layer.weight for layer in layers])
         product = int8.linears_of(self.add, hidden, [weight], quantized=self.quantized, outliers=outliers)[0]
         if layers[0].bias is None:
             return product
-        return self.add("Add", product, torch.cat([layer.bias.detach().float() for layer in layers]))
+        return self.add("Add", product, _joined([layer.bias for layer in layers]))
+
+
+def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """One tensor alone is not copied."""
+    joined = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+    return joined.detach().float()
 
 
 def _rope_tables(model: Any) -> list[torch.Tensor]:
     """The cosines and sines of every position, from the model's own module, which knows its scaling."""
-    positions = torch.arange(model.config.max_position_embeddings)[None]
-    tables = model.model.rotary_emb(torch.zeros(0), positions)
+    tables = model.model.rotary_emb(torch.zeros(0), torch.arange(positions(model))[None])
     return [table[0, :, : head_width(model) // 2] for table in tables]  # The second half repeats the first.

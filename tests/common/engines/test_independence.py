@@ -65,8 +65,8 @@ KINDS = {
     "torch-window": (lambda: decoder("Mistral", sliding_window=8), lambda model, _: TorchEngine(model)),
     "torch-graphs": (decoder, with_graphs),
     "torch-t5": (t5, lambda model, _: TorchEngine(model)),
-    "ort-exact": (decoder, lambda model, prefixes: DecoderEngine(model, "exact", 512, prefixes)),
-    "ort-int8": (decoder, lambda model, prefixes: DecoderEngine(model, "int8", 512, prefixes)),
+    "ort-exact": (decoder, lambda model, prefixes: DecoderEngine(model, "exact", prefixes)),
+    "ort-int8": (decoder, lambda model, prefixes: DecoderEngine(model, "int8", prefixes)),
     "ort-t5": (t5, lambda model, _: T5Engine(model, int8=False)),
 }
 

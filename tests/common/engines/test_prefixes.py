@@ -57,14 +57,11 @@ def test_torch_reads_only_the_new_part_of_a_second_turn():
     assert (read[0], reply) == (9, reference_ids(model, second))
 
 
-ROUNDING = {"exact": 1e-4, "int8": 0.1}  # Attention adds up in another order, and int8 may then tip a level.
-
-
-@pytest.mark.parametrize("precision", ROUNDING)
+@pytest.mark.parametrize("precision", ["exact", "int8"])
 def test_onnx_runtime_gives_the_same_scores_from_a_prefix(precision, tmp_path, monkeypatch):
     monkeypatch.setenv("HANDLER_CACHE", str(tmp_path))
-    cold, warm = (DecoderEngine(decoder(), precision, 8192, tokens) for tokens in (0, 1024))
+    cold, warm = (DecoderEngine(decoder(), precision, tokens) for tokens in (0, 1024))
     ids = random_ids(700)
     for length in (64, 65, 66, 129, 257, 258, 513, 700, 700):
         reused, read = warm.admit(prompt(ids[:length])), cold.admit(prompt(ids[:length]))
-        torch.testing.assert_close(reused, read, rtol=0, atol=ROUNDING[precision])
+        assert torch.equal(reused, read)

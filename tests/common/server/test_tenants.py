@@ -125,7 +125,7 @@ def test_who_shares_it_where_the_server_passes_on_no_credential(writer, hits, ma
 def test_onnx_runtime_keeps_callers_apart_too(writer, hits, tmp_path, monkeypatch):
     monkeypatch.setenv("HANDLER_CACHE", str(tmp_path))
     handler = writer(PUBLIC)
-    handler.scheduler = scheduler_of(DecoderEngine(decoder(), "exact", 8192, 4096), MODEL)
+    handler.scheduler = scheduler_of(DecoderEngine(decoder(), "exact", 4096), MODEL)
     for fields in ({}, {}, ANN, BOB, ANN):
         handler({"inputs": fields})
     assert hits == [False, False, False, False, True]

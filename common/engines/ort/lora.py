@@ -1,0 +1,159 @@
+"""Attached LoRAs in a graph. Each group of rows gathers its own matrices, so adapters that no row uses cost no time.
+
+A projection has two tables, with a row for each rank of each adapter: A's rows, and B's columns times the scale. The
+tables' first row is zeros, which pads a lower rank and stands for no adapter.
+"""
+
+import math
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...errors import Fault, Refusal
+from ...fields import show
+from ...stack import Stack
+from ..engine import Unsupported
+from .graph import GraphWriter, Value
+
+Ranks = tuple[int, ...]  # The rows of the tables that one token uses.
+
+LARGEST_GROUP = 16  # With more rows, the matrix kernel adds up in another order.
+RANKS_A_ROW = 4  # Gathering this many ranks for a group takes about as long as one more row in the pass.
+
+
+class Adapters:
+    """Which rows of the tables a job's adapters have. It keeps no reference to the model."""
+
+    def __init__(self, stack: Stack) -> None:
+        assert stack.switch
+        _require_plain_loras(stack)
+        rows = _table_rows(stack.model)
+        self._ranks = {name: tuple(rows[version.slot]) for name, version in stack.switch.versions.items()}
+        self._optional = [adapter.name for adapter in stack.plan.adapters if adapter.merge is False]
+        self._switch = weakref.ref(stack.switch)
+
+    def resolve(self, names: tuple[str, ...] | None) -> tuple[str, ...]:
+        """In the stack's order. None means those that are on."""
+        if names is None:
+            return self._switched_on()
+        for name in names:
+            if name not in self._ranks:
+                problem = f"There is no attached adapter {show(name)}."
+                raise Refusal(problem, f"Choose among {list(self._ranks)}.", kind="unknown-adapter")
+        return tuple(name for name in self._ranks if name in names)
+
+    def ranks(self, names: tuple[str, ...]) -> Ranks:
+        return sum((self._ranks[name] for name in names), ())
+
+    def _switched_on(self) -> tuple[str, ...]:
+        switch = self._switch()  # It is alive if the handler has kept the stack, and so may be inside `using`.
+        if switch and switch._chosen:
+            return tuple(switch.on)
+        if len(self._optional) > 1:
+            problem = f"The adapters {self._optional} have merge = false, and a job did not choose among them."
+            raise Fault(problem, "Set `Job.adapters`.", kind="no-adapter-chosen")
+        return tuple(self._ranks)
+
+
+def group(rows: Sequence[Ranks]) -> tuple[np.ndarray, np.ndarray]:
+    """Sort a pass's rows into groups of one size that share their adapters: ([groups, size], [groups, ranks]).
+
+    A group that is not full repeats its last row.
+    """
+    members: dict[Ranks, list[int]] = {}
+    for index, ranks in enumerate(rows):
+        members.setdefault(ranks, []).append(index)
+    most_ranks = max(1, *map(len, members))
+    size = _cheapest_size(Counter(rows), most_ranks)
+    groups, tables = [], []
+    for ranks, indices in members.items():
+        padded = indices + indices[-1:] * (-len(indices) % size)
+        groups += padded
+        tables += [ranks + (0,) * (most_ranks - len(ranks))] * (len(padded) // size)
+    return np.array(groups).reshape(-1, size), np.array(tables)
+
+
+def _cheapest_size(counts: Counter[Ranks], most_ranks: int) -> int:
+    def cost(size: int) -> float:
+        groups = sum(math.ceil(count / size) for count in counts.values())
+        return groups * (size + most_ranks / RANKS_A_ROW)
+
+    return min(range(1, LARGEST_GROUP + 1), key=cost)
+
+
+class LoraWriter:
+    """Adds the graph's input of each group's ranks."""
+
+    def __init__(self, add: GraphWriter, model: Any) -> None:
+        self._add, self._rows = add, _table_rows(model)
+        self._ranks = add.input("groups", "ranks", dtype=np.int64)
+
+    def adapt(self, product: Value, hidden: Value, layer: Any) -> Value:
+        """`product` is the base layer's, of `hidden`.
+
+        The operands' order and the factor of a half keep ONNX Runtime on one kernel, whatever the sizes. So a token's
+        result does not depend on the rest of the pass, down to the last bit.
+        """
+        if not is_adapted(layer):
+            return product
+        add = self._add
+        down, up = (add("Gather", table, self._ranks) for table in self._tables(layer))
+        halves = add("FusedMatMul", down, hidden, transB=1, alpha=0.5)
+        return add("Add", product, add("FusedMatMul", halves, up, transA=1))
+
+    def _tables(self, layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        count = max(rows.stop for rows in self._rows.values())
+        down, up = torch.zeros(count, layer.in_features), torch.zeros(count, layer.out_features)
+        for slot, rank in layer.r.items():
+            rows = self._rows[slot][:rank]
+            down[rows] = layer.lora_A[slot].weight.detach().float()
+            up[rows] = layer.lora_B[slot].weight.detach().float().T * (2 * layer.scaling[slot])
+        return down, up
+
+
+def is_adapted(module: Any) -> bool:
+    return hasattr(module, "base_layer")
+
+
+def table_bytes(model: Any) -> int:
+    count = sum(map(len, _table_rows(model).values()))
+    return 4 * count * sum(layer.in_features + layer.out_features for layer in filter(is_adapted, model.modules()))
+
+
+def _table_rows(model: Any) -> dict[str, range]:
+    """By PEFT's name for the adapter. Each has as many rows as its highest rank in any layer."""
+    highest: Counter[str] = Counter()
+    for layer in filter(is_adapted, model.modules()):
+        highest |= Counter(layer.r)
+    rows, start = {}, 1
+    for slot, rank in sorted(highest.items()):
+        rows[slot] = range(start, start + rank)
+        start += rank
+    return rows
+
+
+def _require_plain_loras(stack: Stack) -> None:
+    from peft.tuners import lora  # It is slow to import, and a stack with adapters has done so.
+
+    assert stack.switch
+    names = {version.slot: name for name, version in stack.switch.versions.items()}
+    for name, version in stack.switch.versions.items():
+        if version.tensors or version.rows:
+            key = next(iter(version.tensors)) if version.tensors else version.rows[0].key
+            raise Unsupported(f"the attached adapter {name} replaces {key}.")
+    for path, layer in stack.model.named_modules():
+        if not is_adapted(layer):
+            continue
+        is_projection = type(layer) is lora.Linear and path.startswith("model.layers.")
+        for slot in layer.r:
+            problem = f"the attached adapter {names[slot]}"
+            if not is_projection:
+                raise Unsupported(f"{problem} adapts {path}, which is no projection of a decoder layer.")
+            if slot in layer.lora_variant:
+                raise Unsupported(f"{problem} is no plain LoRA, but {type(layer.lora_variant[slot]).__name__}.")
+            if layer.lora_B[slot].bias is not None:
+                raise Unsupported(f"{problem} has lora_bias.")
