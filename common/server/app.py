@@ -117,7 +117,12 @@ async def _events(request: Request, call: HttpCall) -> AsyncIterator[str]:
 def _token_event(index: int, piece: Piece) -> dict[str, Any]:
     token_id = NO_TOKEN if piece.token is None else piece.token
     token = {"id": token_id, "text": piece.text, "logprob": piece.logprob, "special": piece.special}
-    return {"index": index, "token": token, "generated_text": None, "details": None}
+    data: dict[str, Any] = {"index": index, "token": token, "generated_text": None, "details": None}
+    if piece.reasoning:  # Beside the token, whose texts must join to `generated_text`.
+        data["reasoning_content"] = piece.reasoning
+    if piece.top_tokens:
+        data["top_tokens"] = piece.top_tokens
+    return data
 
 
 def _last_event(index: int, body: Any) -> dict[str, Any]:

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow
 
 HANDLER = textwrap.dedent(
     """
-    import time
+    import json, time
     from dataclasses import dataclass
     from pathlib import Path
     from typing import Any
@@ -35,6 +35,7 @@ HANDLER = textwrap.dedent(
     from common.errors import Refusal
     from common.fields import field
     from common.generation.messages import read_messages
+    from common.piece import Piece
 
     @dataclass(kw_only=True)
     class Request(request.Request):
@@ -43,6 +44,7 @@ HANDLER = textwrap.dedent(
         image: Any = field(None, "A picture.", media="image")
         audio: Any = field(None, "A sound.", media="audio")
         system_prompt: str | None = field(None, "Comes first.")
+        tools: list[Any] | None = field(None, "The first is called for each word after CALL.")
         gate: str = field("/", "At GATE, the reply waits until this path exists.")
 
     class EndpointHandler(Endpoint):
@@ -53,9 +55,21 @@ HANDLER = textwrap.dedent(
             pass
 
         def predict(self, request):
+            if request.tools:
+                return self.calls(request)
             return {"generated_text": "".join(self.words(request))}
 
+        def calls(self, request):
+            thought, _, cities = "".join(self.words(request)).partition("CALL")
+            name = request.tools[0]["function"]["name"]
+            functions = [{"name": name, "arguments": json.dumps({"city": city})} for city in cities.split()]
+            calls = [{"id": f"c{n}", "type": "function", "function": each} for n, each in enumerate(functions)]
+            return {"generated_text": "" if calls else "Done", "reasoning_content": thought, "tool_calls": calls}
+
         def stream(self, request):
+            if request.tools:
+                yield from (Piece("", reasoning=word) for word in self.words(request))
+                return self.calls(request)
             said = ""
             for word in self.words(request):
                 yield {"text": word} if word == "EVENT " else word
@@ -63,7 +77,10 @@ HANDLER = textwrap.dedent(
             return {"generated_text": said, "usage": {"words": len(said.split())}}
 
         def words(self, request):
-            text = request.prompt or read_messages(request.messages, 100, [])[-1].parts[-1]
+            if request.tools:
+                text = request.messages[-1]["content"]
+            else:
+                text = request.prompt or read_messages(request.messages, 100, [])[-1].parts[-1]
             for word in text.split(" "):
                 while word == "WAIT" or (word == "GATE" and not Path(request.gate).exists()):
                     request.require_time("Waiting")
@@ -227,6 +244,60 @@ def test_text_is_shown_as_it_streams_and_ends_as_the_whole_reply(visit, own, tmp
     expect(page.locator("#stop")).to_be_hidden()
     assert page.locator(".answer").text_content() == f"{AWKWARD} EVENT GATE end "
     expect(page.locator(".raw pre")).to_contain_text('"usage"')
+
+
+@pytest.mark.parametrize("name", ["platform", "own"])
+def test_a_tool_is_declared_called_and_given_its_results(visit, request, name):
+    page = visit(request.getfixturevalue(name))
+    click(page, "Use an example tool")
+    question = f"{AWKWARD} CALL <b>Oslo Rome"
+    say(page, question)
+    signatures = ['get_weather({"city": "<b>Oslo"})', 'get_weather({"city": "Rome"})']
+    oslo, rome = (page.get_by_label(f"Result of {each}") for each in signatures)
+    expect(oslo).to_be_focused()
+    oslo.fill(AWKWARD)
+
+    for _ in range(2):
+        assert page.locator(".call pre").all_text_contents() == signatures
+        assert page.locator(".reasoning p").text_content() == f"{AWKWARD} "
+        assert page.locator("main :is(img, b, .answer)").count() == 0
+        page.reload()
+        expect(oslo).to_have_value(AWKWARD)
+
+    click(page, "Send")
+    expect(page.locator("#problem")).to_have_text("Type the result of get_weather first.")
+    expect(rome).to_be_focused()
+    rome.fill("REFUSE")
+    rome.press("Enter")
+    expect(page.locator("#transcript .bad")).to_be_visible()
+    expect(oslo).to_have_value(AWKWARD)
+    rome.fill("21")
+    asked, called, *results = send(page)["inputs"]["messages"]
+
+    assert (asked, called["reasoning_content"]) == (user(question), f"{AWKWARD} ")
+    assert [call["id"] for call in called["tool_calls"]] == ["c0", "c1"]
+    assert results == [
+        {"role": "tool", "tool_call_id": "c0", "content": AWKWARD},
+        {"role": "tool", "tool_call_id": "c1", "content": "21"},
+    ]
+    expect(page.locator(".answer")).to_have_text("Done")
+    assert page.locator(".tool .said").all_text_contents() == [AWKWARD, "21"]
+    assert page.locator("main :is(img, b, .result)").count() == 0
+
+
+@pytest.mark.parametrize("view", ["Chat", "Form"])
+def test_reasoning_is_shown_as_it_streams_and_stays_after_a_stop(visit, own, view):
+    page = visit(own)
+    click(page, "Use an example tool")
+    page.locator("#message").fill("<b>Hm WAIT")
+    click(page, view)
+    click(page, "Send")
+    expect(page.locator(".reasoning p")).to_have_text("<b>Hm")
+
+    click(page, "Stop")
+
+    expect(page.locator("main")).to_contain_text("Stopped.")
+    expect(page.locator(".reasoning p")).to_have_text("<b>Hm")
 
 
 def test_stop_keeps_what_was_said_and_frees_the_handler(visit, own):

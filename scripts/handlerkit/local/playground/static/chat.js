@@ -1,15 +1,19 @@
-// A request as a conversation, for handlers that take `messages`. What is being typed is the request's last message.
+// A request as a conversation, for handlers that take `messages`. What is being typed ends the request: the
+// results of the model's last calls, and then the user's message.
 
-import { byId, element, following, notice, Problem } from "./dom.js";
+import { button, byId, element, following, notice, Problem } from "./dom.js";
 import { fileFigure } from "./files.js";
 import { Form } from "./form.js";
 import { parse, pretty } from "./json.js";
 import { mediaControl } from "./media_control.js";
 import { isBlank, joinDrafts, toDraft, toMessage } from "./messages.js";
-import { answer, outcomeNodes, replyText } from "./reply.js";
+import { arriving, outcomeNodes, replyMessage, speechNodes } from "./reply.js";
 import { fieldCalled, fieldValues, findField, isMedia, types } from "./schema.js";
+import { callsOf, EXAMPLE_TOOL, Results } from "./tools.js";
 
-const SPEAKERS = { user: "You", assistant: "Model" };
+const SPEAKERS = { user: "You", assistant: "Model", tool: "Tool result" };
+const TYPED_ROLES = { user: "turn mine", tool: "turn mine tool" }; // With their turns' classes.
+const MAIN_SETTINGS = ["system_prompt", "tools"];
 
 export const canChat = ({ properties }) => "messages" in properties && types(properties.messages).includes("array");
 
@@ -21,12 +25,15 @@ export class Chat {
   #promptField; // This and the file fields would add to the last message, so the draft stands in for them.
   #fileFields = [];
   #attachments;
+  #results;
   #settings;
+  #exampleTool = button("Use an example tool", () => this.#declareExampleTool());
   #onChange;
 
   constructor({ properties, required }, onChange) {
     this.#fields = properties;
     this.#onChange = onChange;
+    this.#results = new Results(byId("results"), onChange);
     const optional = Object.keys(properties).filter((name) => !required.includes(name));
     const isBareText = (field) => field["x-bare"] && field.type === "string";
     const prompt = fieldCalled(properties, "prompt") ?? findField(properties, isBareText);
@@ -40,9 +47,10 @@ export class Chat {
 
     const covered = ["messages", this.#promptField, ...this.#fileFields];
     const others = Object.fromEntries(Object.entries(properties).filter(([name]) => !covered.includes(name)));
-    const main = Object.keys(others).filter((name) => required.includes(name) || name === "system_prompt");
-    this.#settings = new Form("setting", { properties: others, required }, main, onChange);
+    const main = Object.keys(others).filter((name) => required.includes(name) || MAIN_SETTINGS.includes(name));
+    this.#settings = new Form("setting", { properties: others, required }, main, () => this.#settingsChanged());
     byId("settings").replaceChildren(...this.#settings.nodes);
+    byId("setting-tools")?.after(this.#exampleTool);
     this.#input.oninput = onChange;
   }
 
@@ -52,20 +60,21 @@ export class Chat {
     const prompt = values[this.#promptField] ?? "";
     if (!Array.isArray(messages)) throw new Problem("messages is not a list.");
     if (typeof prompt !== "string") throw new Problem(`${this.#promptField} is not text.`);
-    const drafts = messages.map(toDraft);
+    messages.forEach(toDraft); // It throws before anything is changed.
     const files = this.#fileFields.flatMap((name) => values[name] ?? []);
-    const answered = messages.findLastIndex((message) => message.role !== "user") + 1;
+    const answered = messages.findLastIndex((message) => !Object.hasOwn(TYPED_ROLES, message.role)) + 1;
+    const typedAs = (role) => messages.slice(answered).filter((message) => message.role === role);
 
+    this.#results.ask(callsOf(messages[answered - 1]), typedAs("tool"));
     this.#history = messages.slice(0, answered);
     this.#transcript.replaceChildren(...this.#history.map(messageNode));
-    this.#setDraft(joinDrafts([...drafts.slice(answered), { text: prompt, files }]));
+    this.#setDraft(joinDrafts([...typedAs("user").map(toDraft), { text: prompt, files }]));
     this.#settings.fill(values);
+    this.#offerExampleTool();
   }
 
   text() {
-    const draft = this.#draft();
-    if (isBlank(draft)) return this.#withMessages(this.#history);
-    return this.#withMessages([...this.#history, toMessage(draft)]);
+    return this.#withMessages([...this.#history, ...this.#typed()]);
   }
 
   /** The request with the same settings, and nothing said. */
@@ -74,7 +83,8 @@ export class Chat {
   }
 
   check() {
-    if (isBlank(this.#draft())) throw new Problem("Write a message first.", this.#input);
+    this.#results.check();
+    if (!this.#typed().length) throw new Problem("Write a message first.", this.#input);
     this.#settings.check();
   }
 
@@ -84,38 +94,70 @@ export class Chat {
     return this.#settings.take(files, target);
   }
 
-  /** Move the draft into the conversation. The result shows the model's turn as it arrives. */
+  /** Move what was typed into the conversation. The result shows the model's turn as it arrives. */
   begin() {
     const draft = this.#draft();
-    this.#history.push(toMessage(draft));
+    const typed = this.#typed();
+    this.#history.push(...typed);
     this.#setDraft({ text: "", files: [] });
-    const asked = messageNode(this.#history.at(-1));
-    const streamed = answer("", "waiting");
-    const turn = turnNode("assistant", streamed);
+    if (document.activeElement.matches(".result")) this.#input.focus(); // That box is about to go.
+    this.#results.ask([]);
+    const asked = typed.map(messageNode);
+    const streamed = arriving();
+    const turn = turnNode("assistant", streamed.node);
     this.#transcript.querySelector(".unanswered")?.remove();
-    this.#transcript.append(asked, turn);
+    this.#transcript.append(...asked, turn);
     turn.scrollIntoView({ block: "nearest" });
     return {
-      add: (text) => following(turn, () => streamed.append(text)),
+      add: (piece) => following(turn, () => streamed.add(piece)),
       end: (outcome) => {
-        const said = outcome.error ? null : replyText(outcome);
+        const said = replyMessage(outcome);
         following(turn, () => {
-          streamed.replaceWith(...outcomeNodes(outcome, { brief: true }));
+          streamed.node.replaceWith(...outcomeNodes(outcome, { brief: true }));
           if (said === null) this.#takeBack(draft, asked, turn);
-          else this.#history.push({ role: "assistant", content: said });
+          else this.#keep(said);
         });
         this.#onChange();
       },
     };
   }
 
-  /** A turn that came to nothing leaves the conversation, and its message goes back to where it was typed. */
+  #keep(message) {
+    this.#history.push(message);
+    this.#results.ask(callsOf(message));
+    const isIdle = document.activeElement.matches("#message, #send") && isBlank(this.#draft());
+    if (isIdle) this.#results.focus();
+  }
+
+  /** A turn that came to nothing leaves the conversation, and its messages go back to where they were typed. */
   #takeBack(draft, asked, turn) {
-    this.#history.pop();
-    asked.remove();
+    const results = this.#history.splice(-asked.length).filter((message) => message.role === "tool");
+    this.#results.ask(callsOf(this.#history.at(-1)), results);
+    asked.forEach((node) => node.remove());
     turn.classList.add("unanswered");
     turn.append(notice("Your message is back in the box below.", "plain"));
     this.#setDraft(joinDrafts([draft, this.#draft()]));
+  }
+
+  #settingsChanged() {
+    this.#offerExampleTool();
+    this.#onChange();
+  }
+
+  #offerExampleTool() {
+    this.#exampleTool.hidden = "tools" in this.#settings.body().inputs;
+  }
+
+  #declareExampleTool() {
+    this.#settings.fill({ ...fieldValues(this.#fields, this.#settings.body()), tools: [EXAMPLE_TOOL] });
+    byId("setting-tools").focus();
+    this.#settingsChanged();
+  }
+
+  #typed() {
+    const draft = this.#draft();
+    const results = this.#results.messages();
+    return isBlank(draft) ? results : [...results, toMessage(draft)];
   }
 
   #withMessages(messages) {
@@ -136,12 +178,16 @@ export class Chat {
 
 function turnNode(role, ...children) {
   const speaker = element("h3", {}, Object.hasOwn(SPEAKERS, role) ? SPEAKERS[role] : role);
-  return element("div", { className: role === "user" ? "turn mine" : "turn" }, speaker, ...children);
+  const className = Object.hasOwn(TYPED_ROLES, role) ? TYPED_ROLES[role] : "turn";
+  return element("div", { className }, speaker, ...children);
 }
 
 function messageNode(message) {
   const { text, files } = toDraft(message);
-  if (message.role === "assistant") return turnNode(message.role, ...files.map(fileFigure), answer(text));
+  if (message.role === "assistant") {
+    const speech = speechNodes(message.reasoning_content, text, callsOf(message));
+    return turnNode(message.role, ...files.map(fileFigure), ...speech);
+  }
   const words = text && element("p", { className: "said", dir: "auto" }, text);
   return turnNode(message.role, ...files.map(fileFigure), words);
 }

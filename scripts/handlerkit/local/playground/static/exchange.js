@@ -10,12 +10,12 @@ export function askingForStream(text) {
 }
 
 /**
- * Send a body, and give its outcome: `status`, `ms`, the `streamed` text, and one of `reply`, `error` and `stopped`.
- * `onText` gets each piece of a stream.
+ * Send a body, and give its outcome: `status`, `ms`, the `streamed` text and `reasoned` text, and one of `reply`,
+ * `error` and `stopped`. `onPiece` gets each `{text, reasoning}` of a stream.
  */
-export async function exchange(body, { key, signal, onText }) {
+export async function exchange(body, { key, signal, onPiece }) {
   const started = performance.now();
-  const outcome = { status: "No reply", streamed: "" };
+  const outcome = { status: "No reply", streamed: "", reasoned: "" };
   const headers = { "Content-Type": "application/json", "X-Handlerkit-Debug": "1" };
   if (key) headers.Authorization = `Bearer ${key}`;
   try {
@@ -23,11 +23,12 @@ export async function exchange(body, { key, signal, onText }) {
     outcome.code = response.status;
     outcome.status = `${response.status} ${response.statusText}`;
     const isStream = response.headers.get("Content-Type")?.startsWith("text/event-stream");
-    const onPiece = (text) => {
-      outcome.streamed += text;
-      onText(text);
+    const keep = (piece) => {
+      outcome.streamed += piece.text;
+      outcome.reasoned += piece.reasoning;
+      onPiece(piece);
     };
-    Object.assign(outcome, isStream ? await readStream(response, onPiece) : await readWhole(response));
+    Object.assign(outcome, isStream ? await readStream(response, keep) : await readWhole(response));
   } catch (error) {
     if (signal.aborted) Object.assign(outcome, { status: "Stopped", stopped: true });
     else Object.assign(outcome, { status: "No reply", error: lostConnection(error.message) });
@@ -55,11 +56,14 @@ async function readStream(response, onPiece) {
   for await (const { name, data } of events(response)) {
     if (name === "reply") return { reply: data.reply };
     if (name === "error") return { status: "Failed", error: explain(data) };
-    const text = name === "handler" ? data.text : data.token?.text;
-    if (text && typeof text === "string") onPiece(text);
+    const text = textOrNothing(name === "handler" ? data.text : data.token?.text);
+    const reasoning = textOrNothing(data.reasoning_content);
+    if (text || reasoning) onPiece({ text, reasoning });
   }
   return { status: "Failed", error: lostConnection("the stream ended early") };
 }
+
+const textOrNothing = (value) => (typeof value === "string" ? value : "");
 
 /** Each event is an optional `event:` line, and one `data:` line of JSON. */
 async function* events(response) {

@@ -48,5 +48,5 @@ export function listen({ onSend, onStop, onFiles }) {
 /** A touch keyboard has no Shift+Enter, so there Enter stays a line break. */
 function sends(event) {
   if (event.ctrlKey || event.metaKey) return true;
-  return event.target === byId("message") && !event.shiftKey && !matchMedia("(pointer: coarse)").matches;
+  return event.target.matches("#message, .result") && !event.shiftKey && !matchMedia("(pointer: coarse)").matches;
 }

@@ -7,7 +7,7 @@ import { filesRead, unfold } from "./files.js";
 import { listen } from "./gestures.js";
 import { getHandler, getStatus, showHandler, showHealth } from "./handler.js";
 import { finishRecording, isRecording } from "./recorder.js";
-import { replyText } from "./reply.js";
+import { replyGist } from "./reply.js";
 import { beginReply, markIfOld } from "./reply_card.js";
 import { RequestCard } from "./request.js";
 import { copyCommand, showCommand } from "./terminal.js";
@@ -40,10 +40,10 @@ async function sendAndShow(signal) {
 
   const display = request.chatting ? request.view.begin() : beginReply(text);
   announce("Waiting for the reply");
-  const outcome = await exchange(body, { key: byId("key").value.trim(), signal, onText: display.add });
+  const outcome = await exchange(body, { key: byId("key").value.trim(), signal, onPiece: display.add });
   const status = await getStatus(); // A request waits out a reload, so this is the version that answered.
   display.end({ ...outcome, version: status?.version });
-  const gist = outcome.error ?? replyText(outcome) ?? "";
+  const gist = outcome.error ?? replyGist(outcome);
   announce(`${outcome.status}. ${gist.slice(0, MOST_ANNOUNCED)}`);
   if (outcome.code === 401) askForKey();
 }

@@ -1,7 +1,7 @@
 // The reply card, which shows the last outcome outside a conversation, and says when it is out of date.
 
 import { byId, following, say } from "./dom.js";
-import { answer, outcomeNodes, seconds } from "./reply.js";
+import { arriving, outcomeNodes, seconds } from "./reply.js";
 
 const TICK_MS = 100;
 const content = byId("reply");
@@ -11,8 +11,8 @@ let answered = null; // The request's `text` and the handler's `version` behind 
 export function beginReply(text) {
   answered = { text };
   for (const { src } of content.querySelectorAll("img, audio")) URL.revokeObjectURL(src);
-  const streamed = answer("", "waiting");
-  content.replaceChildren(streamed);
+  const streamed = arriving();
+  content.replaceChildren(streamed.node);
   markIfOld(text);
   say(byId("status"), "Waiting", "pill");
   const started = performance.now();
@@ -21,18 +21,19 @@ export function beginReply(text) {
   return {
     add(piece) {
       say(byId("status"), "Streaming");
-      following(content, () => streamed.append(piece));
+      following(content, () => streamed.add(piece));
     },
     end(outcome) {
       clearInterval(timer);
       answered.version = outcome.version;
       const show = () => content.replaceChildren(...outcomeNodes(outcome));
-      if (outcome.streamed) following(content, show);
+      const hasStreamed = outcome.streamed || outcome.reasoned;
+      if (hasStreamed) following(content, show);
       else show();
       say(byId("time"), seconds(outcome.ms));
       say(byId("status"), outcome.status, `pill ${tone(outcome)}`);
       const isWritingAgain = !byId("old").hidden;
-      if (!outcome.streamed && !isWritingAgain) bringIntoSight();
+      if (!hasStreamed && !isWritingAgain) bringIntoSight();
     },
   };
 }
