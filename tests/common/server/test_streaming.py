@@ -45,6 +45,8 @@ class Speller(Endpoint[Settings, Request]):
                 self.go.acquire(timeout=60)
             elif character == "@":
                 yield {"error": "only an event"}
+            elif character == "%":
+                yield Piece("", 7, -0.5, reasoning="Hm", top_tokens=({"id": 7, "text": "Hm", "logprob": -0.5},))
             elif character == "#":
                 yield from itertools.repeat("x" * 100_000, 200)
             elif character == "~":
@@ -89,6 +91,14 @@ def test_the_real_client_reads_the_pieces_and_the_details(server):
     assert [(each.index, each.token.id, each.token.logprob) for each in pieces] == [(0, 104, -0.5), (1, 105, -0.5)]
     assert (last.generated_text, last.details.finish_reason) == ("hi", "stop")
     assert (last.details.generated_tokens, last.details.input_length) == (2, 3)
+
+
+def test_reasoning_and_top_tokens_come_beside_the_text_that_the_real_client_joins(server):
+    with InferenceClient(server.url) as client:
+        assert "".join(client.text_generation("%a", stream=True)) == "a"
+        thought, said, _ = client.text_generation("%a", stream=True, details=True)
+    assert (thought["reasoning_content"], thought.top_tokens[0].text) == ("Hm", "Hm")
+    assert "reasoning_content" not in said and said.top_tokens is None
 
 
 def test_an_error_is_a_status_before_the_first_piece_and_an_event_after_it(server):

@@ -21,7 +21,8 @@ export function callsOf(message) {
 const signature = (call) => `${spell(call.function.name)}(${spell(call.function.arguments)})`;
 
 export function callNode(call) {
-  return element("div", { className: "call" }, element("small", {}, "Tool call"), element("pre", {}, signature(call)));
+  const title = element("small", {}, `Tool call ${spell(call.id)}`);
+  return element("div", { className: "call" }, title, element("pre", {}, signature(call)));
 }
 
 /** A box for each call that awaits its result. */
