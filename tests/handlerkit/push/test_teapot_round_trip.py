@@ -17,7 +17,8 @@ ASK = """
 import importlib.util, json, sys
 folder, *packages = sys.argv[1:]
 sys.path += packages
-assert not any(map(importlib.util.find_spec, ["handlerkit", "common"]))
+found = filter(None, map(importlib.util.find_spec, ["handlerkit", "common"]))
+assert not any(spec.origin for spec in found)  # The editable install leaves a folder that holds only the changelog.
 sys.path.insert(0, folder)
 from handler import EndpointHandler
 with open(f"{folder}/examples/1-question.json") as example:
