@@ -131,7 +131,7 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
         log.info("Settings: %s", logs.effective_settings(settings, self.request_type, runner.parser.defaults))
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # In a log, every redraw is a line.
         started = time.monotonic()
-        with logs.hiding_secrets():
+        with logs.hiding_secrets(), machine.collecting_rarely():
             self.load(cast(SettingsT, settings))
         machine.release_memory()
         machine.fit_torch_threads()

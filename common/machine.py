@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ __all__ = ["cache_folder", "cpu_threads", "require_usable_gpu"]
 
 _DEVICE_FILES = Path("/dev")
 _OMP_PAUSE_SOFT = 1
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def cpu_threads(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -75,6 +76,17 @@ def require_usable_gpu(device_map: str | Mapping[str, Any] = "auto") -> None:
             'CUDA_VISIBLE_DEVICES=-1, or model.device_map = "cpu" in endpoint.toml.',
             kind="unusable-gpu",
         ) from error
+
+
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """torch and transformers make a million objects on import, which the garbage collector would walk many times."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def release_memory() -> None:
