@@ -1,10 +1,16 @@
+import gc
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# Many Docker images set this. Each of the tests' thousands of child processes would then compile all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+gc.set_threshold(100_000)  # As `machine.collecting_rarely` does, for the imports of torch and transformers.
 
 pytest_plugins = ["support.fixtures"]
 
@@ -28,6 +34,10 @@ def cloud(monkeypatch):
     with Hub() as hub, Endpoints(hub) as cloud:
         cloud.patch(monkeypatch)
         yield cloud
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every handler that loads in this process asks for a full collection.
 
 
 def pytest_runtest_setup(item):

@@ -1,9 +1,11 @@
 """A copy of a starter that serves one model, and the media in its examples."""
 
 import base64
+import importlib.util
 import json
 import re
 import shutil
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -35,6 +37,21 @@ def copy_starter(starter, folder, base, task, auto_class, more=""):
         if not path.name.startswith(task):
             path.unlink()
     return folder
+
+
+def loaded(folder, **variables):
+    """A copy of a starter in this process, which spares a new one the seconds that transformers takes to import."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", list(sys.path))
+        for variable, value in {"HANDLER_RUNTIME": "host", **variables}.items():
+            patch.setenv(variable, str(value))
+        for path in (folder / "interface.py", folder / "model.py", folder / "handler.py"):
+            if path.is_file():
+                spec = importlib.util.spec_from_file_location(path.stem, path)
+                module = importlib.util.module_from_spec(spec)
+                patch.setitem(sys.modules, path.stem, module)
+                spec.loader.exec_module(module)
+        return module.EndpointHandler(str(folder))
 
 
 @contextmanager

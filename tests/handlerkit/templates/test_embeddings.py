@@ -10,9 +10,9 @@ from huggingface_hub.errors import BadRequestError
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Router
 
-from handlerkit.local import StartFailed
+from common.errors import Fault
 from support import cli
-from support.starters import copy_starter, new_handler, served
+from support.starters import copy_starter, loaded, new_handler, served
 
 pytestmark = pytest.mark.model
 
@@ -111,13 +111,13 @@ def test_it_refuses_to_stream(server):
         list(server.client.text_generation("Hi", stream=True))
 
 
-def test_saved_modules_prompts_and_length_are_honoured_under_an_adapter(load_endpoint, saved, tmp_path):
+def test_saved_modules_prompts_and_length_are_honoured_under_an_adapter(saved, tmp_path):
     model = SentenceTransformer(str(saved))
     plain = model.encode(TEXTS)
     lora = peft.get_peft_model(model[0].model, peft.LoraConfig(target_modules=["value"], init_lora_weights=False))
     lora.save_pretrained(tmp_path / "lora")
     adapter = f'\n[[model.adapters]]\nname = "mine"\nsource = "{tmp_path / "lora"}"\n'
-    endpoint = load_endpoint(starter(tmp_path / "mine", saved, adapter), variables={"TRUNCATE": "true"})
+    endpoint = loaded(starter(tmp_path / "mine", saved, adapter), TRUNCATE="true")
 
     documents, query = model.encode(TEXTS), model.encode_query(TEXTS[3])
     assert np.abs(documents - plain).max() > 0.01
@@ -130,9 +130,9 @@ def test_saved_modules_prompts_and_length_are_honoured_under_an_adapter(load_end
         endpoint({"inputs": TEXTS[0], "truncate": False})
 
 
-def test_declared_prefixes_reach_e5(load_endpoint, tmp_path):
+def test_declared_prefixes_reach_e5(tmp_path):
     variables = {"PROMPTS": '{"query": "query: ", "passage": "passage: "}'}
-    endpoint, model = load_endpoint(starter(tmp_path, E5), variables=variables), SentenceTransformer(E5)
+    endpoint, model = loaded(starter(tmp_path, E5), **variables), SentenceTransformer(E5)
     query, passages = model.encode(f"query: {TEXTS[3]}"), model.encode([f"passage: {text}" for text in TEXTS])
 
     same(endpoint({"inputs": TEXTS[3], "prompt_name": "query"}), query)
@@ -141,28 +141,28 @@ def test_declared_prefixes_reach_e5(load_endpoint, tmp_path):
 
 
 @pytest.mark.parametrize("lost", ["1_Pooling", "query_0_Dense"])
-def test_a_module_that_is_missing_stops_the_start(load_endpoint, saved, tmp_path, lost):
+def test_a_module_that_is_missing_stops_the_start(saved, tmp_path, lost):
     shutil.copytree(saved, tmp_path / "model", ignore=shutil.ignore_patterns(lost))
-    with pytest.raises(StartFailed, match=f"lacks the config of .*{lost}"):
-        load_endpoint(starter(tmp_path / "mine", tmp_path / "model"))
+    with pytest.raises(Fault, match=f"lacks the config of .*{lost}"):
+        loaded(starter(tmp_path / "mine", tmp_path / "model"))
 
 
-def test_a_saved_folder_keeps_its_modules_through_new_and_bake(load_endpoint, saved, tmp_path):
+def test_a_saved_folder_keeps_its_modules_through_new_and_bake(saved, tmp_path):
     handler = new_handler(tmp_path / "work", saved)
     assert cli("bake", handler.folder, "--out", tmp_path / "baked").returncode == 0
-    baked = load_endpoint(handler.folder, variables={"BASE_MODEL": str(tmp_path / "baked")})
+    baked = loaded(handler.folder, BASE_MODEL=tmp_path / "baked")
     same(baked({"inputs": TEXTS[3], "prompt_name": "query"}), SentenceTransformer(str(saved)).encode_query(TEXTS[3]))
 
 
-def test_a_baked_model_that_lost_its_modules_is_not_pooled_by_guess(load_endpoint, saved, tmp_path):
+def test_a_baked_model_that_lost_its_modules_is_not_pooled_by_guess(saved, tmp_path):
     shutil.copytree(saved, tmp_path / "model", ignore=shutil.ignore_patterns("modules.json"))
     (tmp_path / "model/bake.json").write_text('{"format": 1, "adapters": []}')
-    with pytest.raises(StartFailed, match="baked without"):
-        load_endpoint(starter(tmp_path / "mine", tmp_path / "model"))
+    with pytest.raises(Fault, match="baked without"):
+        loaded(starter(tmp_path / "mine", tmp_path / "model"))
 
 
 @pytest.mark.parametrize("model", ["distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_a_plain_model_is_pooled_as_the_library_pools_it(load_endpoint, tmp_path, model):
+def test_a_plain_model_is_pooled_as_the_library_pools_it(tmp_path, model):
     texts = [TEXTS[0], TEXTS[3]]
     expected = SentenceTransformer(model, model_kwargs={"dtype": torch.float32}).encode(texts)
-    same(np.float32(load_endpoint(starter(tmp_path, model))({"inputs": texts})), expected)
+    same(np.float32(loaded(starter(tmp_path, model))({"inputs": texts})), expected)

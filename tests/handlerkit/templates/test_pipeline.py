@@ -11,10 +11,10 @@ from PIL import Image
 from sentence_transformers import CrossEncoder
 from transformers import BertConfig, BertForSequenceClassification, pipeline
 
-from handlerkit.local import StartFailed
+from common.errors import Fault
 from support.media import b64, image_file
 from support.stacks import saved
-from support.starters import close_to, copy_starter, example, example_file, fields, new_handler, served
+from support.starters import close_to, copy_starter, example, example_file, fields, loaded, new_handler, served
 
 pytestmark = pytest.mark.model
 
@@ -150,7 +150,7 @@ class TestZeroShotClassification(Served):
 @pytest.mark.parametrize(
     "logits", [{"neutral": 3, "entailment": 1, "contradiction": 0}, {"ENTAILMENT": 1, "CONTRADICTION": 0, "NEUTRAL": 3}]
 )
-def test_zero_shot_finds_the_contradiction_by_its_name(load_endpoint, tmp_path, logits):
+def test_zero_shot_finds_the_contradiction_by_its_name(tmp_path, logits):
     labels = dict(enumerate(logits))
     config = BertConfig(hidden_size=12, num_hidden_layers=1, intermediate_size=4, id2label=labels)
     config.label2id = {label: index for index, label in labels.items()}
@@ -160,7 +160,7 @@ def test_zero_shot_finds_the_contradiction_by_its_name(load_endpoint, tmp_path, 
     saved(model, tmp_path / "nli")
     folder = copy_starter("pipeline", tmp_path / "handler", tmp_path / "nli", "zero-shot-classification", SEQUENCES)
     items = [{"candidate_labels": ["a"]}, {"candidate_labels": ["a", "b"], "multi_label": True}]
-    replies = load_endpoint(folder)({"inputs": [{"text": "Hi", **item} for item in items]})
+    replies = loaded(folder)({"inputs": [{"text": "Hi", **item} for item in items]})
     assert [each["score"] for reply in replies for each in reply] == close_to([1 / (1 + math.exp(-1))] * 3)
 
 
@@ -184,6 +184,6 @@ class TestImageClassification(Served):
 
 
 @pytest.mark.parametrize(("task", "message"), [("zero-shot-classification", "entailment"), ("dancing", "model.task")])
-def test_a_model_that_cannot_do_the_task_does_not_start(load_endpoint, tmp_path, task, message):
-    with pytest.raises(StartFailed, match=message):
-        load_endpoint(copy_starter("pipeline", tmp_path, SENTIMENT, task, SEQUENCES))
+def test_a_model_that_cannot_do_the_task_does_not_start(tmp_path, task, message):
+    with pytest.raises(Fault, match=message):
+        loaded(copy_starter("pipeline", tmp_path, SENTIMENT, task, SEQUENCES))

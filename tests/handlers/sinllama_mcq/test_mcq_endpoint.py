@@ -12,6 +12,7 @@ from handlerkit.workspace.environment import demo_variables
 from mcq.prompt import TEMPLATE, Prompt
 from mcq.text import parse
 from support import ROOT, cli, import_file
+from support.media import in_process
 
 UNSEEN = "අනුරාධපුරය ශ්\u200dරී ලංකාවේ පළමු අගනුවර විය."
 
@@ -121,20 +122,19 @@ def test_the_prompt_is_exact_and_a_passage_stays_text(demo):
     assert Prompt(f"{bos}{{passage}}{eos}", tokenizer).encode("x") == tokenizer.encode(f"x{eos}")
 
 
-def test_the_static_cache_decoder_gives_the_same_replies(endpoint, load_endpoint, lessons):
-    graphs = load_endpoint("sinllama_mcq", demo=True, variables={"ENGINE": "torch", "CUDA_GRAPHS": "on"})
+def test_the_static_cache_decoder_gives_the_same_replies(endpoint, demo, lessons):
+    graphs = in_process("sinllama_mcq", **demo, ENGINE="torch", CUDA_GRAPHS="on")
     passages = [*lessons, {"passage": UNSEEN, "constrain": "always"}]
     assert ask(graphs, passages, temperature=0) == ask(endpoint, passages, temperature=0)
 
 
-def test_the_baked_model_gives_the_same_greedy_text(endpoint, load_endpoint, demo, lessons, tmp_path):
+def test_the_baked_model_gives_the_same_greedy_text(endpoint, demo, lessons, tmp_path):
     done = cli("bake", "sinllama_mcq", "--demo", "--out", tmp_path / "baked")
     assert (done.returncode, done.stdout) == (0, f"{tmp_path / 'baked'}\n"), done.stderr
     assert "[3/3]" in done.stderr
     record = json.loads((tmp_path / "baked/bake.json").read_text())
     assert [adapter["name"] for adapter in record["adapters"]] == ["sinllama", "mcq"]
 
-    variables = {"BASE_MODEL": str(tmp_path / "baked")}
-    baked = load_endpoint("sinllama_mcq", repo=Path(demo["MCQ_ADAPTER"]), variables=variables)
+    baked = in_process("sinllama_mcq", demo["MCQ_ADAPTER"], BASE_MODEL=tmp_path / "baked")
     passages = [*lessons, UNSEEN, "Something else entirely"]
     assert ask(baked, passages, temperature=0) == ask(endpoint, passages, temperature=0)

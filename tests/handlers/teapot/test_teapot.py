@@ -7,9 +7,10 @@ import pytest
 import transformers
 from huggingface_hub import snapshot_download
 
+from common.errors import Explained, Fault
 from handlerkit.errors import RequestFailed
-from handlerkit.local import StartFailed
 from support import import_file
+from support.media import in_process
 
 SYSTEM_PROMPT = import_file("handlers/teapot/interface.py").SYSTEM_PROMPT
 MODEL = "google/flan-t5-small"
@@ -46,10 +47,10 @@ def plain_answers():
 
 
 @pytest.mark.parametrize("variables", [{"PRECISION": "exact"}, {"ENGINE": "torch"}])
-def test_exact_answers_equal_plain_transformers_alone_and_in_a_batch(load_endpoint, weights, plain_answers, variables):
-    with load_endpoint("teapot", variables=variables, repo=weights) as endpoint:
-        for replies in (endpoint({"inputs": QUESTIONS}), [endpoint({"inputs": item}) for item in QUESTIONS]):
-            assert [(each["generated_text"], each["usage"]["prompt_tokens"]) for each in replies] == plain_answers
+def test_exact_answers_equal_plain_transformers_alone_and_in_a_batch(weights, plain_answers, variables):
+    endpoint = in_process("teapot", weights, **variables)
+    for replies in (endpoint({"inputs": QUESTIONS}), [endpoint({"inputs": item}) for item in QUESTIONS]):
+        assert [(each["generated_text"], each["usage"]["prompt_tokens"]) for each in replies] == plain_answers
 
 
 def test_default_answers(teapot):
@@ -126,17 +127,17 @@ def test_refusals(teapot, inputs, message):
         teapot({"inputs": inputs})
 
 
-def test_a_time_limit_that_leaves_no_token_is_an_error(load_endpoint):
-    endpoint = load_endpoint("teapot", demo=True, variables={"REQUEST_TIME_LIMIT": "0.0001"})
-    with endpoint, pytest.raises(RequestFailed, match="REQUEST_TIME_LIMIT"):
+def test_a_time_limit_that_leaves_no_token_is_an_error(weights):
+    endpoint = in_process("teapot", weights, REQUEST_TIME_LIMIT=0.0001)
+    with pytest.raises(Explained, match="REQUEST_TIME_LIMIT"):
         endpoint({"inputs": "Tell a long story."})
 
 
-def test_tokenizer_files_that_disagree_stop_start_up(load_endpoint, weights, tmp_path):
+def test_tokenizer_files_that_disagree_stop_start_up(weights, tmp_path):
     repo = shutil.copytree(weights, tmp_path / "repo")
     tokenizer = json.loads((repo / "tokenizer.json").read_text())
     pieces = tokenizer["model"]["vocab"]
     pieces[100], pieces[101] = pieces[101], pieces[100]
     (repo / "tokenizer.json").write_text(json.dumps(tokenizer))
-    with pytest.raises(StartFailed, match=r"spiece\.model and tokenizer\.json disagree on 2 token"):
-        load_endpoint("teapot", repo=repo)
+    with pytest.raises(Fault, match=r"spiece\.model and tokenizer\.json disagree on 2 token"):
+        in_process("teapot", repo)
