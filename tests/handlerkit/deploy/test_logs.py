@@ -93,7 +93,7 @@ def test_a_log_that_cannot_be_read_does_not_stop_the_undoing(cloud, capsys):
     [
         ("ImportError: cannot import name 'is_tf_available' from 'transformers.file_utils'", "[runtime]"),
         ("TypeError: Starlette.__init__() got an unexpected keyword argument 'on_startup'", "Remove that line"),
-        ("Fault: The variable TOP_P is '0,9', but must be a number.", "Decimals take a point"),
+        ("Fault: The variable TOP_P is '0,9', but must be a number.", "Write decimals with a point"),
         ("No module named 'optional'\nThe base model (a/b) is gated.\nExit 1", "HF_READ_TOKEN"),
         ("The adapter does not fit the base", "or add `model.renames`"),
     ],
