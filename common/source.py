@@ -25,6 +25,7 @@ log = logging.getLogger("handlerkit")
 
 HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", re.ASCII)
 TYPED_ID = re.compile(r"(model|dataset|space)s/([^/@]+/[^/@]+(?:@.+)?)")  # As in the Hub's addresses.
+CONFIGS = ("config.json", "adapter_config.json")
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece*.model", "vocab.*")
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
@@ -124,10 +125,29 @@ class Source:
             return None
         looked_up.add(self.pin_name)
         pin = self.pins.get(self.pin_name)
-        commit = self._snapshot(["config.json", "adapter_config.json"], pin or self.revision).name
+        try:
+            commit = self._snapshot(CONFIGS, pin or self.revision).name
+        except SourceError as error:
+            served = error.kind in ("not-found", "unknown-revision") and not pin and self.served_commit()
+            if not served:
+                raise
+            commit = self._snapshot(CONFIGS, served).name
         origin = "from" if pin else "not in"
         log.info("%s (%s) is at commit %s, %s %s", self.role, self, commit, origin, MODELS_LOCK)
         return commit
+
+    def served_commit(self) -> str | None:
+        """The commit that the revision's files come from. A mirror's listing can name another, which it lacks."""
+        import httpx2
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+        try:
+            url = hf_hub_url(self.location, "config.json", repo_type=self.repo_type, revision=self.revision)
+            return get_hf_file_metadata(url, token=self.token).commit_hash
+        except errors.RemoteEntryNotFoundError as error:
+            return error.response.headers.get("X-Repo-Commit")
+        except (OSError, ValueError, httpx2.HTTPError):
+            return None
 
     @cached_property
     def files(self) -> frozenset[str]:

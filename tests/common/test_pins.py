@@ -105,3 +105,14 @@ def test_a_commit_that_has_vanished(hub, tmp_path, cached):
     with pytest.raises(Fault, match=old) as caught:
         plan_stack(Model(base="acme/base"), tmp_path, {})
     assert caught.value.kind == "pin-vanished" and "--update-models" in caught.value.fix
+
+
+@pytest.mark.parametrize("files", [BASE, lora()], ids=["model", "adapter"])
+def test_a_mirror_that_lists_a_commit_which_it_lacks_serves_the_one_that_it_has(hub, files):
+    hub.seed("acme/base", files)
+    hub.stale_heads["acme/base", "main"] = "0" * 40
+
+    source = Source.on_hub("acme/base", role="The model", fix="BASE_MODEL")
+
+    assert source.commit == hub.repos["acme/base"].head.sha
+    assert source.files >= files.keys()

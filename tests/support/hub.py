@@ -40,6 +40,7 @@ class Hub(Service):
     def __init__(self):
         super().__init__()
         self.repos, self._uploads = {}, {}
+        self.stale_heads = {}  # What a mirror lists for a (repo, revision), in place of the commit that it serves.
         self._home = tempfile.TemporaryDirectory(prefix="hub-home-")
 
     def seed(self, repo_id, files=None, *, private=False, gated=False, lfs=()):
@@ -114,7 +115,8 @@ class Hub(Service):
                 blob = commit.tree[sibling["rfilename"]]
                 sibling |= {"size": len(blob.data), "blobId": blob.oid, **_lfs(blob, "sha256")}
         gated = repo.gated and "manual"
-        return {"id": repo.id, "sha": commit.sha, "private": repo.private, "gated": gated, "siblings": siblings}
+        sha = self.stale_heads.get((repo.id, revision or "main"), commit.sha)
+        return {"id": repo.id, "sha": sha, "private": repo.private, "gated": gated, "siblings": siblings}
 
     @route("GET", f"/api/models/{ID}/auth-check(/write)?")
     def _auth_check(self, request, repo_id, write):

@@ -7,6 +7,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from common.source import Source
+
 from . import ROOT
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,8 +60,6 @@ def outside_environ():
 
 
 def seed_starter_model(hub):
-    from huggingface_hub import snapshot_download
-
-    folder = Path(snapshot_download(STARTER_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    folder = Source.on_hub(STARTER_MODEL, role="The starter's model", fix="STARTER_MODEL").folder(weights=True)
     files = [path for path in folder.iterdir() if path.suffix in (".json", ".txt", ".safetensors")]
     hub.seed(STARTER_MODEL, {path.name: path.read_bytes() for path in files})

@@ -68,6 +68,13 @@ def test_the_base_that_an_adapter_in_the_hub_repo_names(hub, make):
     assert read_pins(handler.folder) == heads(hub, "acme/other")
 
 
+def test_behind_a_mirror_it_pins_the_commit_that_is_served(hub, make):
+    hub.stale_heads["acme/base", "main"] = "0" * 40
+    handler = make('base = "acme/base"')
+    pin_models(handler)
+    assert read_pins(handler.folder) == heads(hub, "acme/base")
+
+
 def test_only_an_update_moves_or_drops_a_pin(hub, make):
     hub.seed("acme/mine")
     pin_models(make('base = "acme/base"\ntokenizer = "acme/words"'))

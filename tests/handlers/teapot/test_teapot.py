@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 import transformers
-from huggingface_hub import snapshot_download
 
 from common.errors import Explained, Fault
+from common.source import Source
 from handlerkit.errors import RequestFailed
 from support import import_file
 from support.media import in_process
@@ -31,7 +31,7 @@ def teapot(load_endpoint):
 
 @pytest.fixture(scope="module")
 def weights():
-    return snapshot_download(MODEL, allow_patterns=["*.json", "*.model", "*.safetensors"])
+    return Source.on_hub(MODEL, role="The model", fix="MODEL").folder(weights=True)
 
 
 @pytest.fixture(scope="module")

@@ -79,7 +79,7 @@ def _newest_commit(source: Source) -> str:
     info = once(lambda: api.repo_info(source.location, revision=source.revision, repo_type=source.repo_type))
     if not info.sha:
         raise Failure("Its answer names none.")
-    return info.sha
+    return source.served_commit() or info.sha
 
 
 def _changes(old: Pins, new: Pins) -> Iterator[str]:
