@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Two processes with one thread each. A file's tests stay together, since they share its loaded models.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+# tests/conftest.py orders the files.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 STARTERS := $(dir $(wildcard scripts/handlerkit/templates/*/handler.py))
 
 .PHONY: setup setup-nemo run lint test test-fast test-gpu test-container bench

@@ -36,6 +36,21 @@ def cloud(monkeypatch):
         yield cloud
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """The long files go first, so that no core idles while the other finishes one."""
+
+    def length(item):
+        if item.get_closest_marker("container") or item.nodeid.startswith("tests/handlers/"):
+            return 3
+        if item.get_closest_marker("model"):
+            return 2
+        return int(bool(item.get_closest_marker("slow")))
+
+    longest = {item.path: length(item) for item in sorted(items, key=length)}
+    items.sort(key=lambda item: -longest[item.path])
+
+
 def pytest_collection_finish():
     gc.freeze()  # Every handler that loads in this process asks for a full collection.
 
