@@ -1,7 +1,7 @@
 """A copy of a starter that serves one model, and the media in its examples."""
 
 import base64
-import importlib.util
+import importlib
 import json
 import re
 import shutil
@@ -17,6 +17,8 @@ from handlerkit.workspace.scaffold import init_workspace
 
 from . import cli
 from .serving import serving
+
+STARTER_MODULES = ("handler", "interface", "model", "tasks")  # Every copy has its own.
 
 
 def new_handler(folder, model):
@@ -42,16 +44,15 @@ def copy_starter(starter, folder, base, task, auto_class, more=""):
 def loaded(folder, **variables):
     """A copy of a starter in this process, which spares a new one the seconds that transformers takes to import."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "path", list(sys.path))
+        patch.syspath_prepend(folder)
         for variable, value in {"HANDLER_RUNTIME": "host", **variables}.items():
             patch.setenv(variable, str(value))
-        for path in (folder / "interface.py", folder / "model.py", folder / "handler.py"):
-            if path.is_file():
-                spec = importlib.util.spec_from_file_location(path.stem, path)
-                module = importlib.util.module_from_spec(spec)
-                patch.setitem(sys.modules, path.stem, module)
-                spec.loader.exec_module(module)
-        return module.EndpointHandler(str(folder))
+        try:
+            return importlib.import_module("handler").EndpointHandler(str(folder))
+        finally:
+            for name in list(sys.modules):
+                if name.partition(".")[0] in STARTER_MODULES:
+                    del sys.modules[name]
 
 
 @contextmanager

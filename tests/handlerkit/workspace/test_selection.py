@@ -151,7 +151,7 @@ def test_ignored_weights_are_there_for_a_run_but_are_not_built(folder, tmp_path)
     write_files(folder, {".gitignore": "*.safetensors\nid_rsa\n*.faiss", "model.safetensors": "w", "id_rsa": ""})
     write_files(folder, {"large.faiss": bytes(10 * 2**20 + 1)})
 
-    ran = cli("run", folder, "-", stdin='{"inputs": 1}')
+    ran = cli("run", folder, "-", env={"PYTHONDONTWRITEBYTECODE": "1"}, stdin='{"inputs": 1}')
     built = cli("build", folder, "--out", tmp_path / "out")
     checked = cli("check", folder, "--offline")
 
