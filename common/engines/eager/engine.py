@@ -1,24 +1,29 @@
-"""Prefills each prompt alone, with its own media and adapters. Those that share adapters decode as one batch."""
+"""Reads each prompt alone, in chunks where the model allows, and decodes them together."""
 
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicCache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..engine import Prompt, Unsupported
 from ..prefixes import BLOCK, Prefixes
-from .attention import share_cached_heads
-from .batch import Batch, T5Batch
-from .graphs import Bucket, Capture, Graphs
-from .past import Layer, Past, has_steady_positions
+from .attention import OwnAttention
+from .cache import KV
+from .graphs import Capture, Graphs
+from .past import Past, forward
+from .probe import traits_of
+from .shelves import Shelves
 from .solo import Solo
 
 log = logging.getLogger("handlerkit")
+
+CPU_CHUNK_TOKENS = 128
+GPU_CHUNK_TOKENS = 2048
 
 Adapters = tuple[str, ...] | None
 Using = Callable[..., AbstractContextManager[None]]
@@ -28,164 +33,180 @@ class TorchEngine:
     """`using` is the stack's, for prompts that name their adapters."""
 
     def __init__(self, model: Any, using: Using | None = None, prefix_cache_tokens: int = 0) -> None:
-        share_cached_heads()
         self.model = model
+        on_cpu = model.device.type == "cpu"
+        self.chunk_tokens = CPU_CHUNK_TOKENS if on_cpu else GPU_CHUNK_TOKENS
+        self.appends_exactly = on_cpu and _computes_in_float32(model)
         self._using = using
+        self._attention = OwnAttention(model)
         self._layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        self._prefixes = Prefixes[list[Layer]](prefix_cache_tokens)
+        self._prefixes = Prefixes[list[KV]](prefix_cache_tokens)
         self._graphs: Graphs | None = None
-        self._groups: dict[Adapters, _Group] = {}
+        self._shelves = Shelves()
         self._solos: dict[Prompt, Solo] = {}
-        self._adapters: Adapters = None
-        self._switched = ExitStack()
+        self._ids: dict[Prompt, list[int]] = {}  # What the cache of each prompt on a shelf was made from.
+        self._longest_short, self._longest_steady = _rope_limits(model)
+        self._long: set[Prompt] = set()  # Those whose keys have LongRoPE's second set of frequencies.
 
     @torch.inference_mode()
     def capture_graphs(self, cache_tokens: int, capture: Capture | None = None) -> None:
         """Raises `Unsupported` for a model whose steps cannot be replayed."""
-        prompt = Prompt([0], 2)
         try:
-            solo = Solo(self.model, prompt, {})
-            solo.prefill(0)
-            self._graphs = Graphs(self.model, Past.of(solo, prompt, self.model), cache_tokens, capture)
+            with self._attention.on():
+                solo = Solo(self.model, Prompt([0], 2), {})
+                solo.prefill()
+                self._graphs = Graphs(self.model, Past.of(solo, self.model), cache_tokens, capture)
         except Unsupported:
             raise
         except Exception as error:  # A capture that fails, or a model that asks more of its cache or its mask.
             raise Unsupported(f"{type(error).__name__}: {error}") from error
+        self.appends_exactly = False  # A draft would run eagerly, and move its sequence out of the bucket and back.
 
     def has_room(self) -> bool:
         return not self._solos  # Such a model may keep state in its own modules.
 
-    def admit(self, prompt: Prompt) -> torch.Tensor:
-        try:
-            solo, scores = self._prefill(prompt)
-            self._hold(prompt, solo)
-        finally:
-            self._rest_if_idle()
+    def footprint(self, lengths: list[int]) -> int:
+        return self._shelves.footprint(lengths)
+
+    def open(self, prompt: Prompt) -> int | None:
+        with self._running([prompt]):
+            traits = traits_of(self.model)
+        self._shelves.is_ragged = traits.is_ragged
+        has_one_rope = len(prompt.ids) <= self._longest_short and prompt.most_tokens <= self._longest_steady
+        if prompt.media or not traits.takes_chunks or not has_one_rope:
+            return None
+        past = traits.empty(len(prompt.ids), self.model.device)
+        for block in self._prefixes.find(prompt):
+            for layer, (keys, values) in zip(past.layers, block, strict=True):
+                layer.update(keys, values)
+            past.advance(BLOCK)
+        self._hold(prompt, past, prompt.ids[: past.lengths[0]])
+        return past.lengths[0]
+
+    def append(self, prompt: Prompt, ids: list[int], scored: int) -> torch.Tensor:
+        if self._changes_rope(prompt, 1) or self._changes_rope(prompt, len(ids)):
+            return torch.stack([self.step({prompt: token})[prompt] for token in ids])[len(ids) - scored :]
+        past, is_reading = self._shelves.alone(prompt), len(self._ids[prompt]) < len(prompt.ids)
+        with self._running([prompt]), self._checking(prompt):
+            scores = forward(self.model, [past], [ids], scored)[0]
+        self._ids[prompt] += ids
+        if is_reading:
+            self._keep_prefix(prompt, past)
         return scores
+
+    def rewind(self, prompt: Prompt, count: int) -> None:
+        self._shelves.alone(prompt).rewind(count)
+        del self._ids[prompt][len(self._ids[prompt]) - count :]
+
+    def admit(self, prompt: Prompt) -> torch.Tensor:
+        return self._read_whole(prompt, prompt.ids)
 
     def step(self, tokens: Mapping[Prompt, int]) -> dict[Prompt, torch.Tensor]:
         scores = {}
-        for prompt, solo in self._solos.items():
-            self._switch_to(prompt.adapters)
-            scores[prompt] = solo.decode(tokens[prompt])
-        for adapters, group in self._groups.items():
-            self._switch_to(adapters)
-            scores |= group.step(tokens)
+        passes: dict[object, dict[Prompt, int]] = {}
+        for prompt, token in tokens.items():
+            if prompt in self._solos:
+                with self._running([prompt]):
+                    scores[prompt] = self._solos[prompt].decode(token)
+            elif self._changes_rope(prompt, 1):
+                scores[prompt] = self._read_whole(prompt, [*self._ids[prompt], token])
+            else:
+                passes.setdefault((prompt.adapters, prompt in self._long), {})[prompt] = token
+        for together in passes.values():
+            scores |= self._decode(together)
         return scores
 
     def release(self, prompt: Prompt) -> None:
-        if prompt in self._solos:
-            del self._solos[prompt]
-        else:
-            group = self._groups[prompt.adapters]
-            group.members.remove(prompt)
-            if not group.members:
-                del self._groups[prompt.adapters]
-        self._rest_if_idle()
+        self._shelves.remove(prompt)
+        self._solos.pop(prompt, None)
+        self._ids.pop(prompt, None)
+        self._long.discard(prompt)
 
-    def _prefill(self, prompt: Prompt) -> tuple[Solo, torch.Tensor]:
+    def _decode(self, tokens: dict[Prompt, int]) -> dict[Prompt, torch.Tensor]:
+        rows, bucket = list(tokens), None
+        lengths = {prompt: len(self._ids[prompt]) for prompt in rows}
+        if self._graphs and rows[0].adapters is None:  # A graph fixes the adapters too.
+            bucket = self._shelves.in_bucket(lengths, self._graphs)
+        if bucket:
+            with self._attention.on():
+                scores = bucket.step(list(tokens.values()))
+        else:
+            rows, pasts = self._shelves.arrange(lengths)
+            with self._running(rows):
+                scores = forward(self.model, pasts, [[tokens[prompt]] for prompt in rows])[:, 0]
+        for prompt, token in tokens.items():
+            self._ids[prompt].append(token)
+        return dict(zip(rows, scores, strict=True))
+
+    def _read_whole(self, prompt: Prompt, ids: list[int]) -> torch.Tensor:
+        self.release(prompt)
         inputs = {}
         if prompt.media:
             inputs = dict(prompt.media())
             prompt.check()
-        blocks = []
-        if self._shares_prefixes(prompt):
-            blocks = self._prefixes.find(prompt)
-        if blocks:
-            inputs["past_key_values"] = _cache_of(blocks)
-        self._switch_to(prompt.adapters)
-        with self._checking(prompt):
-            solo = Solo(self.model, prompt, inputs)
-            return solo, solo.prefill(len(blocks) * BLOCK)
-
-    def _hold(self, prompt: Prompt, solo: Solo) -> None:
+        with self._running([prompt]), self._checking(prompt):
+            solo = Solo(self.model, Prompt(ids, prompt.most_tokens, prompt.media), inputs)
+            scores = solo.prefill()
         try:
-            past = Past.of(solo, prompt, self.model)
+            if prompt.most_tokens > self._longest_steady:
+                raise Unsupported("past its context, its position embeddings depend on the longest in a batch.")
+            self._hold(prompt, Past.of(solo, self.model), ids)
         except Unsupported as reason:
             _log_once(type(self.model).__name__, reason.problem)
             self._solos[prompt] = solo
-            return
-        # A model with multi-axis positions (M-RoPE) would resume a prefix with the offsets of its last prompt.
-        if self._shares_prefixes(prompt) and past.is_whole and past.position.ndim == 2:
-            self._prefixes.keep(prompt, lambda tokens: [each.part(slice(1), tokens).copy() for each in past.layers])
-        if prompt.adapters not in self._groups:
-            graphs = self._graphs if prompt.adapters is None else None  # A graph fixes the adapters too.
-            self._groups[prompt.adapters] = _Group(self.model, graphs)
-        self._groups[prompt.adapters].add(prompt, past)
+        return scores
 
-    def _shares_prefixes(self, prompt: Prompt) -> bool:
-        """Different images have the same ids. A caller's own `using` switches adapters that no prompt names."""
-        adapters_are_known = prompt.adapters is not None or self._using is None
-        return prompt.media is None and adapters_are_known and has_steady_positions(self.model, prompt)
+    def _hold(self, prompt: Prompt, past: Past, ids: list[int]) -> None:
+        self._shelves.put([prompt], past)
+        self._ids[prompt] = list(ids)
+        if len(ids) > self._longest_short:
+            self._long.add(prompt)
+
+    def _changes_rope(self, prompt: Prompt, more: int) -> bool:
+        """Once a sequence passes LongRoPE's limit, all its keys need other frequencies, so it is read again."""
+        is_long = len(self._ids[prompt]) + more > self._longest_short
+        return is_long != (prompt in self._long)
+
+    def _keep_prefix(self, prompt: Prompt, past: Past) -> None:
+        if prompt.adapters is None and self._using:
+            return  # A caller's own `using` switches adapters that no prompt names.
+        if not any(layer.dropped for layer in past.layers):
+            self._prefixes.keep(prompt, lambda span: [layer.copy_of(span) for layer in past.layers], past.lengths[0])
 
     @contextmanager
     def _checking(self, prompt: Prompt) -> Iterator[None]:
-        """A long prefill is one call of many seconds, so check for cancellation before each layer."""
+        """A prompt, or even a chunk, may be one call of many seconds, so check for cancellation before each layer."""
         with ExitStack() as hooks:
             for layer in self._layers:
                 hooks.enter_context(layer.register_forward_pre_hook(lambda *_: prompt.check()))
             yield
 
-    def _switch_to(self, adapters: Adapters) -> None:
-        """Adapters stay on between steps, since a switch visits every layer."""
-        if adapters == self._adapters:
-            return
-        self._adapters = None
-        self._switched.close()
-        if adapters is None:
-            return
-        if self._using is None:
-            raise TypeError("A job names adapters, but this scheduler has none to switch.")
-        self._switched.enter_context(self._using(*adapters))
-        self._adapters = adapters
-
-    def _rest_if_idle(self) -> None:
-        if not self._groups and not self._solos:
-            self._switch_to(None)
+    @contextmanager
+    def _running(self, rows: list[Prompt]) -> Iterator[None]:
+        """The model, set up for one pass over these rows."""
+        with ExitStack() as changes:
+            changes.enter_context(self._attention.on())
+            if rows[0].adapters is not None:
+                if self._using is None:
+                    raise TypeError("A job names adapters, but this scheduler has none to switch.")
+                changes.enter_context(self._using(*rows[0].adapters))
+            yield
 
 
-class _Group:
-    """The prompts of one set of adapters. Their batch is rebuilt at the first step after one joins or leaves."""
-
-    def __init__(self, model: Any, graphs: Graphs | None) -> None:
-        self.members: list[Prompt] = []
-        self._model, self._graphs = model, graphs
-        self._pasts: dict[Prompt, Past] = {}  # Of those that are not in the batch.
-        self._batch: Batch | Bucket | None = None
-        self._rows: list[Prompt] = []
-
-    def add(self, prompt: Prompt, past: Past) -> None:
-        self.members.append(prompt)
-        self._pasts[prompt] = past
-
-    def step(self, tokens: Mapping[Prompt, int]) -> dict[Prompt, torch.Tensor]:
-        if self._batch is None or self._rows != self.members or not self._batch.steps_left:
-            self._batch = self._join(self._take_pasts())
-            self._rows = list(self.members)
-        scores = self._batch.step([tokens[prompt] for prompt in self._rows])
-        return dict(zip(self._rows, scores, strict=True))
-
-    def _take_pasts(self) -> list[Past]:
-        pasts, self._pasts = self._pasts, {}
-        if self._batch:
-            pasts.update(zip(self._rows, self._batch.split(), strict=True))
-            self._batch = None
-        return [pasts[prompt] for prompt in self.members]
-
-    def _join(self, pasts: list[Past]) -> Batch | Bucket:
-        if pasts[0].encoded:
-            return T5Batch(self._model, pasts)
-        bucket = self._graphs and self._graphs.join(pasts)
-        return bucket or Batch(self._model, pasts)
+def _computes_in_float32(model: Any) -> bool:
+    is_narrowed = getattr(model, "is_quantized", False) or torch.is_autocast_enabled("cpu")
+    return model.dtype == torch.float32 and not is_narrowed
 
 
-def _cache_of(blocks: list[list[Layer]]) -> DynamicCache:
-    cache = DynamicCache()
-    for number, parts in enumerate(zip(*blocks, strict=True)):
-        keys = torch.cat([part.keys for part in parts], dim=2)
-        values = torch.cat([part.values for part in parts], dim=2)
-        cache.update(keys, values, number)
-    return cache
+def _rope_limits(model: Any) -> tuple[float, float]:
+    """The lengths past which LongRoPE and dynamic RoPE change their frequencies, for every row of a batch."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"], math.inf
+    if rope.get("rope_type") == "dynamic":
+        return math.inf, config.max_position_embeddings
+    return math.inf, math.inf
 
 
 @functools.cache

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from ..engine import Unsupported
-from .batch import split_rows
-from .past import Layer, Past
+from .cache import KV, Layer
+from .past import Past
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 LENGTHS = (256, 512, 1024, 2048, 4096, 8192)
@@ -31,31 +31,26 @@ class Graphs:
             capture = functools.partial(_capture, device=model.device, pool=torch.cuda.graph_pool_handle())
         storage = []
         for layer in sample.layers:
-            storage.append(Layer(_zeros_like(layer.keys, cache_tokens), _zeros_like(layer.values, cache_tokens)))
+            storage.append((_zeros_like(layer.keys, cache_tokens), _zeros_like(layer.values, cache_tokens)))
         self.buckets = [
-            Bucket(model, storage, sample.position, size, length, capture)
+            Bucket(model, storage, sample.positions, size, length, capture)
             for size, length in itertools.product(BATCH_SIZES, LENGTHS)
             if size * length <= cache_tokens
         ]
 
-    def join(self, pasts: list[Past]) -> "Bucket | None":
-        """Load them into the smallest bucket that fits. None if no bucket does."""
-        width = max(past.length for past in pasts)
-        for bucket in self.buckets:
-            if bucket.size >= len(pasts) and bucket.length > width:
-                bucket.load(pasts, width)
-                return bucket
-        return None
+    def smallest(self, rows: int, width: int) -> "Bucket | None":
+        """The bucket for a step of that many sequences, of which the longest has `width` tokens."""
+        return next((bucket for bucket in self.buckets if bucket.size >= rows and bucket.length > width), None)
 
 
 class Bucket:
     """The fixed tensors of one shape. It is also the cache object that the attention layers update."""
 
     def __init__(
-        self, model: Any, storage: list[Layer], position: torch.Tensor, size: int, length: int, capture: Capture | None
+        self, model: Any, storage: list[KV], position: torch.Tensor, size: int, length: int, capture: Capture | None
     ) -> None:
         self.model, self.size, self.length = model, size, length
-        self.layers = [Layer(_view(each.keys, size, length), _view(each.values, size, length)) for each in storage]
+        self.layers = [(_view(keys, size, length), _view(values, size, length)) for keys, values in storage]
         self.slots = torch.arange(length, device=model.device)
         self.tokens = self.slots.new_zeros((size, 1))
         self.padding = self.slots.new_zeros((size, 1))  # How many slots of each row hold left padding.
@@ -65,20 +60,21 @@ class Bucket:
         self.steps_left = 0
         self.replay = capture(self._step) if capture else self._step
 
-    def load(self, pasts: list[Past], width: int) -> None:
-        self.lengths = [past.length for past in pasts]
+    def load(self, pasts: list[Past]) -> None:
+        self.lengths = [past.lengths[0] for past in pasts]
+        width = max(self.lengths)
         self.steps_left = self.length - width
         self.slot.fill_(width)
         self.padding.zero_()
         self.padding[: len(pasts), 0] = torch.tensor([width - length for length in self.lengths])
         self.positions.zero_()
-        self.positions[..., : len(pasts), :] = torch.cat([past.position for past in pasts], dim=-2)
-        for number, layer in enumerate(self.layers):
-            layer.keys.zero_()  # Masking does not hide an infinity that an earlier request left.
-            layer.values.zero_()
-            for row, past in enumerate(pasts):
-                layer.keys[row, :, width - past.length : width] = past.layers[number].keys[0]
-                layer.values[row, :, width - past.length : width] = past.layers[number].values[0]
+        self.positions[..., : len(pasts), :] = torch.cat([past.positions for past in pasts], dim=-2)
+        for number, (keys, values) in enumerate(self.layers):
+            keys.zero_()  # Masking does not hide an infinity that an earlier request left.
+            values.zero_()
+            for row, (past, length) in enumerate(zip(pasts, self.lengths, strict=True)):
+                keys[row, :, width - length : width] = past.layers[number].keys[0]
+                values[row, :, width - length : width] = past.layers[number].values[0]
 
     def step(self, tokens: list[int]) -> torch.Tensor:
         self.tokens[: len(tokens), 0] = torch.tensor(tokens)
@@ -91,15 +87,16 @@ class Bucket:
 
     def split(self) -> list[Past]:
         """Returns copies, since the next bucket reuses this one's memory."""
-        rows, written = slice(len(self.lengths)), slice(self.length - self.steps_left)
-        layers = [layer.part(rows, written).copy() for layer in self.layers]
-        return split_rows(layers, self.lengths, self.positions.clone())
+        rows, width = len(self.lengths), max(self.lengths)
+        layers = []
+        for keys, values in self.layers:
+            written = keys[:rows, :, :width].clone(), values[:rows, :, :width].clone()
+            layers.append(Layer(None).hold(written, width))
+        return Past(layers, self.lengths, self.positions.clone()).split()
 
-    def update(
-        self, keys: torch.Tensor, values: torch.Tensor, number: int, *_: Any, **__: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        layer = self.layers[number]
-        return layer.keys.index_copy_(2, self.slot, keys), layer.values.index_copy_(2, self.slot, values)
+    def update(self, keys: torch.Tensor, values: torch.Tensor, number: int, *_: Any, **__: Any) -> KV:
+        all_keys, all_values = self.layers[number]
+        return all_keys.index_copy_(2, self.slot, keys), all_values.index_copy_(2, self.slot, values)
 
     def _step(self) -> torch.Tensor:
         """Everything that varies is read from a tensor, since a graph fixes whatever Python computed."""
@@ -142,7 +139,7 @@ def _require_supported(model: Any, sample: Past) -> None:
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     if rope.get("rope_type") in ("dynamic", "longrope"):
         raise Unsupported(f"its {rope['rope_type']} RoPE changes with the length.")
-    if not sample.is_whole:
+    if sample.encoded or any(layer.window for layer in sample.layers):
         raise Unsupported("it has sliding windows or an encoder.")
     if getattr(model, "is_quantized", False):
         raise Unsupported("it is quantised.")

@@ -20,7 +20,8 @@ class Solo:
     """`generate` does the setting up, since it knows each model's needs: encoders, positions, Whisper's prompt."""
 
     def __init__(self, model: Any, prompt: Prompt, inputs: Mapping[str, Any]) -> None:
-        options: dict[str, Any] = {"max_new_tokens": prompt.most_tokens - len(prompt.ids), "pad_token_id": 0}
+        self.has_media = prompt.media is not None
+        options: dict[str, Any] = {"max_new_tokens": max(prompt.most_tokens - len(prompt.ids), 1), "pad_token_id": 0}
         if prompt.ids:
             options["input_ids"] = torch.tensor([prompt.ids], device=model.device)
             options["attention_mask"] = torch.ones_like(options["input_ids"])
@@ -33,12 +34,8 @@ class Solo:
         else:
             raise NotImplementedError(f"{type(model).__name__} decodes in a way of its own, which cannot be stepped.")
 
-    def prefill(self, cached: int) -> torch.Tensor:
-        """Run the prompt, except its first `cached` tokens, which the KV cache already holds."""
-        unread = None
-        if cached:
-            unread = self.ids.shape[1] - cached
-        return self._run(self._inputs(self.ids, unread, is_first_iteration=True))
+    def prefill(self) -> torch.Tensor:
+        return self._run(self._inputs(self.ids, None, is_first_iteration=True))
 
     def decode(self, token: int) -> torch.Tensor:
         inputs = self.step_inputs(token)
