@@ -88,6 +88,7 @@ def test_whisper_keeps_its_language_task_and_suppressed_tokens():
 
 def test_the_deadline_holds_while_a_prompt_is_read():
     model, (job,), reached = llama(), jobs(PROMPTS[:1]), []
+    generate(model, TOKENIZER, jobs(PROMPTS[:1]))  # A model's first job also probes it.
     first, second = model.model.layers
     first.register_forward_hook(lambda *_: setattr(job.request, "deadline", 0))
     second.register_forward_hook(lambda *_: reached.append(True))

@@ -84,7 +84,7 @@ class TorchEngine:
         return past.lengths[0]
 
     def append(self, prompt: Prompt, ids: list[int], scored: int) -> torch.Tensor:
-        if self._changes_rope(prompt, 1) or self._changes_rope(prompt, len(ids)):
+        if self._changes_rope(prompt, len(ids)):
             return torch.stack([self.step({prompt: token})[prompt] for token in ids])[len(ids) - scored :]
         past, is_reading = self._shelves.alone(prompt), len(self._ids[prompt]) < len(prompt.ids)
         with self._running([prompt]), self._checking(prompt):
@@ -164,8 +164,10 @@ class TorchEngine:
 
     def _changes_rope(self, prompt: Prompt, more: int) -> bool:
         """Once a sequence passes LongRoPE's limit, all its keys need other frequencies, so it is read again."""
-        is_long = len(self._ids[prompt]) + more > self._longest_short
-        return is_long != (prompt in self._long)
+        length = len(self._ids[prompt])
+        if prompt in self._long:
+            return length <= self._longest_short  # It was rewound.
+        return length + more > self._longest_short
 
     def _keep_prefix(self, prompt: Prompt, past: Past) -> None:
         if prompt.adapters is None and self._using:

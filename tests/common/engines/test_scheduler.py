@@ -21,6 +21,7 @@ def engine():
 
 
 def test_a_job_joins_a_running_one_and_leaves_before_it(engine):
+    engine.appends_exactly = False  # Drafts would save steps.
     scheduler, steps = scheduler_of(engine, MODEL), watch(engine)
     (long,), (short,), joined = jobs(PROMPTS[:1], max_new_tokens=8), jobs(PROMPTS[1:2], max_new_tokens=3), []
     long.stop = lambda ids: len(ids) == 3 and joined.append(scheduler.submit(short))
