@@ -19,3 +19,4 @@ class Piece:
     # tokens at this step, as in the reply's `details`.
     token_bytes: bytes = b""
     top_tokens: tuple[dict[str, Any], ...] = ()
+    prompt_tokens: int | None = None  # How many the prompt had, for a stream that reports its usage as it goes.

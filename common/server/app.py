@@ -163,7 +163,7 @@ async def _metrics(request: Request) -> Response:
 async def _info(request: Request) -> Response:
     service = service_of(request)
     abilities = service.queue.abilities
-    openai_paths, _ = openai.describe(service.handler)
+    openai_paths, _ = openai.describe(service)
     routes = ["/", "/predict", *openai_paths]
     offer = {"streams": abilities.streams, "concurrent": abilities.concurrent, "routes": routes}
     return json_response({"server": "handlerkit", "name": service.name} | offer)
@@ -175,7 +175,7 @@ async def _openapi(request: Request) -> Response:
     if isinstance(service.handler, Endpoint):
         interface = service.handler.describe() | {"doc": getattr(sys.modules.get(MODULE_NAME), "__doc__", None) or ""}
     document = own_document(service.name, service.summary, interface, keyed=bool(service.settings.api_key))
-    paths, schemas = openai.describe(service.handler)
+    paths, schemas = openai.describe(service)
     document["paths"] |= paths
     document["components"]["schemas"] |= schemas
     return json_response(document)
@@ -183,7 +183,7 @@ async def _openapi(request: Request) -> Response:
 
 async def _on_error(request: Request, raised: Exception) -> Response:
     error = _as_http_error(request, raised)
-    if request.scope["path"].startswith("/v1/"):
+    if openai.owns(request.scope["path"]):
         response = json_response(openai_error_body(error), error.status)
     else:
         response = json_response(service_of(request).error_body(request, error), error.status)

@@ -9,6 +9,8 @@ from starlette.requests import Request
 
 from ..engines.meter import METERS
 from ..fields import specs
+from ..hosting.call import Runner
+from ..hosting.parser import Parser
 from .bodies import SHARE, Bodies
 from .call import HttpCall
 from .metrics import Metrics
@@ -46,15 +48,15 @@ class Service:
     def handler(self) -> Any:
         return self.queue.handler
 
-    def request_type(self, path: str = "") -> Any:
-        """The class that an `Endpoint` parses a route's bodies into."""
-        if path in self.queue.operations:
-            return self.queue.operations[path].parser.cls
-        return self.handler.request_type
+    def parser(self, path: str) -> Parser:
+        """The one that reads a route's bodies, for an `Endpoint` whose model is in this process."""
+        runner: Runner = self.queue.operations.get(path) or self.handler.__handlerkit__
+        return runner.parser
 
     def field_names(self, path: str = "") -> set[str]:
-        """Those of that class, with their aliases."""
-        return {name for spec in specs(self.request_type(path)) for name in spec.names}
+        """Those of an `Endpoint`'s request, or of its operation for `path`, with their aliases."""
+        request_type = self.parser(path).cls if path else self.handler.request_type
+        return {name for spec in specs(request_type) for name in spec.names}
 
     def load(self) -> tuple[int, int]:
         """The requests that wait, and those that run."""

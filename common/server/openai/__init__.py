@@ -7,42 +7,56 @@ from typing import Any
 
 from starlette.routing import Route
 
+from ...fields import schema, specs
 from ..openapi import ERRORS, REF, Schema
 from ..rules import JSON
-from . import chat, embeddings, transcriptions
-from .forms import Api, offers
+from ..service import Service
+from . import chat, completions, embeddings, models, responses, tokens, transcriptions
+from .forms import Api
 
-APIS = (chat.API, embeddings.API, transcriptions.API)
+APIS: tuple[Api[Any], ...] = (
+    chat.API,
+    responses.API,
+    completions.API,
+    embeddings.API,
+    transcriptions.API,
+    tokens.TOKENIZE,
+    tokens.DETOKENIZE,
+    tokens.INFO,
+)
 ROUTES = [
-    Route(chat.MODELS_PATH, chat.list_models),
-    Route(chat.MODELS_PATH + "/{name:path}", chat.show_model),
-    *(Route(api.path, api.respond, methods=["POST"]) for api in APIS),
+    Route(models.PATH, models.list_models),
+    Route(models.PATH + "/{name:path}", models.show_model),
+    *(Route(api.path, api.respond, methods=[api.verb]) for api in APIS),
 ]
 
 
-def describe(handler: Any) -> tuple[Schema, Schema]:
+def owns(path: str) -> bool:
+    """Whether an error on this path has OpenAI's form."""
+    return path.startswith("/v1/") or any(api.path == path for api in APIS)
+
+
+def describe(service: Service) -> tuple[Schema, Schema]:
     """The OpenAPI paths of the routes that a handler has turned on, and the schemas that those refer to."""
-    paths = {chat.MODELS_PATH: {"get": _operation("The names that `model` may hold", {JSON: _body_with("data")})}}
+    paths = {models.PATH: {"get": _operation("The names that `model` may hold", {JSON: _body_with("data")})}}
     schemas: Schema = {}
     for api in APIS:
-        if offers(handler, api.method):
+        if not api.is_on(service):
+            continue
+        replies = {JSON: _body_with(*api.reply_keys)} | {content_type: {} for content_type in api.other_replies}
+        operation = _operation(api.summary, replies)
+        if api.verb == "POST":
             form = api.form.model_json_schema(mode="serialization", ref_template=REF)
             schemas |= form.pop("$defs", {})
-            form["properties"] = _extra_body(handler) | form["properties"]
-            paths[api.path] = {"post": _post(api, form)}
+            form["properties"] = _extra_body(service, api) | form["properties"]
+            operation["requestBody"] = {"required": True, "content": {api.form.content_type: {"schema": form}}}
+        paths[api.path] = {api.verb.lower(): operation}
     return paths, schemas
 
 
-def _extra_body(handler: Any) -> Schema:
+def _extra_body(service: Service, api: Api[Any]) -> Schema:
     """The handler's own fields, but for the input, which the route fills in."""
-    fields = handler.describe()["request"]["properties"]
-    return {name: field for name, field in fields.items() if not field.get("x-bare")}
-
-
-def _post(api: Api[Any], form: Schema) -> Schema:
-    replies: Schema = {JSON: _body_with(*api.reply_keys)} | {content_type: {} for content_type in api.other_replies}
-    body = {"required": True, "content": {api.form.content_type: {"schema": form}}}
-    return _operation(api.summary, replies) | {"requestBody": body}
+    return {spec.name: schema(spec) for spec in specs(service.parser(api.path).cls) if not spec.bare}
 
 
 def _operation(summary: str, replies: Schema) -> Schema:

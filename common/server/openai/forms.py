@@ -72,20 +72,26 @@ FormT = TypeVar("FormT", bound=Form)
 
 @dataclass(frozen=True, kw_only=True)
 class Api(Generic[FormT]):
-    """One route that is posted to."""
+    """One route that reaches the handler."""
 
     path: str
-    method: str  # A handler turns the route on by having this.
+    verb: str = "POST"
+    method: str | None = None  # A handler turns the route on by having this, or else an operation for the path.
     form: type[FormT]
     answer: Callable[[Service, Request, FormT], Awaitable[Response]]
     summary: str  # This and the rest are for OpenAPI.
     reply_keys: tuple[str, ...]
     other_replies: tuple[str, ...] = ()  # Content types beside JSON.
 
+    def is_on(self, service: Service) -> bool:
+        if self.method:
+            return offers(service.handler, self.method)
+        return self.path in service.queue.operations
+
     async def respond(self, request: Request) -> Response:
         service = service_of(request)
-        if not offers(service.handler, self.method):
-            fix = f"An `Endpoint` turns it on with the method `{self.method}`."
+        if not self.is_on(service):
+            fix = f"An `Endpoint` turns it on with the method `{self.method or 'api_operations'}`."
             if isinstance(service.handler, Forwarder):
                 fix = "It runs in a private runtime. Unset HANDLER_RUNTIME, or install its packages beside the server."
             raise HttpError(404, f"This handler does not answer {self.path}.", fix, kind="no-route")

@@ -51,6 +51,25 @@ class Streaming(Whole):
 
 
 @dataclass(kw_only=True)
+class Conversation(request.Request):
+    messages: list[Any] = field(help="A conversation.")
+    n: int = field(1, "Repeats.")
+
+
+class Bare(Endpoint[Settings, Conversation]):
+    """It declares none of OpenAI's options."""
+
+    def load(self, settings):
+        pass
+
+    def predict(self, item):
+        return {"generated_text": item.messages[-1]["content"] * item.n, "tool_calls": 0}
+
+    def chat_models(self):
+        return {}
+
+
+@dataclass(kw_only=True)
 class Text(request.Request):
     text: str = field(help="A text.")
     dimensions: int = field(2, "How many.")
@@ -100,6 +119,7 @@ def served(handler):
 
 
 whole, streaming, lengths, listener = served(Whole), served(Streaming), served(Lengths), served(Listener)
+bare = served(Bare)
 
 
 def ask(server, text="Hi", model="default", **options):
@@ -121,25 +141,32 @@ def test_parameters_become_the_handlers_fields(whole):
     assert reply.usage.total_tokens == 5 and reply.warnings == []
 
 
-def test_values_that_ask_for_nothing_are_accepted(whole):
-    nothing = {"n": 1, "frequency_penalty": 0.0, "tools": [], "logprobs": False, "logit_bias": None, "store": False}
-    assert ask(whole, **nothing).warnings == []
+def test_what_cannot_change_the_reply_is_accepted(bare):
+    nothing = {"frequency_penalty": 0.0, "tools": [], "logprobs": False, "logit_bias": None, "reasoning_effort": "none"}
+    aside = {"store": True, "service_tier": "flex", "prediction": {"type": "content", "content": "x"}}
+    assert ask(bare, **nothing, **aside, extra_body={"add_generation_prompt": True}).warnings == []
+
+
+def test_a_handler_keeps_a_parameter_that_it_declares_and_a_key_of_its_own(bare):
+    reply = ask(bare, n=3)
+    assert ([choice.message.content for choice in reply.choices], reply.tool_calls) == (["HiHiHi"], 0)
 
 
 @pytest.mark.parametrize(
     "sent",
     [
-        {"n": 2},
         {"presence_penalty": 0.5},
         {"tools": [{"type": "function", "function": {"name": "f"}}]},
         {"logprobs": True},
-        {"prediction": {"type": "content", "content": "x"}},
+        {"reasoning_effort": "high"},
+        {"add_generation_prompt": False},
+        {"web_search_options": {}},
         {"temprature": 1},
     ],
     ids=lambda sent: next(iter(sent)),
 )
-def test_a_parameter_that_is_not_honoured_is_refused_by_name(whole, sent):
-    error = refused(ask, whole, extra_body=sent)
+def test_a_parameter_that_is_not_honoured_is_refused_by_name(bare, sent):
+    error = refused(ask, bare, extra_body=sent)
 
     assert isinstance(error, openai.BadRequestError)
     assert (error.param, error.code, error.type) == (*sent, "unsupported_parameter", "invalid_request_error")
@@ -152,14 +179,14 @@ def test_a_parameter_that_is_not_honoured_is_refused_by_name(whole, sent):
         ({"messages": []}, "messages"),
         ({"messages": HI, "stream": "perhaps"}, "stream"),
         ({"messages": HI, "model": ["a"]}, "model"),
-        ({"messages": HI, "max_tokens": 1, "max_completion_tokens": 2}, "max_completion_tokens"),
+        ({"messages": HI, "top_logprobs": 2}, "top_logprobs"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}, *HI]}, "messages[0].tool_calls"),
         ({"messages": [{"role": "user", "content": [{"image_url": {"detail": "low"}}]}]}, "messages[0].content"),
         ([], None),
     ],
 )
-def test_a_bad_body_is_refused(whole, body, param):
-    response = whole.client.post(CHAT, json=body)
+def test_a_bad_body_is_refused(bare, body, param):
+    response = bare.client.post(CHAT, json=body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
@@ -171,7 +198,9 @@ def test_a_bad_body_is_refused(whole, body, param):
         ({"stream_options": 3}, "stream_options", "invalid_value", "stream_options is 3. Send an object"),
         ({"stream_options": {"include_usage": 3}}, "include_usage", "invalid_value", "is 3. Send true or false."),
         ({"stream_options": {"colour": 1}}, "colour", "unsupported_parameter", "Leave it out."),
-        ({"n": 2}, "n", "unsupported_parameter", "n is 2, which this server does not honour. Leave it out, or send 1."),
+        ({"n": 17}, "n", "invalid_value", "n is 17. Send a whole number from 1 to 16."),
+        ({"best_of": 2}, "best_of", "unsupported_parameter", "does not honour. Leave it out, or send 1."),
+        ({"max_tokens": 1, "max_completion_tokens": 2}, "max_completion_tokens", "invalid_value", "only one of them"),
         ({"max_token": 2}, "max_token", "unsupported_parameter", "The nearest is 'max_tokens'."),
         ({"neutral": 2}, "neutral", "unsupported_parameter", "Leave it out."),
     ],
@@ -236,6 +265,7 @@ def test_model_picks_a_choice_and_a_slip_gets_no_other_weights(streaming, whole)
 
 def test_a_route_that_is_off_names_its_method(lengths):
     assert "chat_models" in refused(ask, lengths).message
+    assert "api_operations" in lengths.client.post("/tokenize", json={}).json()["error"]["message"]
     assert lengths.client.get("/info").json()["routes"] == ["/", "/predict", "/v1/models", "/v1/embeddings"]
 
 
