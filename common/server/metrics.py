@@ -31,7 +31,7 @@ class Metrics:
         self._latency = Histogram("request_seconds", "From arrival to the whole reply.", buckets=SECONDS, **ours)
         self._queued = Histogram("queue_seconds", "From arrival to the handler.", buckets=SECONDS, **ours)
         self._first = Histogram("first_token_seconds", "From arrival to the first piece.", buckets=SECONDS, **ours)
-        by_adapter = ours | {"subsystem": "adapter", "labelnames": ["adapter"]}
+        by_adapter: dict[str, Any] = ours | {"subsystem": "adapter", "labelnames": ["adapter"]}
         self._adapter_latency = Histogram("request_seconds", "To the whole reply.", buckets=SECONDS, **by_adapter)
         self._adapter_first = Histogram("first_token_seconds", "To the first piece.", buckets=SECONDS, **by_adapter)
         self._adapter_requests = Counter("adapter_requests", "By how they ended.", ["adapter", "outcome"], **ours)
