@@ -4,9 +4,10 @@ import argparse
 import functools
 import statistics
 
+from .clients import Crowd, crowd
 from .measure import table
 from .samples import prose
-from .servers import EMBEDDINGS_STARTER, Crowd, crowd, served
+from .servers import EMBEDDINGS_STARTER, served
 
 REQUESTS, ROUNDS = 400, 3
 
@@ -14,7 +15,7 @@ REQUESTS, ROUNDS = 400, 3
 def run(args: argparse.Namespace) -> None:
     work = [{"inputs": prose(1, seed)} for seed in range(REQUESTS)]
     rows = []
-    with served(EMBEDDINGS_STARTER, "platform") as platform, served(EMBEDDINGS_STARTER) as own:
+    with served(EMBEDDINGS_STARTER, {}, "platform") as platform, served(EMBEDDINGS_STARTER, {}) as own:
         calls = [functools.partial(server.post, "/") for server in (platform, own)]
         for clients in (1, 32):
             rounds = [[crowd(call, work, clients) for call in calls] for _ in range(ROUNDS)]

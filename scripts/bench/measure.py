@@ -14,7 +14,6 @@ from tqdm import tqdm
 
 from handlerkit import output
 from handlerkit.common.machine import cpu_threads
-from handlerkit.local import LocalEndpoint
 from handlerkit.workspace import Handler, find_handler
 from handlerkit.workspace.request_file import read_requests
 
@@ -61,18 +60,35 @@ def interleave(
     return timings
 
 
-def memory_mb(endpoint: LocalEndpoint) -> float:
-    return psutil.Process(endpoint.child.pid).memory_info().rss / 1e6
+def scaled(count: int, size: float) -> int:
+    return max(2, round(count * size))
 
 
-def peak_mb(endpoint: LocalEndpoint) -> float:
+def memory_mb(pid: int) -> float:
+    return psutil.Process(pid).memory_info().rss / 1e6
+
+
+def peak_mb(pid: int) -> float:
     """The most that it has held since it started or `reset_peak`. Linux only."""
-    status = Path(f"/proc/{endpoint.child.pid}/status").read_text()
+    status = Path(f"/proc/{pid}/status").read_text()
     return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024 / 1e6
 
 
-def reset_peak(endpoint: LocalEndpoint) -> None:
-    Path(f"/proc/{endpoint.child.pid}/clear_refs").write_text("5")
+def reset_peak(pid: int) -> None:
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
+def against(value: float, baseline: float) -> str:
+    return f"{value:.1f} ({value / baseline:.2f}x)"
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:,.0f} ms"
+
+
+def tally(outcomes: Iterable[bool]) -> str:
+    outcomes = list(outcomes)
+    return f"{sum(outcomes):,} of {len(outcomes):,}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

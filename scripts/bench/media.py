@@ -32,5 +32,5 @@ def _row(name: str, inputs: object) -> list[str]:
         theirs, mine = interleave({"plain": plain, "ours": ours}, [body] * ROUNDS[name]).values()
         same = theirs.replies[0]["generated_text"] == mine.replies[0]["generated_text"]
         times = [f"{side.median * 1000:,.0f} ms" for side in (theirs, mine)]
-        peaks = [f"{peak_mb(endpoint):,.0f} MB" for endpoint in (plain, ours)]
+        peaks = [f"{peak_mb(endpoint.child.pid):,.0f} MB" for endpoint in (plain, ours)]
     return [name, *times, f"{theirs.median / mine.median:.2f}x", "yes" if same else "no", *peaks]

@@ -1,54 +1,32 @@
 """The first token of a second chat turn on a history of 1,000 tokens, with the prefix cache and without it."""
 
 import argparse
-import json
+import secrets
 import statistics
-import time
-from typing import Any
+from dataclasses import replace
 
-from .measure import table
-from .samples import prose
-from .servers import CHAT_STARTER, Client, served
-from .throughput import NO_PREFIXES, VARIANTS
+from .clients import Ask, same_texts
+from .measure import milliseconds, scaled, table
+from .samples import document
+from .servers import ENGINES, Server
 
-CHAT = "/v1/chat/completions"
-ROUNDS, HISTORY_SENTENCES, NEW_TOKENS = 5, 84, 16
+HISTORY_TOKENS, NEW_TOKENS = 1000, 8
 
 
 def run(args: argparse.Namespace) -> None:
-    header = ("Engine", "Prompt tokens", "Read again", "From the cache", "Sooner", "Same text")
-    table(header, map(_row, VARIANTS, VARIANTS.values()))
+    histories = [document(scaled(HISTORY_TOKENS, args.size), seed) for seed in range(args.rounds)]
+    servers = args.fleet.chat(args.engine or ENGINES)
+    header = ("Engine", "Prompt tokens", "Read again", "From the cache", "Same text")
+    table(header, [(name, *_measure(server, histories)) for name, server in servers.items()])
 
 
-def _row(name: str, variables: dict[str, str]) -> list[object]:
-    with served(CHAT_STARTER, **variables) as cached, served(CHAT_STARTER, **variables, **NO_PREFIXES) as uncached:
-        slow, fast, same = [], [], 0
-        for seed in range(ROUNDS):
-            messages = [{"role": "user", "content": f"{prose(HISTORY_SENTENCES, seed)}\nWhat is this about?"}]
-            first = cached.post(CHAT, {"messages": messages, "max_tokens": NEW_TOKENS})
-            messages.append({"role": "assistant", "content": first["choices"][0]["message"]["content"]})
-            messages.append({"role": "user", "content": "Tell me more."})
-            again, expected, tokens = _stream(uncached, messages)
-            reused, text, _ = _stream(cached, messages)
-            slow.append(again)
-            fast.append(reused)
-            same += text == expected
-    medians = [statistics.median(slow), statistics.median(fast)]
-    times = [f"{each * 1000:,.0f} ms" for each in medians]
-    return [name, f"{tokens:,}", *times, f"{medians[0] / medians[1]:.1f}x", f"{same} of {ROUNDS}"]
-
-
-def _stream(client: Client, messages: list[Any]) -> tuple[float, str, int]:
-    """The seconds to the first text, all the text, and the prompt's tokens."""
-    body = {"messages": messages, "max_tokens": NEW_TOKENS, "stream": True, "stream_options": {"include_usage": True}}
-    times, texts = [], []
-    started = time.perf_counter()
-    with client.http.stream("POST", CHAT, json=body) as response:
-        for line in response.raise_for_status().iter_lines():
-            if not line.startswith("data: {"):
-                continue
-            match chunk := json.loads(line.removeprefix("data: ")):
-                case {"choices": [{"delta": {"content": text}}]} if text:
-                    times.append(time.perf_counter() - started)
-                    texts.append(text)
-    return times[0], "".join(texts), chunk["usage"]["prompt_tokens"]
+def _measure(server: Server, histories: list[str]) -> list[str]:
+    again, reused = [], []
+    for history in histories:
+        first = Ask(history, NEW_TOKENS, salt=secrets.token_hex())
+        second = replace(first, text="Tell me more.", earlier=(history, server.write(first).text))
+        reused.append(server.stream(second))
+        again.append(server.stream(replace(second, salt=None)))
+    slow, fast = (statistics.median(each.arrivals[0] for each in side) for side in (again, reused))
+    sooner = f"{milliseconds(fast)} ({slow / fast:.1f}x)"
+    return [f"{again[0].prompt_tokens:,}", milliseconds(slow), sooner, same_texts(reused, again)]

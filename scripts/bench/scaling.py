@@ -45,11 +45,11 @@ def run(args: argparse.Namespace) -> None:
 def _grow(endpoint: LocalEndpoint, make: Callable[[int], Any]) -> list[str]:
     small, large = bodies = [{"inputs": make(multiple)} for multiple in (1, 10)]
     endpoint(small)
-    idle, memory = memory_mb(endpoint), []
+    idle, memory = memory_mb(endpoint.child.pid), []
     for body in bodies:
-        reset_peak(endpoint)
+        reset_peak(endpoint.child.pid)
         endpoint(body)
-        memory.append(f"{max(0, peak_mb(endpoint) - idle):,.0f} MB")
+        memory.append(f"{max(0, peak_mb(endpoint.child.pid) - idle):,.0f} MB")
     sides = {"usual": lambda _: endpoint(small), "tenfold": lambda _: endpoint(large)}
     usual, tenfold = (each.median for each in interleave(sides, range(ROUNDS), warm=False).values())
     return [f"{usual:.2f} s", f"{tenfold:.2f} s", f"{tenfold / usual:.1f}x", *memory]

@@ -9,13 +9,15 @@ from pathlib import Path
 from handlerkit.local import LocalEndpoint
 from handlerkit.workspace.shipped import describe
 
-from .measure import BASELINE, handler
+from .clients import CLIENTS, Ask, Client, Written
+from .measure import BASELINE, handler, scaled
 from .samples import prose, smollm_stack
-from .servers import Client, served
-from .throughput import NO_PREFIXES, VARIANTS, Ask, Side, Written, asks, compare
+from .servers import ENGINES, label, served, start
+from .throughput import Side, compare
 
 PENALTY = {"repetition_penalty": 1.1}
-PASSAGE_SENTENCES = 6
+PASSAGE_SENTENCES, NEW_TOKENS = 6, 64
+NO_PREFIXES = {"PREFIX_CACHE_TOKENS": "0"}  # Requests are sent more than once, which must not help.
 
 
 def run(args: argparse.Namespace) -> None:
@@ -26,12 +28,12 @@ def run(args: argparse.Namespace) -> None:
     with ExitStack() as stack:
         weights = smollm_stack(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         plain = stack.enter_context(LocalEndpoint(BASELINE, variables={"BASELINE": "adapters", **weights}))
-        sides: dict[str, Side] = {}
-        for name, variables in VARIANTS.items():
-            server = stack.enter_context(served(sinllama.folder, **weights, **variables, **NO_PREFIXES))
-            sides[name] = functools.partial(_write, server)
-        work = asks([prose(PASSAGE_SENTENCES, seed) for seed in range(args.requests)])
-        compare(functools.partial(_write_plainly, plain, template), sides, work)
+        variables = {label(engine): ENGINES[engine] | weights | NO_PREFIXES for engine in args.engine or ENGINES}
+        servers = start(stack, {name: served(sinllama.folder, each) for name, each in variables.items()})
+        sides: dict[str, Side] = {name: functools.partial(_write, server) for name, server in servers.items()}
+        passages = [prose(PASSAGE_SENTENCES, seed) for seed in range(scaled(CLIENTS, args.size))]
+        work = [Ask(passage, scaled(NEW_TOKENS, args.size)) for passage in passages]
+        compare(functools.partial(_write_plainly, plain, template), sides, work, args.rounds)
 
 
 def _write(client: Client, ask: Ask) -> Written:

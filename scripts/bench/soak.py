@@ -48,7 +48,7 @@ def _soak(name: str) -> list[str]:
                 outcomes[good].append(good)
             except RequestFailed as error:
                 outcomes[good].append(not good and isinstance(error.__cause__, ValueError))
-            memory.append(memory_mb(endpoint))
+            memory.append(memory_mb(endpoint.child.pid))
         assert endpoint.child.pid == pid, "The handler was restarted, which would hide a leak."
     size = REQUESTS // PARTS
     quarters = [f"{statistics.median(memory[at : at + size]):,.0f}" for at in range(0, REQUESTS, size)]

@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
             answers = _texts(side.replies)
             f1 = 100 * statistics.mean(map(Question.f1, questions, answers))
             speed = (f"{side.mean * 1000:.0f} ms", f"{reference.mean / side.mean:.2f}x")
-            memory = (f"{memory_mb(endpoint):,.0f} MB", f"{peak_mb(endpoint):,.0f} MB")
+            memory = (f"{memory_mb(endpoint.child.pid):,.0f} MB", f"{peak_mb(endpoint.child.pid):,.0f} MB")
             rows.append((name, *speed, f"{f1:.2f}", _agreement(answers, _texts(reference.replies)), *memory))
         table(("Side", "Mean", "Speed", "F1", "Same answers", "Memory", "Peak"), rows)
 
