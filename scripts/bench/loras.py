@@ -13,7 +13,7 @@ from .samples import downloaded
 from .servers import CHAT_STARTER
 
 RANK = 16
-SPREAD = 0.01  # Of the B matrices: enough to change most replies, and to leave them prose.
+SPREAD = 0.05  # Of the B matrices: enough to change most replies, and to leave them prose.
 
 
 class Loras:
