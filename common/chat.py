@@ -39,21 +39,27 @@ class Chat:
     def __init__(self, model: manifest.Model, plan: Plan, settings: env.EngineSettings | None = None) -> None:
         settings = settings or env.load_settings(env.EngineSettings)
         self.processor = _chat_processor(plan)  # First, since the weights take minutes to download.
-        self._template = ChatTemplate(self.processor, literal_text(self.processor), parts=True)
         self.stack = load_plan(model, plan)
-        self._core = Responder(self.stack, start_scheduler(self.stack, settings))
+        scheduler = start_scheduler(self.stack, settings)
+        self._template = ChatTemplate(self.processor, literal_text(self.processor), scheduler.ends, parts=True)
+        self._core = Responder(self.stack, scheduler, self._template)
 
     def prepare(self, request: GenerationRequest, decode: Callable[[list[str]], Messages], min_p: float = 0) -> Turn:
         """`decode` makes the messages from the request's media, and adds its warnings to the list that it is given."""
         request.require_time("Decoding the batch", "Split the batch.")
-        job = self._core.job(request, strip=True)
-        job.min_p = min_p
+        brief = self._core.read(request)
         messages = decode(request.warnings)
         request.require_time("Decoding the media")
-        job.prompt_ids, tensors = self.encode(messages, request.warnings)
+        options = self._core.template_options(brief, messages)
+        prompt = self._template.apply(messages, request.warnings, tokenize=False, **options)
+        self._core.require_short(prompt)
+
+        job = self._core.job(brief, prompt, strip=True)
+        job.min_p = min_p
+        job.prompt_ids, tensors = self.encode(messages, **options)
         fit_context(request, len(job.prompt_ids), self._core.context, "The prompt, with its media,")
         size = sum(getattr(tensor, "nbytes", 0) for tensor in tensors.values())
-        return Turn(job, Decoded(tensors, size, lambda: self.encode(decode([]))[1]))
+        return Turn(job, Decoded(tensors, size, lambda: self.encode(decode([]), **options)[1]))
 
     def answer(self, turn: Turn) -> dict[str, Any]:
         (completion,) = self._core.scheduler.generate([self._with_media(turn)])
@@ -64,10 +70,11 @@ class Chat:
         completion = yield from self._core.stream(self._with_media(turn))
         return self._core.reply(turn.job, completion)
 
-    def encode(self, messages: Messages, warnings: list[str] | None = None) -> tuple[list[int], Any]:
+    def encode(self, messages: Messages, warnings: list[str] | None = None, **options: Any) -> tuple[list[int], Any]:
         """The prompt's ids, and the model's other inputs."""
         # The template must tokenise too: it alone knows whether it has written a BOS already.
-        tensors = self._template.apply(messages, warnings, tokenize=True, return_dict=True, return_tensors="pt")
+        options |= {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        tensors = self._template.apply(messages, warnings, **options)
         machine.dismiss_torch_threads()  # The processor has used them, and the scheduler's thread is next.
         tensors.pop("attention_mask", None)
         return torch.as_tensor(tensors.pop("input_ids"))[0].tolist(), tensors

@@ -1,5 +1,6 @@
 """The settings and request fields of the handlers that chat. `handler.py` imports this, so it needs no package."""
 
+import copy
 import secrets
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -170,7 +171,15 @@ class ChatRequest(TextRequest, ReplyRequest):
             self.warnings.append("Ignored system_prompt, since messages opens with its own.")
         elif self.system_prompt:
             messages.insert(0, Message("system", [self.system_prompt]))
-        return [{"role": message.role, "content": message.text()} for message in messages]
+        return [{"role": message.role, "content": message.text(), **message.extras} for message in messages]
+
+    def wrote(self, messages: Messages, settings: ChatSettings) -> bool:
+        """Whether the caller sent all of these, and the handler added nothing, such as its own system prompt."""
+        own = copy.copy(self)
+        own.warnings = []
+        if "system_prompt" not in self.sent_fields:
+            own.system_prompt = None
+        return bool(own.prompt or own.messages) and messages == own.conversation(settings)
 
     def _add_prompt(self, messages: list[Message]) -> None:
         if self.prompt and self.prompt.strip():

@@ -8,6 +8,7 @@ __all__ = ["LiteralText", "clip"]
 
 MARK = "\ufdd0"  # A noncharacter: Unicode keeps it for a program's own use.
 ZERO_WIDTH_SPACE = "\u200b"
+TOOL_TAG = re.compile(r"</?tool_\w+>")
 SLICE_CHARS = 16_384
 TOKENS_A_CUT = 32  # Well over what cutting a text in two adds to its tokens.
 
@@ -29,14 +30,16 @@ class LiteralText:
 
         added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
         controls = _control_tokens(tokenizer, str(template), also)
-        openers = {token[0] for token in controls}
+        # A tag that is plain text to the tokenizer, as `</tool_response>` is to Qwen2.5's, is as stubborn as any.
+        plain_tags = set(TOOL_TAG.findall(str(template))) - controls.keys()
+        openers = {token[0] for token in (*controls, *plain_tags)}
         self._opener = re.compile("|".join(map(re.escape, sorted(openers))) or "(?!)")
 
         marks = {token: self._mark_that_hides(token, index) for token, index in controls.items()}
         self._stubborn = {token: mark for token, mark in marks.items() if mark != self._usual_mark}
         # An added token that is only a word, such as `<b>`, must still be found.
         words = [token for token in added if token[:1] in openers and not _overlaps(token, controls)]
-        self._other_marks = dict.fromkeys(words, "") | self._stubborn
+        self._other_marks = dict.fromkeys(words, "") | dict.fromkeys(plain_tags, ZERO_WIDTH_SPACE) | self._stubborn
         self._lengths = sorted({len(token) for token in self._other_marks}, reverse=True)
 
     def escape(self, text: str) -> str:

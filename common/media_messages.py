@@ -43,6 +43,8 @@ def require_short_text(messages: list[Message], most: int) -> None:
     size = 0
     for message in messages:
         size += sum(len(part) for part in message.parts if isinstance(part, str))
+        if message.extras:
+            size += len(str(message.extras))
     if size > most:
         problem = f"messages has {size:,} characters of text; the limit is {most:,} (MAX_TEXT_CHARS)."
         raise Refusal(problem, "Send less.", kind="too-large")
@@ -58,5 +60,5 @@ def decoded(messages: list[Message], decode: Callable[[Any], dict[str, Any]]) ->
                 content.append({"type": "text", "text": part})
             else:
                 content.append(decode(part))
-        result.append({"role": message.role, "content": content})
+        result.append({"role": message.role, "content": content, **message.extras})
     return result

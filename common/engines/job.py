@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from ..generation import sampling
+from ..generation.reply_parser import Parts
 from ..request import GenerationRequest
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ class Completion:
     choices: list[sampling.Choice] = field(default_factory=list)  # With `Job.logprobs`. The end-of-text token too.
     text: str = ""  # With `Job.detokenizer`.
     at_stop_string: bool = False
+    parts: Parts = field(default_factory=Parts)  # Its reasoning and calls, which `text` then leaves out.
     # With `Job.prompt_logprobs`: one for each of the prompt's tokens but the first.
     prompt_choices: list[sampling.Choice] = field(default_factory=list)
 

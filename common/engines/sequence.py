@@ -29,6 +29,7 @@ class Written:
     token: int
     text: str  # What it adds to the reply, with `Job.detokenizer`.
     choice: sampling.Choice | None  # With `Job.logprobs`.
+    reasoning: str = ""
 
     @property
     def logprob(self) -> float | None:
@@ -157,9 +158,11 @@ class Sequence(Prompt):
 
         self.output.append(token)
         self.history.append(token)
-        text = self._detokenizer.add(token) if self._detokenizer else ""
+        text, reasoning = "", ""
+        if self._detokenizer:
+            text, reasoning = self._detokenizer.add(token), self._detokenizer.thought
         self.finish_reason = self._reason_to_finish()
-        self._written.put(Written(token, text, choice))
+        self._written.put(Written(token, text, choice, reasoning))
         return 1
 
     def end(self, error: Exception | None = None) -> None:
@@ -201,7 +204,8 @@ class Sequence(Prompt):
         completion = Completion(self.output, self.finish_reason or "length", len(self.ids), self._choices)
         completion.prompt_choices = self._prompt_choices
         if self._detokenizer:
-            completion.text = self._detokenizer.finish()
+            completion.text = self._detokenizer.finish(is_cut=self.finish_reason != "stop")
+            completion.parts = self._detokenizer.parts()
             if self._detokenizer.stopped:
                 completion.finish_reason, completion.at_stop_string = "stop", True
         return completion

@@ -1,10 +1,16 @@
 """From the tokens that a model writes to the text of its reply, up to the first stop string."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from .reply_parser import Parts, ReplyParser, start_of_partial
+
 INCOMPLETE = "\ufffd"  # What a tokenizer gives for the first bytes of a character.
 MOST_WAITING = 16  # Tokens held back for a character to end. Bytes that never make one must not pile up.
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}  # In a byte-level vocabulary.
 
 
 class Speller:
@@ -26,6 +32,18 @@ class Speller:
 
     def alone(self, token: int) -> str:
         return self.spell([token], self.lead)
+
+    def utf8(self, token: int) -> bytes:
+        """The token's own bytes, which may be only part of a character."""
+        text = self.alone(token)
+        if INCOMPLETE not in text:
+            return text.encode()
+        piece = self._tokenizer.convert_ids_to_tokens(token)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        if set(piece) <= _BYTE_OF.keys():
+            return bytes(_BYTE_OF[character] for character in piece)
+        return text.encode()
 
     def _decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
@@ -58,33 +76,57 @@ class TextStream:
 class Detokenizer:
     """One reply's text. It is put together a token at a time, streamed or not, so that both ways give the same.
 
-    `keep_space` keeps a leading space, which a continuation needs. `strip` drops white space at both ends.
+    `keep_space` keeps a leading space, which a continuation needs. `strip` drops white space at both ends. With a
+    `parser`, the text is the content alone, so a stop string cannot end the reasoning or a call.
     """
 
     def __init__(
-        self, speller: Speller, stops: Sequence[str] = (), *, keep_space: bool = False, strip: bool = False
+        self,
+        speller: Speller,
+        stops: Sequence[str] = (),
+        *,
+        keep_space: bool = False,
+        strip: bool = False,
+        parser: ReplyParser | None = None,
     ) -> None:
-        self._speller, self._stops, self._strip = speller, stops, strip
+        self._speller, self._stops, self._strip, self._parser = speller, stops, strip, parser
         self._stream = TextStream(speller, speller.lead if keep_space else [])
         self._shown: list[str] = []
         self._held = ""  # It may yet become a stop string.
         self._spaces: list[str] = []  # With `strip`, they are shown only if something follows them.
+        self._has_met_stop = False  # In the text. A hidden token that is listed stops the reply too.
         self.stopped = False
+
+    @property
+    def thought(self) -> str:
+        """The reasoning that the latest token added."""
+        return self._parser.thought if self._parser else ""
 
     def add(self, token: int) -> str:
         """The new text that no later token can take back."""
-        if self._speller.hides(token):
-            self.stopped = self._speller.spell([token]) in self._stops
-            return ""
-        text = self._before_any_stop(self._held + self._stream.add(token))
-        settled = len(text) if self.stopped else self._start_of_partial_stop(text)
+        text = self._text_of(token)
+        if self._parser:
+            text = self._parser.add(token, text)
+        text = self._before_any_stop(self._held + text)
+        settled = len(text) if self.stopped else start_of_partial(text, self._stops)
         self._held = text[settled:]
         return self._show(text[:settled])
 
-    def finish(self) -> str:
-        """The whole text, with what was held back."""
-        self._show(self._before_any_stop(self._held + self._stream.rest()))
+    def finish(self, *, is_cut: bool = False) -> str:
+        """The whole text, with what was held back. `is_cut` says that a limit ended it."""
+        rest = self._stream.rest()
+        if self._parser:
+            rest = self._parser.finish(rest, is_cut=is_cut)
+        if not self._has_met_stop:
+            self._show(self._before_any_stop(self._held + rest))
         return "".join(self._shown)
+
+    def parts(self) -> Parts:
+        """Call it after `finish`."""
+        if self._parser is None:
+            return Parts()
+        parts = self._parser.parts()
+        return Parts(parts.reasoning) if self.stopped else parts
 
     def each(self, ids: Sequence[int]) -> list[str]:
         """In place of `add`: the text of every token, hidden ones and those of a stop string too."""
@@ -96,6 +138,15 @@ class Detokenizer:
                 texts.append(self._stream.add(token))
         return texts
 
+    def _text_of(self, token: int) -> str:
+        if not self._speller.hides(token):
+            return self._stream.add(token)
+        special = self._speller.spell([token])
+        if self._parser and self._parser.needs(special):
+            return self._stream.add(token)
+        self.stopped = special in self._stops
+        return ""
+
     def _show(self, text: str) -> str:
         if self._strip:
             text = self._stripped(text)
@@ -106,14 +157,8 @@ class Detokenizer:
     def _before_any_stop(self, text: str) -> str:
         starts = [text.index(stop) for stop in self._stops if stop in text]
         if starts:
-            self.stopped = True
+            self.stopped = self._has_met_stop = True
         return text[: min(starts, default=None)]
-
-    def _start_of_partial_stop(self, text: str) -> int:
-        for start in range(len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
-                return start
-        return len(text)
 
     def _stripped(self, text: str) -> str:
         if not self._shown:

@@ -1,7 +1,8 @@
-"""Holds a generation to a JSON Schema or a regular expression, with llguidance."""
+"""Holds a generation to a format or to valid calls, with llguidance."""
 
-import json
-from collections.abc import Collection
+import contextlib
+import time
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import llguidance
@@ -9,20 +10,14 @@ import llguidance.hf
 import torch
 
 from ..errors import Refusal
+from .schemas import PARSER_LIMITS, split_at_special, unenforceable
 
 __all__ = ["allowed_tokens", "keep_only", "token_table"]
 
-# Where any white space is allowed, a small model may write nothing else until its tokens run out.
-JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# llguidance recurses through a schema, `$ref` included. Near 1,000 levels, or 40,000 required names, its stack
-# overflows and the process dies. Counting the objects that hold another or a `$ref` bounds the depth.
-MAX_BRANCHES = 500
-MAX_VALUES = 5000
-LIMITS = llguidance.LLParserLimits(
-    verbose_errors=False,  # A verbose error quotes the whole grammar.
-    max_items_in_row=10 * MAX_VALUES,  # Each optional property takes four, so the default ends near 500 of them.
-    step_max_items=200 * MAX_VALUES,
-)
+LIMITS = llguidance.LLParserLimits(**PARSER_LIMITS)
+# Masks are made between the steps that all requests share, so a reply has this much CPU time for them.
+SECONDS_A_REPLY = 1.0
+SECONDS_A_TOKEN = 0.05
 
 
 def token_table(tokenizer: Any, rows: int, ends: Collection[int]) -> llguidance.LLTokenizer:
@@ -40,97 +35,131 @@ def keep_only(scores: torch.Tensor, allowed: torch.Tensor) -> None:
 
 
 class Constraint:
-    """One sequence's grammar state, used as `Job.format`. `rule` is a schema or a regex, sent in the field `label`."""
+    """One sequence's grammar state, used as `Job.format`. The reply's parser switches it on and off.
 
-    def __init__(self, tokens: llguidance.LLTokenizer, rule: dict[str, Any] | str, label: str) -> None:
-        self._tokens, self._label = tokens, label
+    `grammars` may have a "format", "calls" and "think", which opens the reasoning. They are alternatives, each with its
+    own matcher, since in one grammar the greedy lexer would drop a branch that begins as another does.
+    """
+
+    def __init__(
+        self, tokens: llguidance.LLTokenizer, grammars: Mapping[str, str], special: Mapping[str, int], label: str
+    ) -> None:
+        self._tokens, self._special, self._label = tokens, special, label
+        self._matchers = {name: self._compile(grammar) for name, grammar in grammars.items()}
+        self._line_breaks = [tokens.tokenize_str(text)[0] for text in ("\n", "\n\n")]
+        self._live: list[llguidance.LLMatcher] = []  # Those that the reply still matches. None while it is free.
         self._read = 0
-        _require_small(rule, label)
-        try:
-            self._matcher = llguidance.LLMatcher(tokens, _grammar(rule), log_level=0, limits=LIMITS)
-        except (ValueError, RecursionError) as error:
-            raise self._refusal(str(error)) from None
-        self._matcher.compute_bitmask()  # Some rules compile, and then allow no first token.
-        self._require_no_error()
+        self._skippable = 0  # Line breaks that may yet come before the grammar's first token.
+        self._may_end = True
+        self._seconds = 0.0
+
+    def begin(self, read: int, *, may_think: bool = False, may_skip_lines: bool = False) -> None:
+        """Hold what follows the reply's first `read` tokens."""
+        self._read, self._skippable = read, 2 if may_skip_lines else 0
+        self._live = [matcher for name, matcher in self._matchers.items() if may_think or name != "think"]
+        for matcher in self._live:
+            matcher.reset()
+
+    def take(self, text: str) -> bool:
+        """Count the text as written, if the grammar allows it."""
+        ids: list[int] = []
+        for item in split_at_special(text, self._special):
+            ids += [item] if isinstance(item, int) else self._tokens.tokenize_str(item)
+        return not ids or self._advance(ids)
+
+    def pause(self, *, may_end: bool) -> None:
+        self._live, self._may_end = [], may_end
 
     def __call__(self, ids: list[int], scores: torch.Tensor) -> None:
-        self._catch_up(ids)
-        allowed = allowed_tokens(self._matcher)
+        if not self._live:
+            if not self._may_end:
+                scores[[end for end in self._tokens.eos_tokens if end < len(scores)]] = -torch.inf
+            return
+        self._require_time(len(ids))
+        with self._timed():
+            self._catch_up(ids)
+            allowed, *others = map(allowed_tokens, self._live)
         self._require_no_error()  # Else it would allow only the end of the text.
+        for other in others:
+            allowed |= other
+        if self._skippable:
+            allowed[self._line_breaks] = True
         keep_only(scores, allowed)
 
     def forced(self, ids: list[int]) -> list[int]:
         """The tokens that spell what must follow `ids`, as far as the grammar leaves no choice."""
         self._catch_up(ids)
-        return self._matcher.compute_ff_tokens()
+        if len(self._live) != 1 or self._skippable:
+            return []
+        with self._timed():
+            return self._live[0].compute_ff_tokens()
+
+    def may_be_call(self, ids: list[int]) -> bool:
+        self._catch_up(ids)
+        return self._matchers["calls"] in self._live
 
     def warnings(self, ids: list[int], finish_reason: str) -> list[str]:
-        """Warn if a limit cut the reply before it matched."""
+        """Warn if a limit cut the reply before it matched its format."""
         self._catch_up(ids)
         self._require_no_error()
-        if finish_reason == "stop" or self._matcher.is_stopped():
+        matcher = self._matchers.get("format")
+        if matcher is None or finish_reason == "stop" or (matcher in self._live and matcher.is_stopped()):
             return []
         cause = "max_new_tokens" if finish_reason == "length" else "the time limit"
         return [f"The reply was cut short by {cause}, so it may not match {self._label}."]
 
     def require_match(self, text: str) -> None:
         """Refuse a reply that a stop string ended too early, since its `finish_reason` would say it is complete."""
-        self._matcher.reset()
-        self._matcher.consume_tokens(self._tokens.tokenize_str(text))
-        if not self._matcher.is_accepting():
+        matcher = self._matchers.get("format")
+        if matcher is None:
+            return
+        matcher.reset()
+        matcher.consume_tokens(self._tokens.tokenize_str(text))
+        if not matcher.is_accepting():
             problem = f"A stop string ended the reply before it matched {self._label}."
             raise Refusal(problem, "Leave stop out: the format ends the reply by itself.", kind="bad-format")
 
-    def _require_no_error(self) -> None:
-        if self._matcher.is_error():
-            raise self._refusal(self._matcher.get_error())
+    def _compile(self, grammar: str) -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=LIMITS)
+        matcher.compute_bitmask()  # Some rules compile, and then allow no first token.
+        if matcher.is_error():
+            raise unenforceable(self._label, matcher.get_error())
+        return matcher
 
     def _catch_up(self, ids: list[int]) -> None:
-        if len(ids) > self._read:
-            self._matcher.consume_tokens(ids[self._read :])
-            self._read = len(ids)
+        if not self._live:
+            return
+        for token in ids[self._read :]:
+            if self._skippable and token in self._line_breaks:
+                self._skippable -= 1
+            elif not self._advance([token]):
+                self._require_no_error()
+                raise unenforceable(self._label, f"it does not allow the token {token}")
+        self._read = len(ids)
 
-    def _refusal(self, cause: str) -> Refusal:
-        cause = " ".join(cause.split())[:300].rstrip(".")
-        problem = f"{self._label} is invalid, or asks for what llguidance cannot enforce: {cause}."
-        return Refusal(problem, "Correct that part, or leave it out.", kind="bad-format")
+    def _advance(self, ids: list[int]) -> bool:
+        matching = [matcher for matcher in self._live if matcher.validate_tokens(ids) == len(ids)]
+        for matcher in matching:
+            matcher.consume_tokens(ids)
+        if matching:
+            self._live, self._skippable = matching, 0
+        return bool(matching)
 
+    def _require_no_error(self) -> None:
+        for matcher in self._live:
+            if matcher.is_error():
+                raise unenforceable(self._label, matcher.get_error())
 
-def _require_small(schema: Any, label: str) -> None:
-    values, branches = 0, 0
-    pending = [schema]
-    while pending:
-        value = pending.pop()
-        children = _children(value)
-        pending += children
-        values += len(children)
-        if isinstance(value, dict) and ("$ref" in value or any(map(_holds_object, children))):
-            branches += 1
-        if values > MAX_VALUES or branches > MAX_BRANCHES:
+    def _require_time(self, written: int) -> None:
+        if self._seconds > SECONDS_A_REPLY + SECONDS_A_TOKEN * written:
             problem = (
-                f"The schema in {label} is too large: the limits are {MAX_VALUES:,} values, "
-                f"and {MAX_BRANCHES} objects that hold another or a $ref."
+                f"{self._label} is too complex: following it takes over {SECONDS_A_REPLY:g} s "
+                f"and {SECONDS_A_TOKEN:g} s a token, which is the limit."
             )
-            raise Refusal(problem, "Send a smaller schema.", kind="too-large")
+            raise Refusal(problem, "Send fewer or simpler patterns.", kind="too-large")
 
-
-def _children(value: Any) -> list[Any]:
-    if isinstance(value, dict):
-        return list(value.values())
-    if isinstance(value, list):
-        return value
-    return []
-
-
-def _holds_object(value: Any) -> bool:
-    if isinstance(value, list):
-        return any(isinstance(entry, dict) for entry in value)
-    return isinstance(value, dict)
-
-
-def _grammar(rule: dict[str, Any] | str) -> str:
-    if isinstance(rule, str):
-        return llguidance.LLMatcher.grammar_from_regex(rule)
-    # A schema can ask llguidance to skip the keywords that it lacks, and the reply would then not match.
-    strict: Any = {"lenient": False}
-    return llguidance.LLMatcher.grammar_from_json_schema(json.dumps(rule), defaults=JSON_STYLE, overrides=strict)
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.thread_time()
+        yield
+        self._seconds += time.thread_time() - started

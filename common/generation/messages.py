@@ -1,6 +1,8 @@
 """A conversation in the OpenAI chat form, read and checked. No image or sound is decoded here."""
 
-from dataclasses import dataclass
+import itertools
+import json
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from ..errors import Refusal
@@ -10,7 +12,11 @@ __all__ = ["Message", "Picture", "Sound", "read_messages"]
 
 Messages = list[dict[str, Any]]  # As transformers takes them. Each `content` is text or a list of parts.
 
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+READ_KEYS = {
+    "assistant": {"role", "content", "tool_calls", "reasoning_content", "reasoning"},
+    "tool": {"role", "content", "tool_call_id", "name"},
+}
 TEXT_TYPES = ("text", "input_text", "output_text")
 IMAGE_TYPES = ("image_url", "image", "input_image")
 IMAGE_KEYS = ("image_url", "image", "url", "base64")
@@ -41,6 +47,8 @@ Part = str | Picture | Sound
 class Message:
     role: str
     parts: list[Part]
+    # An assistant's `tool_calls` and `reasoning_content`, or a tool's `tool_call_id` and `name`, in OpenAI's form.
+    extras: dict[str, Any] = field(default_factory=dict)
 
     def text(self) -> str:
         """For a model that reads nothing else."""
@@ -62,9 +70,9 @@ def read_messages(sent: list[Any], most_parts: int, warnings: list[str]) -> list
 
 def require_question(messages: list[Message]) -> None:
     last = messages[-1]
-    if last.role != "user":
-        raise Refusal(f"messages ends with the role {last.role!r}, so there is nothing to answer.", "End with 'user'.")
-    if not last.parts:
+    if last.role == "system":
+        raise Refusal("messages ends with the role 'system', so there is nothing to answer.", "End with 'user'.")
+    if last.role == "user" and not last.parts:
         raise Refusal("The last of messages is empty.", "Give it something to answer.")
 
 
@@ -72,8 +80,9 @@ def _require_few_parts(messages: list[Any], most: int) -> None:
     """Empty ones count for nothing against the text limit, yet each costs time in the template."""
     count = len(messages)
     for message in messages[:most]:
-        if isinstance(message, dict) and isinstance(message.get("content"), list):
-            count += len(message["content"])
+        for key in ("content", "tool_calls"):
+            if isinstance(message, dict) and isinstance(message.get(key), list):
+                count += len(message[key])
     if count > most:
         raise Refusal(
             f"messages has {count:,} messages and parts; the limit is {most:,} (MAX_MESSAGE_PARTS).",
@@ -83,12 +92,12 @@ def _require_few_parts(messages: list[Any], most: int) -> None:
 
 
 def _warn_of_unread_keys(messages: list[dict[str, Any]], warnings: list[str]) -> None:
-    keys: set[str] = set()
+    unread: set[str] = set()
     for message in messages:
-        keys.update(key for key, value in message.items() if value)
-    unread = sorted(keys - {"role", "content"})
+        read = READ_KEYS.get(message["role"], {"role", "content"})
+        unread.update(key for key, value in message.items() if value and key not in read)
     if unread:
-        warnings.append(f"Ignored {show(unread)} in messages; only 'role' and 'content' are read.")
+        warnings.append(f"Ignored {show(sorted(unread))} in messages.")
 
 
 def _message(message: Any, label: str) -> Message:
@@ -96,15 +105,59 @@ def _message(message: Any, label: str) -> Message:
         raise Refusal(f"{label} is {show(message)}.", "Send an object with a role and content.")
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role not in ROLES:
-        raise Refusal(f"{label}.role is {show(role)}.", "Send 'system', 'user' or 'assistant'.")
-    if content is None and role == "assistant":  # As OpenAI's clients send a turn that only called a tool.
+        raise Refusal(f"{label}.role is {show(role)}.", "Send 'system', 'user', 'assistant' or 'tool'.")
+    if content is None and role in ("assistant", "tool"):  # A turn that only called, or a tool with no result.
         content = []
     if isinstance(content, str):
         content = [content]
     if not isinstance(content, list):
         raise Refusal(f"{label}.content is {show(content)}.", "Send text or a list of parts.")
     parts = [_part(each, f"{label}.content[{at}]") for at, each in enumerate(content)]
-    return Message(ROLES[role], [part for part in parts if part != ""])
+    return Message(ROLES[role], _joined(parts), _extras(message, label))
+
+
+def _joined(parts: list[Part]) -> list[Part]:
+    """Templates put nothing between two texts, whose words would run together."""
+    joined: list[Part] = []
+    for is_text, run in itertools.groupby(filter(None, parts), lambda part: isinstance(part, str)):
+        if is_text:
+            joined.append("\n".join(map(str, run)))
+        else:
+            joined += run
+    return joined
+
+
+def _extras(message: dict[str, Any], label: str) -> dict[str, Any]:
+    """Only those that were sent, since templates test for the key."""
+    extras: dict[str, Any] = {}
+    if message["role"] == "tool":
+        extras = {key: _text(message, key, label) for key in ("tool_call_id", "name")}
+    elif message["role"] == "assistant":
+        calls = Spec(type=list).parse(message.get("tool_calls") or [], f"{label}.tool_calls")
+        extras["tool_calls"] = [_call(call, f"{label}.tool_calls[{at}]") for at, call in enumerate(calls)]
+        extras["reasoning_content"] = _text(message, "reasoning_content", label) or _text(message, "reasoning", label)
+    return {key: value for key, value in extras.items() if value}
+
+
+def _call(call: Any, label: str) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str()} as sent}:
+            name, arguments = _text(sent, "name", f"{label}.function"), sent.get("arguments") or {}
+        case _:
+            raise Refusal(
+                f"{label} is {show(call)}.", 'Send {"id": ID, "function": {"name": NAME, "arguments": JSON}}.'
+            )
+    if isinstance(arguments, dict):  # As transformers and Ollama have them.
+        try:
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        except RecursionError:
+            raise Refusal(f"{label}.function.arguments is nested too deeply.", "Flatten it.") from None
+    function = {"name": name, "arguments": Spec(type=str).parse(arguments, f"{label}.function.arguments")}
+    return {"id": _text(call, "id", label), "type": "function", "function": function}
+
+
+def _text(table: dict[str, Any], key: str, label: str) -> str:
+    return str(Spec(type=str).parse(table.get(key) or "", f"{label}.{key}"))
 
 
 def _part(part: Any, label: str) -> Part:

@@ -1,12 +1,14 @@
 """The format that a request asks its reply to have, from any of the forms that clients send."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Refusal
 from ..fields import Spec, show
+from .reply_parser import Layout, Phase
 
 if TYPE_CHECKING:
     from .grammar import Constraint
@@ -16,42 +18,61 @@ TYPES = ("json", "json_schema", "json_object", "regex", "text")
 SHAPING_KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 
 
-class Formats:
+@dataclass(frozen=True)
+class Format:
+    rule: dict[str, Any] | str  # A JSON Schema or a regular expression.
+    label: str  # The field that it came in.
+
+
+class Grammars:
     """A model's constraints. Nothing is built until one is asked for, so free replies never depend on llguidance."""
 
     def __init__(self, tokenizer: Any, rows: int, ends: Collection[int]) -> None:
         self._tokenizer, self._rows, self._ends = tokenizer, rows, ends
 
-    def constraint(self, fields: Mapping[str, Any]) -> "Constraint | None":
-        """`fields` has a request's value for each of `FIELDS`."""
-        sent = [name for name, value in fields.items() if value is not None]
-        if not sent:
+    def constraint(self, layout: Layout, wanted: Format | None, warnings: list[str]) -> "Constraint | None":
+        if wanted is None and layout.form is None:
             return None
-        if len(sent) > 1:
-            raise Refusal(f"{' and '.join(sent)} each set the reply's format.", "Send one of them.", kind="bad-format")
-        label = sent[0]
-        rule = _read_rule(fields[label], label)
-        if rule is None:
-            return None
-        return _grammar().Constraint(self._token_table, rule, label)
+        if not find_spec("llguidance"):
+            fix = "Ask for neither, or add llguidance to runtime.packages in endpoint.toml."
+            raise Refusal("This handler cannot hold a reply to a format or to tools.", fix, kind="bad-format")
+        from . import grammar, schemas
+
+        grammars = {}
+        if wanted:
+            grammars["format"] = schemas.format_grammar(wanted.rule, wanted.label)
+        if layout.form:
+            grammars["calls"] = schemas.calls_grammar(layout.offer, layout.form, self._special, warnings)
+        if layout.is_bound and layout.first is Phase.OPENING:
+            grammars["think"] = f"start: {schemas.literal(layout.think[0], self._special)} /\\n/?"
+        return grammar.Constraint(self._token_table, grammars, self._special, wanted.label if wanted else "tools")
 
     @cached_property
     def _token_table(self) -> Any:
-        token_table = _grammar().token_table
+        from .grammar import token_table
+
         try:
             return token_table(self._tokenizer, self._rows, self._ends)
         except ValueError as error:
             problem = f"llguidance cannot read this model's tokenizer ({str(error)[:200]})."
-            raise Refusal(problem, "Ask for no format.", kind="bad-format") from None
+            raise Refusal(problem, "Ask for no format and no tools.", kind="bad-format") from None
+
+    @cached_property
+    def _special(self) -> dict[str, int]:
+        """The added tokens that a grammar must name by id."""
+        added = self._tokenizer.added_tokens_decoder
+        return {token.content: index for index, token in added.items() if self._token_table.is_special_token(index)}
 
 
-def _grammar() -> Any:
-    if find_spec("llguidance"):
-        from . import grammar
-
-        return grammar
-    fix = "Ask for none, or add llguidance to runtime.packages in endpoint.toml."
-    raise Refusal("This handler cannot hold a reply to a format.", fix, kind="bad-format")
+def read_format(fields: Mapping[str, Any]) -> Format | None:
+    """`fields` has a request's value for each of `FIELDS`."""
+    sent = [name for name, value in fields.items() if value is not None]
+    if not sent:
+        return None
+    if len(sent) > 1:
+        raise Refusal(f"{' and '.join(sent)} each set the reply's format.", "Send one of them.", kind="bad-format")
+    rule = _read_rule(fields[sent[0]], sent[0])
+    return None if rule is None else Format(rule, sent[0])
 
 
 def _read_rule(sent: dict[str, Any], label: str) -> dict[str, Any] | str | None:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 sys.path.insert(0, str(Path(__file__).parent))  # hf-serve does not do this for us.
 
+from common.chat_request import REPLY_PARTS
 from common.endpoint import GENERATION_REPLY, Endpoint, Pieces, Reply
 from interface import Request, Settings
 
@@ -28,6 +29,7 @@ class EndpointHandler(Endpoint[Settings, Request, "Task"]):
         "generated_text": "The answer, without the prompt.",
         "mode": "`think` or `single`: the mode that answered.",
         **GENERATION_REPLY,
+        **REPLY_PARTS,
     }
     concurrent = True
 

@@ -58,8 +58,9 @@ class AudioFlamingo:
     def prepare(self, request: Request) -> Task:
         mode = self._mode(request)
         messages = read_conversation(request, self.settings)
-        if mode == THINK and request.reason:
-            ask_for_reasoning(messages[-1])
+        questions = [message for message in messages if message.role == "user"]
+        if mode == THINK and request.reason and questions:
+            ask_for_reasoning(questions[-1])
 
         def decode(warnings: list[str]) -> Messages:
             return decoded(messages, lambda sound: self._audio_part(request, sound, mode, warnings))

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 sys.path.insert(0, str(Path(__file__).parent))  # hf-serve does not do this for us.
 
+from common.chat_request import REPLY_PARTS
 from common.endpoint import GENERATION_REPLY, Endpoint, Pieces, Reply
 from interface import Request, Settings
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class EndpointHandler(Endpoint[Settings, Request, "Turn"]):
-    reply_keys: ClassVar = {"generated_text": "The answer, without the prompt.", **GENERATION_REPLY}
+    reply_keys: ClassVar = {"generated_text": "The answer, without the prompt.", **GENERATION_REPLY, **REPLY_PARTS}
     concurrent = True
 
     def load(self, settings: Settings) -> None:

@@ -78,7 +78,7 @@ def ids_of(reply):
     ("item", "prompt", "warnings"),
     [
         ({"system_prompt": "S"}, "[system]S[user]Hi", 0),
-        ({"prompt": "", "messages": [HI | {"content": [{"type": "text", "text": "a"}, "b"]}]}, "[user]ab", 0),
+        ({"prompt": "", "messages": [HI | {"content": [{"type": "text", "text": "a"}, "b"]}]}, "[user]a\nb", 0),
         ({"messages": [HI, {"role": "assistant", "content": None}]}, "[user]Hi[assistant][user]Hi", 0),
         ({"messages": [HI]}, "[user]Hi\n\nHi", 0),
         ({"messages": [{"role": "developer", "content": "D"}], "system_prompt": "S"}, "[system]D[user]Hi", 1),

@@ -24,6 +24,10 @@ from .settings import Settings
 REPLY_CHARS_SHOWN = 300
 CHAT_ROUTE = "/v1/chat/completions"
 REPLY_KEYS = ("generated_text", "finish_reason")
+SAME_IN_OPENAI = (
+    *("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "continue_final_message"),
+    *("frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "ignore_eos"),
+)
 GREETING = Example("a greeting", 1, {"inputs": "Hello", "parameters": {"max_new_tokens": 8}}, {})
 
 
@@ -185,6 +189,7 @@ def _chat_request(item: ChatRequest, settings: ChatSettings) -> dict[str, Any]:
         "seed": item.seed,
         "stop": item.stop,
         "response_format": response_format,
+        **{name: getattr(item, name) for name in SAME_IN_OPENAI if name in item.sent_fields},
     }
     return {name: value for name, value in request.items() if value is not None}
 

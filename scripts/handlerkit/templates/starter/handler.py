@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 sys.path.insert(0, str(Path(__file__).parent))  # hf-serve does not do this for us.
 
 from common.chat_request import CHAT_REPLY
-from common.endpoint import GENERATION_REPLY, Endpoint, Pieces, Reply
+from common.endpoint import GENERATION_REPLY, Endpoint, Operation, Pieces, Reply
 from interface import Request, Settings
 
 if TYPE_CHECKING:
@@ -45,3 +45,7 @@ class EndpointHandler(Endpoint[Settings, Request, "Task"]):
     def chat_models(self) -> dict[str, dict[str, Any]]:
         """Turns on OpenAI's /v1/chat/completions: each name that `model` may choose, and the fields that it sets."""
         return {name: {"adapter": name} for name in self.model.chat.choices}
+
+    def api_operations(self) -> dict[str, Operation]:
+        """Turns on /v1/completions. A raw prompt skips `prepare`, so delete this if that must see every request."""
+        return self.model.chat.operations()

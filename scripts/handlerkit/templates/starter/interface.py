@@ -13,5 +13,3 @@ class Settings(ChatSettings):
 @dataclass(kw_only=True)
 class Request(ChatRequest):
     """One item. Each field that you add here is validated, documented and shown in the playground."""
-
-    max_new_tokens: int = 128
