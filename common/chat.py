@@ -31,6 +31,7 @@ class Turn:
 
     job: Job
     tensors: Decoded[Any]
+    has_media: bool = True
 
 
 class Chat:
@@ -59,7 +60,7 @@ class Chat:
         job.prompt_ids, tensors = self.encode(messages, **options)
         fit_context(request, len(job.prompt_ids), self._core.context, "The prompt, with its media,")
         size = sum(getattr(tensor, "nbytes", 0) for tensor in tensors.values())
-        return Turn(job, Decoded(tensors, size, lambda: self.encode(decode([]), **options)[1]))
+        return Turn(job, Decoded(tensors, size, lambda: self.encode(decode([]), **options)[1]), _has_media(messages))
 
     def answer(self, turn: Turn) -> dict[str, Any]:
         (completion,) = self._core.scheduler.generate([self._with_media(turn)])
@@ -81,6 +82,8 @@ class Chat:
 
     def _with_media(self, turn: Turn) -> Job:
         """A copy, since a reference cycle between turn and job would keep the tensors until a garbage collection."""
+        if not turn.has_media:  # Text alone gets chunked prefill, the prefix cache and drafts.
+            return turn.job
         return replace(turn.job, media=lambda: self._tensors(turn))
 
     def _tensors(self, turn: Turn) -> Any:
@@ -92,6 +95,11 @@ class Chat:
                 return {}
             raise
         return tensors.to(device=self.stack.model.device, dtype=self.stack.model.dtype)
+
+
+def _has_media(messages: Messages) -> bool:
+    lists = [message["content"] for message in messages if isinstance(message.get("content"), list)]
+    return any("text" not in part for parts in lists for part in parts)
 
 
 def literal_text(processor: Any) -> LiteralText:

@@ -139,7 +139,9 @@ class ChatTemplate:
         return "(system)" in prompt and "'(system)'" not in prompt
 
     def _probe(self, messages: Messages, tools: list[Any]) -> str:
-        return self._render([{**message, "content": self._content(message)} for message in messages], tools=tools)
+        return self._render(
+            [{**message, "content": self._content(message)} for message in messages], tools=tools or None
+        )
 
     def _render(self, messages: Messages, **options: Any) -> str:
         try:

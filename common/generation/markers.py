@@ -19,6 +19,7 @@ _WRITTEN_ID = re.compile(rf',\s*"id":\s*"{_ID}"|\[CALL_ID\]{_ID}')  # The server
 _SCHEMA = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "-"}}}
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "-", "parameters": _SCHEMA}}]
 _QUESTION = {"role": "user", "content": "(user)"}
+_ANSWER = {"role": "assistant", "content": "(answer)"}
 
 Render = Callable[[Messages, list[Any]], str]  # A conversation with these tools. Empty if the template fails on it.
 
@@ -113,6 +114,8 @@ def learn_markers(render: Render, source: str, response_template: Any, ends: Col
 
     one, two = (_written_calls(render, count, ends) for count in (1, 2))
     form = _json_form(one, two) or _form_by_tags(one, prompt)
+    if form and form.tag and (_NAME in form.tag or form.tag in render([_QUESTION, _ANSWER], [])):
+        form = None  # That tag does not open every call, or not only calls.
     stated = _stated_tags(fields.get("tool_calls"))
     if stated and (form is None or form.tag not in TAG.findall(stated[0])):
         form = CallForm.tagged(stated[0].strip(), stated[1])
@@ -147,7 +150,7 @@ def _calling(count: int) -> dict[str, Any]:
 
 def _written_calls(render: Render, count: int, ends: Collection[str]) -> str:
     """What the template writes for this many calls, in the place of an answer. Empty if it writes none."""
-    answered = render([_QUESTION, {"role": "assistant", "content": "(answer)"}], _TOOLS)
+    answered = render([_QUESTION, _ANSWER], _TOOLS)
     head, _, tail = answered.partition("(answer)")
     called = render([_QUESTION, _calling(count)], _TOOLS)
     written = called.removeprefix(_shared_start(head, called)).removesuffix(tail)

@@ -7,6 +7,7 @@ from common.errors import Refusal
 from common.manifest import Model
 from common.request import GenerationRequest
 from common.sources import plan_stack
+from support.tool_models import JSON_CALL, drain, each_call, steer
 from support.vision_models import LLAMA_TEMPLATE, save_mllama
 
 ASK = {"role": "user", "content": [{"type": "image", "image": Image.new("RGB", (9, 9))}]}
@@ -68,3 +69,36 @@ def test_stop_and_top_k_are_honoured(chat):
     stop = [character for character in whole if character.isalnum()][1]
     cut = answer(stop=stop, temperature=9, top_k=1)
     assert (cut["generated_text"], cut["finish_reason"]) == (whole.partition(stop)[0].strip(), "stop")
+
+
+def test_tools_and_reasoning_beside_an_image(tmp_path):
+    folder = save_mllama(tmp_path)
+    calls = "{% if m.tool_calls %}" + each_call("<tool_call>" + JSON_CALL + "}</tool_call>") + "{% endif %}<|eot_id|>"
+    (folder / "chat_template.jinja").write_text("{{ tools | tojson }}" + LLAMA_TEMPLATE.replace("<|eot_id|>", calls))
+    model = Model(auto_class="AutoModelForImageTextToText")
+    chat = Chat(model, plan_stack(model, folder))
+    tools = [{"type": "function", "function": {"name": "zoom", "description": "<|image|>"}}]
+    call = '<tool_call>{"name": "zoom", "arguments": {}}</tool_call>'
+
+    def reply(*later, **fields):
+        turn = chat.prepare(ReplyRequest(tools=tools, details=True, **fields), lambda warnings: [ASK, *later])
+        assert turn.job.prompt_ids.count(chat.processor.image_token_id) == 1
+        steer(turn.job, chat.processor.tokenizer, f"<think>Hm.</think>Wait.{call}")
+        return drain(chat.stream(turn))[1], chat.processor.decode(turn.job.prompt_ids)
+
+    first, _ = reply(separate_reasoning=True)
+    assert (first["reasoning_content"], first["generated_text"]) == ("Hm.", "Wait.")
+    assert first["tool_calls"][0]["function"] == {"name": "zoom", "arguments": "{}"}
+    assert len(first["details"]["tokens"]) == first["usage"]["completion_tokens"] + 1
+
+    calling = {"role": "assistant", "content": [], "tool_calls": first["tool_calls"]}
+    second, prompt = reply(calling, {"role": "tool", "content": [{"type": "text", "text": "A cat."}]})
+    assert second["generated_text"] == "<think>Hm.</think>Wait."
+    assert call in prompt
+    assert "A cat." in prompt
+
+
+def test_a_long_text_is_refused_before_the_processor_reads_it(chat, monkeypatch):
+    monkeypatch.setattr(chat, "encode", None)
+    with pytest.raises(Refusal, match="over 2,048 tokens"):
+        chat.prepare(GenerationRequest(), lambda warnings: [{"role": "user", "content": "word " * 200_000}])

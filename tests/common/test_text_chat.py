@@ -5,7 +5,7 @@ import llguidance
 import pytest
 import torch
 
-from common.chat_request import ChatRequest, ChatSettings
+from common.chat_request import ChatRequest, ChatSettings, CompletionRequest
 from common.errors import Fault, Refusal
 from common.hosting.parser import Parser
 from common.manifest import Adapter, Model
@@ -226,6 +226,9 @@ def test_a_format_that_llguidance_cannot_follow_to_its_end_is_an_error(chat, mon
         ({"messages": [HI | {"content": [{"type": "image", "image": "AAAA"}]}]}, "text-only"),
         ({"adapter": "a"}, "unknown-adapter"),
         ({"user": {"id": 1}}, "bad-value"),
+        ({"logit_bias": {"258": 1}}, "bad-value"),
+        ({"logit_bias": {"-1": 1}}, "bad-value"),
+        ({"logit_bias": {"5": 101}}, "bad-value"),
         ({"stop": [""]}, "bad-value"),
         ({"stop": "x" * 1001}, "bad-value"),
         ({"stop": ["x"] * 65}, "too-large"),
@@ -267,3 +270,72 @@ def test_an_adapter_that_is_attached_only_for_want_of_merging_stays_on(trained, 
     (reply,) = ask(chat, {"adapter": "none", "details": True})
     assert stack.attached
     assert ids_of(reply) == reference_ids(models["a"], prepare(chat, {})[0].job.prompt_ids)
+
+
+def test_with_no_stated_limit_the_reply_runs_to_the_settings_or_the_contexts_and_draws_no_warning(build):
+    chat = build(max_new_tokens_limit=150)
+    endless = {"max_new_tokens": None, "ignore_eos": True}
+    short, long = ask(chat, endless, endless | {"prompt": "x" * 2020})
+    assert (short["usage"]["completion_tokens"], sum(long["usage"].values())) == (150, chat.context)
+    assert short["warnings"] == long["warnings"] == []
+
+
+def test_bias_penalties_and_the_end_token(chat):
+    a, b = chat.tokenizer.convert_tokens_to_ids(["a", "b"])
+    ending, letters = {"logit_bias": {"1": 100}}, {"logit_bias": {str(a): 100, str(b): 90}}
+    items = [ending, ending | {"min_tokens": 3}, ending | {"ignore_eos": True}, letters]
+    *ended, same, varied = ask(chat, *items, letters | {"frequency_penalty": 2})
+    assert [reply["usage"]["completion_tokens"] for reply in ended] == [0, 3, 12]
+    assert (same["generated_text"], set(varied["generated_text"])) == ("a" * 12, {"a", "b"})
+
+
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_a_raw_prompt_is_scored_as_in_transformers(chat, trained, as_ids):
+    text = "<s>é</s>" + "ab " * 60
+    ids = chat.tokenizer.encode(text)
+    fields = {"details": True, "decoder_input_details": True, "top_n_tokens": 1, "return_full_text": True}
+    request = CompletionRequest(prompt=ids if as_ids else text, max_new_tokens=0, **fields)
+    (reply,) = chat.answer([chat.prepare_completion(request)])
+
+    expected = trained[1]["none"](torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+    first, *scored = prefill = reply["details"]["prefill"]
+    assert (first["logprob"], [entry["id"] for entry in prefill]) == (None, ids)
+    logprobs = expected[range(len(scored)), ids[1:]].tolist()
+    assert [entry["logprob"] for entry in scored] == pytest.approx(logprobs, abs=1e-4)
+    assert [top[0]["id"] for top in reply["details"]["prefill_top_tokens"][1:]] == expected.argmax(-1).tolist()
+    assert "".join(entry["text"] for entry in prefill) == reply["generated_text"] == text
+    assert b"".join(bytes(entry["bytes"]) for entry in prefill) == text.encode()
+
+
+@pytest.mark.parametrize("prompt", ["", [], [258], [-1], [5] * 3000])
+def test_a_bad_raw_prompt_is_refused(chat, prompt):
+    with pytest.raises(Refusal):
+        chat.prepare_completion(CompletionRequest(prompt=prompt))
+
+
+def test_the_prompts_tokens_are_listed_only_if_the_caller_wrote_it_all(chat):
+    fields = {"details": True, "decoder_input_details": True, "system_prompt": "Secret"}
+    (own,) = ask(chat, fields)
+    assert len(own["details"]["prefill"]) == own["usage"]["prompt_tokens"]
+
+    body = {"inputs": "Hi", "parameters": fields | {"system_prompt": None, "max_new_tokens": 1}}
+    (request,), _ = Parser(ChatRequest, ChatSettings(), {"SYSTEM_PROMPT": "Secret"}).parse(body)
+    (reply,) = chat.answer([chat.prepare(request, request.conversation(ChatSettings()))])
+    assert (reply["details"]["prefill"], len(request.warnings)) == ([], 1)
+
+
+def test_a_million_characters_are_never_tokenised_whole(chat, monkeypatch):
+    encode, lengths, text = chat.tokenizer.encode, [], "word " * 199_000
+    monkeypatch.setattr(chat.tokenizer, "encode", lambda text, **k: lengths.append(len(text)) or encode(text, **k))
+    for attempt in (
+        lambda: prepare(chat, {"prompt": text}),
+        lambda: prepare(chat, {"prompt": text, "truncate": 10**6}),
+        lambda: chat.prepare_completion(CompletionRequest(prompt=text)),
+        lambda: chat.tokenize(CompletionRequest(prompt=text)),
+        lambda: chat.tokenize(ChatRequest(prompt=text)),
+    ):
+        with pytest.raises(Refusal) as raised:
+            attempt()
+        assert raised.value.kind == "too-long"
+    assert prompt_of(chat, {"prompt": text + "end", "truncate": 5}) == ("[user]d end[assistant]", 1)
+    assert max(lengths) < 20_000

@@ -123,8 +123,9 @@ def test_a_call_that_has_opened_is_valid(model, family, markers, text):
 
 @pytest.mark.parametrize("family", TEMPLATES)
 def test_required_and_a_named_tool_hold_any_model(model, family):
-    assert_valid(write(model(family), "No.", tool_choice="required"))
-    reply = write(model(family), "No.", tool_choice={"type": "function", "function": {"name": "get_time"}})
+    write_no = functools.partial(write, model(family), "No.", separate_reasoning=False)
+    assert_valid(write_no(tool_choice="required", tools=[TOOLS[1]]))
+    reply = write_no(tool_choice={"type": "function", "function": {"name": "get_time"}})
     assert_valid(reply)
     assert (reply["generated_text"], [name for name, _ in parts(reply)[2]]) == ("", ["get_time"])
 
@@ -295,7 +296,7 @@ def test_refusals(model, fields, kind):
 
 
 def test_a_grammar_that_is_slow_to_compile_is_refused_at_a_limit(model):
-    many = {"type": "object", "patternProperties": {f"^a{n}_": {} for n in range(1000)}}
+    many = {"type": "object", "patternProperties": {f"^a{n}_": {} for n in range(65)}}
     for fields in ({"json_schema": many}, {"tools": [tool("a", b=many)]}):
         with pytest.raises(Refusal, match="64 patternProperties"):
             prepare(model(), **fields)
