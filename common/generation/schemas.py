@@ -14,8 +14,12 @@ from . import trial
 from .markers import TAG, CallForm
 from .tools import Offer, Tool
 
-# Where any white space is allowed, a small model may write nothing else until its tokens run out.
-JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_STYLE: Any = {
+    "whitespace_flexible": False,  # Else a small model may write nothing but white space until its tokens run out.
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "json_allow_general_unicode_escapes": True,  # Else the `\u00fc` that many models write would be forced to `\u0000`.
+}
 # llguidance recurses through a schema, `$ref` included. Near 1,000 levels, or 40,000 required names, its stack
 # overflows and the process dies. Counting the objects that hold another or a `$ref` bounds the depth.
 MAX_BRANCHES = 500

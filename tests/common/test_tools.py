@@ -98,6 +98,11 @@ def test_llamas_calls_are_bare_json(model, text, content, calls):
     assert parts(write(model("llama"), text)) == (None, content, calls)
 
 
+def test_a_letter_may_be_written_as_an_escape(model):
+    assert parts(write(model(), CALL.replace("Oslo", r"Z\u00fcrich")))[2] == [("get", {"city": "Zürich"})]
+    assert write(model(), r'{"name": "\u00fc"}', json_schema=SCHEMA)["generated_text"] == r'{"name": "\u00fc"}'
+
+
 def test_a_tag_or_a_stop_string_in_a_call_or_in_reasoning_ends_nothing(model):
     text = f"<think>a\nb</think>{tagged(GET[0], **GET[1])}"
     assert parts(write(model(markers="plain"), text, stop=["\n", "}"])) == ("a\nb", "", [GET])
@@ -124,7 +129,7 @@ def test_a_call_that_has_opened_is_valid(model, family, markers, text):
 @pytest.mark.parametrize("family", TEMPLATES)
 def test_required_and_a_named_tool_hold_any_model(model, family):
     write_no = functools.partial(write, model(family), "No.", separate_reasoning=False)
-    assert_valid(write_no(tool_choice="required", tools=[TOOLS[1]]))
+    assert_valid(write_no(tool_choice="required", tools=[TOOLS[1]], parallel_tool_calls=False))
     reply = write_no(tool_choice={"type": "function", "function": {"name": "get_time"}})
     assert_valid(reply)
     assert (reply["generated_text"], [name for name, _ in parts(reply)[2]]) == ("", ["get_time"])
