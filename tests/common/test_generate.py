@@ -7,7 +7,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.engines.sequence import Sequence
+from common.engines.sampler import Sampler
 from common.engines.token_rules import TokenRules
 from common.errors import Fault, Refusal
 from common.generate import Job, fit_context, generate
@@ -97,6 +97,11 @@ def test_the_deadline_holds_while_a_prompt_is_read():
     assert generate(model, TOKENIZER, jobs(PROMPTS[:1]))[0].ids == reference_ids(model, PROMPTS[0])
 
 
+def sampled(job, scores, count=1):
+    sampler = Sampler(job, [], TokenRules())
+    return [sampler.sample(scores.clone(), job.prompt_ids, []) for _ in range(count)]
+
+
 @pytest.mark.parametrize("scale", [1, 1e34, torch.inf])
 @pytest.mark.parametrize(
     ("fields", "min_p"),
@@ -109,8 +114,8 @@ def test_the_deadline_holds_while_a_prompt_is_read():
     ],
 )
 def test_extreme_sampling_values_give_the_likeliest_token(fields, min_p, scale):
-    sequence = Sequence(Job(GenerationRequest(**fields), [1], min_p), [], TokenRules())
-    assert sequence.advance(torch.tensor([-1.0, 2.0, -3.0]) * scale) == 1
+    job = Job(GenerationRequest(**fields), [1], min_p)
+    assert sampled(job, torch.tensor([-1.0, 2.0, -3.0]) * scale) == [1]
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -124,15 +129,13 @@ def test_it_is_an_error_when_every_token_is_ruled_out(temperature):
 
 def test_a_token_without_a_score_is_neither_penalised_nor_banned():
     job = Job(GenerationRequest(repetition_penalty=2), [7], no_repeat_ngram_size=1)
-    assert Sequence(job, [], TokenRules()).advance(torch.tensor([0.0, 1.0])) == 1
+    assert sampled(job, torch.tensor([0.0, 1.0])) == [1]
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_scores_that_are_not_numbers_are_a_fault(temperature):
     with pytest.raises(Fault) as raised:
-        Sequence(Job(GenerationRequest(temperature=temperature), [0]), [], TokenRules()).advance(
-            torch.tensor([1.0, torch.nan])
-        )
+        sampled(Job(GenerationRequest(temperature=temperature), [0]), torch.tensor([1.0, torch.nan]))
     assert raised.value.kind == "nan-scores"
 
 
@@ -151,10 +154,8 @@ def test_finish_reasons():
     [(1, 0, [0.5, 0.3, 0.15, 0.05]), (0.7, 0, [0.625, 0.375, 0, 0]), (1, 0.2, [0.526, 0.316, 0.158, 0])],
 )
 def test_sampling_follows_the_filtered_distribution(top_p, min_p, shares):
-    sequence = Sequence(
-        Job(GenerationRequest(temperature=1, top_p=top_p, seed=0, max_new_tokens=9999), [0], min_p), [], TokenRules()
-    )
-    counts = Counter(sequence.advance(torch.tensor([0.5, 0.3, 0.15, 0.05]).log()) for _ in range(3000))
+    job = Job(GenerationRequest(temperature=1, top_p=top_p, seed=0), [0], min_p)
+    counts = Counter(sampled(job, torch.tensor([0.5, 0.3, 0.15, 0.05]).log(), 3000))
     assert [counts[token] / 3000 for token in range(4)] == pytest.approx(shares, abs=0.03)
 
 
@@ -177,5 +178,5 @@ def test_a_reply_is_shortened_to_the_context_and_a_full_prompt_refused():
 
 @pytest.mark.parametrize(("top_k", "top_p", "kept"), [(2, 1, {0, 1}), (9, 1, {0, 1, 2, 3}), (2, 0.6, {0})])
 def test_top_k_comes_before_top_p_as_in_transformers(top_k, top_p, kept):
-    sequence = Sequence(Job(GenerationRequest(temperature=1, top_p=top_p, seed=0), [0], top_k=top_k), [], TokenRules())
-    assert {sequence.advance(torch.tensor([0.5, 0.3, 0.15, 0.05]).log()) for _ in range(300)} == kept
+    job = Job(GenerationRequest(temperature=1, top_p=top_p, seed=0), [0], top_k=top_k)
+    assert set(sampled(job, torch.tensor([0.5, 0.3, 0.15, 0.05]).log(), 300)) == kept
