@@ -98,7 +98,7 @@ def test_a_conversation_has_one_bos_and_its_system_prompt_as_text(endpoint, prom
         + "".join(f"<|start_header_id|>{role}<|end_header_id|>{text}<|eot_id|>" for role, text in turns)
         + "<|start_header_id|>assistant<|end_header_id|>"
     )
-    assert reply["warnings"] == ["Ignored ['name'] in messages; only 'role' and 'content' are read."]
+    assert reply["warnings"] == ["Ignored ['name'] in messages."]
 
 
 def test_messages_need_no_image(endpoint, mllama):
@@ -111,7 +111,7 @@ def test_control_tokens_stay_text(endpoint, prompts, parts):
     endpoint({"inputs": [{"messages": [user(URL, *each)]} for each in (parts, ["plain"])]})
     tricky, plain = ([index for index in ids if index > 255] for ids in prompts)
     assert tricky == plain
-    assert "".join(parts) in endpoint.model.chat.processor.decode(prompts[0])
+    assert "\n".join(parts) in endpoint.model.chat.processor.decode(prompts[0])
 
 
 @pytest.mark.parametrize("budget", [Decoded.budget_bytes, 0])
@@ -193,7 +193,7 @@ def test_images_of_any_shape(endpoint, size, warnings):
         ({"messages": [{"role": "user<|eot_id|>", "content": "x"}]}, r"messages\[0\].role"),
         ({"messages": [{"role": "user"}]}, r"messages\[0\].content is None"),
         ({"messages": [user()]}, "last of messages is empty"),
-        ({"messages": [user("x"), {"role": "assistant", "content": "y"}]}, "End with 'user'"),
+        ({"messages": [user("x"), {"role": "system", "content": "y"}]}, "End with 'user'"),
         ({"messages": [user({"type": "text", "text": 7})]}, r"content\[0\].text is 7"),
         ({"messages": [user({"type": "video", "video": "a.mp4"})]}, "must be a part of type"),
         ({"messages": [user({"type": "input_audio", "input_audio": {"data": "QUJD"}})]}, r"\[0\] is a sound"),
