@@ -10,7 +10,7 @@ import torch
 from .encoder_request import EmbeddingRequest, EmbeddingSettings
 from .errors import Fault, Refusal
 from .fields import show
-from .literal import LiteralText
+from .literal import LiteralText, clip
 from .loading.sentence_model import wrap_stack
 from .one_pass import fit_tokenizer, in_batches, position_limit, require_fit, require_time_for_any
 from .stack import Stack
@@ -40,6 +40,7 @@ class Text:
     escaped: str
     prompt: Prompt
     tokens: int  # Before any cut.
+    is_whole: bool  # Else it is far too long, and only one end was counted.
 
     @property
     def kind(self) -> Prompt:
@@ -163,14 +164,18 @@ class Embedder:
         raise Refusal(problem, f'Set sentences_prompt_name to one of {self._names()}, or "" for the default.')
 
     def _text(self, request: EmbeddingRequest, label: str, text: str, prompt: Prompt) -> Text:
-        escaped = self._escape(text)
+        whole, keeps_end = self._escape(text), request.truncation_direction == "left"
+        escaped = clip(self._tokenizer, whole, prompt.limit, from_end=keeps_end)
+        is_whole = len(escaped) == len(whole)
         tokens = self._count(escaped, prompt)
+        if not is_whole:
+            label = f"a part of {label}"
         if prompt.prefix:
             label += ", with its prompt,"
         require_fit(request, label, tokens, prompt.limit, truncate=request.truncate)
-        if tokens > prompt.limit and request.truncation_direction == "left":
+        if tokens > prompt.limit and keeps_end:
             escaped = self._ending(escaped, prompt, tokens)
-        return Text(request, escaped, prompt, tokens)
+        return Text(request, escaped, prompt, tokens, is_whole)
 
     def _count(self, text: str, prompt: Prompt) -> int:
         """Through the library's own preprocessing, so that the prefix and any template are counted."""
@@ -218,7 +223,8 @@ class Embedder:
             return rows[0].tolist()
         warnings = list(request.warnings)
         if text.tokens > text.length:
-            warnings.append(f"Cut the text from {text.tokens:,} tokens to the {text.length:,} that the model reads.")
+            tokens = f"{text.tokens:,}" if text.is_whole else f"at least {text.tokens:,}"
+            warnings.append(f"Cut the text from {tokens} tokens to the {text.length:,} that the model reads.")
         return {"embedding": rows[0].tolist(), "tokens": text.length, "warnings": warnings}
 
 

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +17,10 @@ from .fields import show
 from .one_pass import fit_tokenizer, in_batches, require_time_for_any
 from .stack import Stack
 
-__all__ = ["Tagger", "Tokenized"]
+__all__ = ["Tagger"]
 
 OUTSIDE = "O"
+CHARS_AT_ONCE = 100_000  # Of a batch's texts. Tokens, words and windows take a hundred times a text's memory.
 LABEL = regex.compile(r"(?:([BIESLU])-)?(.*)")  # The schemes BIO, BIOES and BILOU, or no scheme.
 OPENING, CLOSING = ("B", "S", "U"), ("E", "L", "S", "U")
 # Scripts such as Chinese and Thai have no spaces between words, so an entity may end at any token.
@@ -79,9 +81,17 @@ class Tagger:
         self.labels = [self.model.config.id2label[index] for index in range(self.model.config.num_labels)]
         self._room = self.tokenizer.model_max_length - self.tokenizer.num_special_tokens_to_add()
 
-    def prepare(self, request: TaggingRequest) -> Tokenized:
-        """Split an item into tokens, words and windows, or refuse it."""
+    def prepare(self, request: TaggingRequest) -> TaggingRequest:
+        """Check an item, or refuse it."""
         self._require_known_labels(request)
+        self._stride(request.stride)
+        return request
+
+    def answer(self, items: list[TaggingRequest]) -> list[list[dict[str, Any]]]:
+        """For each item its entities, in the text's order. Each `word` is `text[start:end]`."""
+        return [reply for group in _groups(items) for reply in self._answer_together(group)]
+
+    def _tokenize(self, request: TaggingRequest) -> Tokenized:
         stride = self._stride(request.stride)
         encoded, spans = self._encode(request.text)
         if not spans:  # The tokenizer drops some characters, and the text has no others.
@@ -98,8 +108,9 @@ class Tagger:
             windows.append(Window(request, inputs, slice(kept.start + shift, kept.stop + shift)))
         return Tokenized(request, spans, head, words, windows)
 
-    def answer(self, items: list[Tokenized]) -> list[list[dict[str, Any]]]:
-        """For each item its entities, in the text's order. Each `word` is `text[start:end]`."""
+    def _answer_together(self, requests: list[TaggingRequest]) -> list[list[dict[str, Any]]]:
+        require_time_for_any(requests, "Reading the text")
+        items = [self._tokenize(request) for request in requests]
         windows = [window for item in items for window in item.windows]
         scores = iter(in_batches(windows, self._run, self.batch_size))
         return [self._reply(item, [next(scores) for _ in item.windows]) for item in items]
@@ -185,6 +196,19 @@ class Tagger:
         else:
             row = rows[0]
         return self.labels[row.argmax()], [row.max()]
+
+
+def _groups(requests: list[TaggingRequest]) -> Iterator[list[TaggingRequest]]:
+    group: list[TaggingRequest] = []
+    characters = 0
+    for request in requests:
+        if group and characters + len(request.text) > CHARS_AT_ONCE:
+            yield group
+            group, characters = [], 0
+        group.append(request)
+        characters += len(request.text)
+    if group:
+        yield group
 
 
 def _split(label: str) -> tuple[str | None, str]:

@@ -1,7 +1,9 @@
 """The two ways in which a clip becomes text: Whisper's `generate`, and transformers' pipeline for other models."""
 
+import contextlib
 import itertools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -88,11 +90,43 @@ class Whisper:
         return replace(options, language=_code(self.tokenizer.convert_ids_to_tokens(token)))
 
     def hear(self, clips: list[Clip], options: Options) -> list[Heard]:
-        if options.timestamps == "word":  # That keeps every attention weight: gigabytes a clip, for a large model.
-            return [self._hear_together([clip], options)[0] for clip in clips]
-        return self._hear_together(clips, options)
+        if options.timestamps != "word":
+            return self._hear_together(clips, options)
+        with self._keeping_only_alignment_heads() as heads:
+            # One at a time, since a clip's times would depend on the tokens that pad it to a batch's longest.
+            return [self._hear_together([clip], options, alignment_heads=heads)[0] for clip in clips]
 
-    def _hear_together(self, clips: list[Clip], options: Options) -> list[Heard]:
+    @contextlib.contextmanager
+    def _keeping_only_alignment_heads(self) -> Iterator[list[list[int]]]:
+        """Yields each one's layer, and its place among those kept.
+
+        To time words, `generate` keeps every attention weight, the encoder's too: gigabytes a clip, for whisper-small.
+        """
+        kept: list[list[int]] = [[] for _ in range(self.model.config.decoder_layers)]
+        places = []
+        for layer, head in self.config.alignment_heads:
+            places.append([layer, len(kept[layer])])
+            kept[layer].append(head)
+
+        def ask_for_none(_: Any, arguments: Any, options: dict[str, Any]) -> Any:
+            return arguments, options | {"output_attentions": False}
+
+        def drop_the_others(_: Any, __: Any, output: Any) -> None:
+            layers = zip(output.cross_attentions, kept, strict=True)
+            output.cross_attentions = tuple(weights[:, heads] for weights, heads in layers)
+            output.attentions = ()
+
+        usual_attention = self.model.config._attn_implementation
+        with (
+            self.model.get_encoder().register_forward_pre_hook(ask_for_none, with_kwargs=True),
+            self.model.get_decoder().register_forward_hook(drop_the_others),
+        ):
+            try:
+                yield places
+            finally:
+                self.model.config._attn_implementation = usual_attention  # `generate` leaves it on the quadratic one.
+
+    def _hear_together(self, clips: list[Clip], options: Options, **more: Any) -> list[Heard]:
         output = self.model.generate(
             **self._features([clip.samples for clip in clips]),
             language=options.language,
@@ -103,6 +137,7 @@ class Whisper:
             return_token_timestamps=options.timestamps == "word",
             return_dict_in_generate=True,
             force_unique_generate_call=True,
+            **more,
         )
         results = []
         for index, clip in enumerate(clips):

@@ -9,6 +9,7 @@ from common.endpoint import Reply
 from common.engines.choice import start_decoder
 from common.errors import Fault, Refusal
 from common.generate import Completion, Job, fit_context
+from common.literal import clip
 from common.manifest import Manifest
 from common.request import GenerationRequest
 from common.stack import load_stack
@@ -41,8 +42,13 @@ class QuestionWriter:
         return Vocabulary(self.tokenizer, self.config.vocab_size, self.scheduler.ends)
 
     def prepare(self, request: Request) -> Task:
+        context = self.config.max_position_embeddings
+        escaped = self.prompt.literal.escape(request.passage)
+        if clip(self.tokenizer, escaped, context) != escaped:
+            problem = f"inputs (the passage) takes over {context:,} tokens, which is the model's context."
+            raise Refusal(problem, "Send less.", kind="too-long")
         ids = self.prompt.encode(request.passage)
-        fit_context(request, len(ids), self.config.max_position_embeddings, "inputs (the passage)")
+        fit_context(request, len(ids), context, "inputs (the passage)")
         if request.constrain == "always":
             problem = self._no_room_for_grammar(request)
             if problem:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from common import vocab
+from common.allowance import Allowance
 from common.endpoint import Reply
 from common.engines.choice import start_decoder
 from common.engines.engine import Engine
@@ -25,6 +26,8 @@ from t5.passages import merge
 from t5.prompting import Context, Prompt, Prompter
 
 RETRY_NGRAM_SIZE = 3
+CHARS_AT_ONCE = 1_000_000  # Of long text, over all threads. The tokenizer takes some hundreds of bytes for each.
+SHORT_CHARS = 30_000
 
 
 @dataclass
@@ -44,18 +47,15 @@ class Teapot:
         stack = load_stack(manifest.model, repo, settings=settings)
         vocab.require_none(_tokenizer_faults(stack))
         self.settings, self.tokenizer = settings, stack.tokenizer
+        self.reading = Allowance(CHARS_AT_ONCE)
         self.prompter = Prompter(stack.tokenizer, settings.max_input_tokens)
         self.generate = start_decoder(stack, settings, _convert_t5).generate
         # The first run allocates buffers and reads any weights that are only mapped, which no client should wait for.
         self.generate([Job(GenerationRequest(max_new_tokens=2), self.prompter.encode("Warm up. " * 4))])
 
     def prepare(self, request: Request) -> Task:
-        if request.prompt is not None:
-            task = self._prompt_task(request, request.prompt)
-        elif request.fields is not None:
-            task = self._fields_task(request, request.fields)
-        else:
-            task = self._question_task(request)
+        with self.reading.take(self._long_text_in(request), lambda: request.require_time("Reading the text")):
+            task = self._task(request)
         unknown = max(prompt.ids.count(self.tokenizer.unk_token_id) for prompt in task.prompts)
         if unknown:
             request.warnings.append(
@@ -70,6 +70,21 @@ class Teapot:
             jobs += [Job(task.request, prompt.ids, no_repeat_ngram_size=size) for prompt in task.prompts]
         completions = iter(self._generate_without_loops(jobs))
         return [self._reply(task, list(itertools.islice(completions, len(task.prompts)))) for task in tasks]
+
+    def _long_text_in(self, request: Request) -> int:
+        """Its characters, or 0 if they are so few that the request need not wait for others."""
+        texts = [request.prompt, request.question, request.system_prompt, *_documents(request)]
+        if request.fields:
+            texts.append(str(request.fields))
+        characters = sum(len(text) for text in texts if text)
+        return characters if characters > SHORT_CHARS else 0
+
+    def _task(self, request: Request) -> Task:
+        if request.prompt is not None:
+            return self._prompt_task(request, request.prompt)
+        if request.fields is not None:
+            return self._fields_task(request, request.fields)
+        return self._question_task(request)
 
     def _prompt_task(self, request: Request, prompt: str) -> Task:
         if not prompt.strip():
@@ -104,10 +119,7 @@ class Teapot:
         return Task(request, prompts, fields, _sources(context, prompts))
 
     def _context(self, request: Request, system_prompt: str) -> Context:
-        documents = request.context
-        if isinstance(documents, str):
-            documents = [documents]
-        return Context(self.prompter, documents, system_prompt, request)
+        return Context(self.prompter, _documents(request), system_prompt, request)
 
     def _generate_without_loops(self, jobs: list[Job]) -> list[Completion]:
         """Banning repeats corrupts codes such as AB-1212-1212-1212, so it is kept for answers that never end."""
@@ -139,6 +151,12 @@ class Teapot:
         if task.sources:
             reply["sources"] = task.sources
         return reply | _total(completions).report()
+
+
+def _documents(request: Request) -> list[str]:
+    if isinstance(request.context, str):
+        return [request.context]
+    return request.context
 
 
 def _sources(context: Context, prompts: list[Prompt]) -> list[dict[str, Any]]:

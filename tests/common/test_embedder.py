@@ -14,6 +14,7 @@ from common.encoder_request import EmbeddingRequest, EmbeddingSettings
 from common.errors import Fault, Refusal
 from common.manifest import Model
 from common.stack import load_stack
+from support.tokenised import watch_tokenizers
 
 pytestmark = pytest.mark.model
 
@@ -123,6 +124,17 @@ def test_a_cut_on_the_left_keeps_the_prefix(saved, tmp_path):
     reply = load(tmp_path)("a b c d e f", prompt_name="query", truncate=True, truncation_direction="left", details=True)
     same(reply["embedding"], model.encode("query: c d e f"))
     assert reply["tokens"] == 8 and "from 10 tokens" in reply["warnings"][0]
+
+
+def test_a_very_long_text_is_never_tokenised_whole(saved, tmp_path, monkeypatch):
+    model, ask = saved(transformer=Transformer(MINI, max_seq_length=6)), load(tmp_path)
+    text, lengths = f"a b c d {'bee ' * 250_000}w x y z", watch_tokenizers(monkeypatch)
+    with pytest.raises(Refusal, match="a part of the text has"):
+        ask(text)
+    same(ask(text, truncate=True), model.encode("a b c d"))
+    left = ask(text, truncate=True, truncation_direction="left", details=True)
+    same(left["embedding"], model.encode("w x y z"))
+    assert "from at least" in left["warnings"][0] and 10_000 < max(lengths) < 20_000
 
 
 def test_an_older_models_lower_casing_is_kept(saved, tmp_path):

@@ -14,6 +14,7 @@ from common.encoder_request import TaggingRequest
 from common.source import Source
 from common.stack import Stack
 from common.tagger import Tagger
+from support.tokenised import watch_tokenizers
 
 pytestmark = pytest.mark.model
 
@@ -124,3 +125,16 @@ def test_windows_change_nothing_for_a_model_that_needs_no_context(name, text, st
         whole = tag(rule, name, text, aggregation_strategy=strategy)
         assert tag(rule, name, text, 12, stride=stride, aggregation_strategy=strategy) == whole
     assert all(each["word"] for each in whole)
+
+
+def test_a_batch_is_tokenised_a_part_at_a_time(monkeypatch):
+    monkeypatch.setattr("common.tagger.CHARS_AT_ONCE", 6)
+    lengths, seen = watch_tokenizers(monkeypatch), []
+    rule = ByRule(["O", "B-X"], lambda token: seen.append(len(lengths)) or "B-X")
+    tokenizer(NER).model_max_length = rule.limit = 512
+    tagger = Tagger(Stack(rule, tokenizer(NER), None), 8)
+    texts = ["a b", "c d", "e f g h", "i"]
+    items = [tagger.prepare(TaggingRequest(text=text)) for text in texts]
+    lengths.clear()
+    assert [" ".join(each["word"] for each in reply) for reply in tagger.answer(items)] == texts
+    assert sorted(set(seen)) == [2, 3, 4]  # The texts that had been tokenised at each run of the model.

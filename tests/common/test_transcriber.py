@@ -89,3 +89,23 @@ def test_the_time_limit_stops_the_model_and_not_the_next_request(transcriber):
     with pytest.raises(Refusal, match="Transcribing"):
         transcriber.transcribe([late])
     assert "morning" in transcriber.transcribe([timely])[0].text
+
+
+@pytest.mark.model
+def test_word_times_keep_only_the_alignment_heads_and_are_those_of_transformers(stack, transcriber, monkeypatch):
+    outputs, generate = [], stack.model.generate
+    usual_attention = stack.model.config._attn_implementation
+
+    def recorded(**options):
+        outputs.append((options, generate(**options)))
+        return outputs[-1][1]
+
+    monkeypatch.setattr(stack.model, "generate", recorded)
+    transcriber.transcribe([transcriber.prepare(Request(), speech, Options("word", language="en"))])
+    ((options, ours),) = outputs
+    assert stack.model.config._attn_implementation == usual_attention
+    assert "encoder_attentions" not in ours and not any(ours["decoder_attentions"])
+    heads = sum(layer.shape[-3] for layer in ours["cross_attentions"][0])
+    assert heads == len(options.pop("alignment_heads"))
+    plain = generate(**options)
+    assert all(ours[key].tolist() == plain[key].tolist() for key in ("sequences", "token_timestamps"))

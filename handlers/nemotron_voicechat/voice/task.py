@@ -92,6 +92,9 @@ def _encode(texts: list[str], label: str, request: Request, vocabulary: Vocabula
     ids = []
     for text in texts:
         request.require_time(f"Reading {label}")
+        if vocabulary.is_far_over(text, settings.max_context_frames):
+            problem = f"{label} take over {settings.max_context_frames:,} tokens (MAX_CONTEXT_FRAMES)."
+            raise Refusal(problem, "Send less.", kind="too-long")
         ids += vocabulary.encode(text)
     return ids
 

@@ -12,7 +12,7 @@ from channel_projector import SpecialIds
 from common import vocab
 from common.errors import Fault
 from common.files import read_text
-from common.literal import LiteralText
+from common.literal import LiteralText, clip
 
 CONTROL_TOKENS = {
     "bos": "<s>",
@@ -45,9 +45,15 @@ class Vocabulary:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         wrapped = TokenizersBackend(tokenizer_object=tokenizer)
-        self.encode = LiteralText(wrapped).encode
+        self._wrapped, self._literal = wrapped, LiteralText(wrapped)
+        self.encode = self._literal.encode
         self._tokenizer = wrapped.backend_tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
+
+    def is_far_over(self, text: str, most_tokens: int) -> bool:
+        """It tells without tokenising the whole text."""
+        escaped = self._literal.escape(text)
+        return clip(self._wrapped, escaped, most_tokens) != escaped
 
     def token_bytes(self, token: int) -> bytes:
         added = self._added.get(token)

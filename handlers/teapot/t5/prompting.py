@@ -10,19 +10,22 @@ from weakref import WeakValueDictionary
 
 from common.errors import Refusal
 from common.literal import LiteralText
+from common.media import Decoded
 from common.request import Request
 
 from .passages import Chunk, Documents, merge
 
 # Prose has about four. A longer text that still fits is mostly blanks, or characters that the vocabulary lacks.
 MAX_CHARACTERS_A_TOKEN = 16
+KEPT_BYTES_A_CHARACTER = 100  # For a context's offsets and index, at most.
 
 
 @dataclass
 class Part:
     """The ids of one text in a long prompt. A class, since a list cannot be weakly referenced."""
 
-    ids: list[int]
+    ids: list[int]  # Only the last, if it is over the model's limit.
+    tokens: int
 
 
 @dataclass
@@ -30,7 +33,7 @@ class Prompt:
     ids: list[int]  # The last ids, if the whole prompt is over the model's limit.
     tokens: int  # The length before that cut.
     kept: list[Chunk] = field(default_factory=list)  # Empty when the whole context fits.
-    shared: list[Part | Documents] = field(default_factory=list)  # Keeps the weak caches' entries alive.
+    shared: list[object] = field(default_factory=list)  # Keeps the weak caches' entries alive.
 
 
 class Prompter:
@@ -54,9 +57,9 @@ class Prompter:
         parts = [self._part(text, request) for text in texts]
         ids = []
         for part in parts:
-            ids += part.ids[-self.limit :]
+            ids += part.ids
         ids.append(self.tokenizer.eos_token_id)
-        tokens = sum(len(part.ids) for part in parts) + 1
+        tokens = sum(part.tokens for part in parts) + 1
         return Prompt(ids[-self.limit :], tokens, shared=list(parts))
 
     def keep_end(self, text: str, request: Request) -> Prompt:
@@ -79,7 +82,8 @@ class Prompter:
         part = self._parts.get(text)
         if part is None:
             request.require_time("Reading the text")
-            part = self._parts[text] = Part(self._literal.encode(text))
+            ids = self._literal.encode(text)
+            part = self._parts[text] = Part(ids[-self.limit :], len(ids))
         return part
 
 
@@ -89,6 +93,9 @@ class Context:
     def __init__(self, prompter: Prompter, documents: Sequence[str], system_prompt: str, request: Request) -> None:
         self.prompter = prompter
         self.documents = prompter.documents(documents)
+        # For the batch's later items, while there is room: the contexts of one batch could take gigabytes.
+        size = KEPT_BYTES_A_CHARACTER * len(self.documents.joined)
+        self._kept = Decoded(self.documents, size, lambda: None)
         self.request = request
         self._system_line = f"\n{system_prompt}"
         self._too_long = False
@@ -96,7 +103,7 @@ class Context:
     def ask(self, question: str, label: str) -> Prompt:
         ending = [self._system_line, f"\n{question}\n"]
         prompt = self._with_everything(ending) or self._with_the_best(ending, question, label)
-        prompt.shared.append(self.documents)
+        prompt.shared.append(self._kept)
         return prompt
 
     def _with_everything(self, ending: list[str]) -> Prompt | None:

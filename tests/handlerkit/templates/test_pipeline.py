@@ -15,6 +15,7 @@ from common.errors import Fault
 from support.media import b64, image_file
 from support.stacks import saved
 from support.starters import close_to, copy_starter, example, example_file, fields, loaded, new_handler, served
+from support.tokenised import watch_tokenizers
 
 pytestmark = pytest.mark.model
 
@@ -162,6 +163,27 @@ def test_zero_shot_finds_the_contradiction_by_its_name(tmp_path, logits):
     items = [{"candidate_labels": ["a"]}, {"candidate_labels": ["a", "b"], "multi_label": True}]
     replies = loaded(folder)({"inputs": [{"text": "Hi", **item} for item in items]})
     assert [each["score"] for reply in replies for each in reply] == close_to([1 / (1 + math.exp(-1))] * 3)
+
+
+@pytest.mark.parametrize(
+    ("task", "more"), [("text-classification", {}), ("zero-shot-classification", {"candidate_labels": ["a", "b"]})]
+)
+def test_a_very_long_text_is_never_tokenised_whole(tmp_path, monkeypatch, task, more):
+    labels = dict(enumerate(["entailment", "contradiction"]))
+    config = BertConfig(hidden_size=12, num_hidden_layers=1, intermediate_size=4, id2label=labels)
+    config.initializer_range = 1.0  # So that each token shows in the scores.
+    config.label2id = {label: index for index, label in labels.items()}
+    saved(BertForSequenceClassification(config), tmp_path / "model")
+    handler = loaded(copy_starter("pipeline", tmp_path / "handler", tmp_path / "model", task, SEQUENCES))
+    start, lengths = "good " * 600, watch_tokenizers(monkeypatch)
+    text = start + "good " * 4000 + "bad " * 200_000
+    with pytest.raises(Fault, match="a part of the text"):
+        handler({"inputs": text, **more})
+    assert handler({"inputs": text, "truncate": True, **more}) == handler({"inputs": start, "truncate": True, **more})
+    if more:
+        with pytest.raises(Fault, match="hypothesis_template makes"):
+            handler({"inputs": "Hi", "hypothesis_template": "{}" + " " * 600_000, **more})
+    assert 10_000 < max(lengths) < 20_000
 
 
 class TestImageClassification(Served):

@@ -14,6 +14,7 @@ from common.errors import Refusal
 from common.media import Decoded
 from support import ROOT, cli, import_file
 from support.media import b64, sound_file, tone
+from support.tokenised import watch_tokenizers
 from support.voicechat import BOS, END, EOS, FOLDER, PAD, START, WORD, start, steered
 
 FILE = sound_file(tone(1))
@@ -205,6 +206,13 @@ def test_the_time_limit_holds_while_the_sound_is_decoded(voice, monkeypatch):
     assert caught.value.kind == "time-limit"
     with pytest.raises(Refusal, match="audio_base64"):
         voice.predict(task)
+
+
+def test_instructions_far_over_the_context_are_not_tokenised_whole(voice, monkeypatch):
+    lengths = watch_tokenizers(monkeypatch)
+    with pytest.raises(Refusal, match="MAX_CONTEXT_FRAMES"):
+        ask(voice, instructions="Be brief. " * 99_000)
+    assert max(lengths) < 20_000
 
 
 def test_the_context_cuts_the_silence_with_a_warning(voice):

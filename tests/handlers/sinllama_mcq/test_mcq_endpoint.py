@@ -94,6 +94,7 @@ def test_too_few_tokens_for_the_grammar(endpoint):
         ({"text": UNSEEN}, "passage is missing"),
         ({"passage": UNSEEN, "constrain": "yes"}, "one of 'retry'"),
         ("x" * 9000, "context is 8,192"),
+        pytest.param("x" * 1_000_000, "takes over 8,192 tokens", id="not tokenised whole"),
     ],
     ids=range(5),
 )

@@ -6,6 +6,7 @@ import pytest
 
 from common.errors import Refusal
 from common.generate import Completion
+from common.media import Decoded
 from support.media import in_process
 
 FACT, QUESTION = "The vault code is 7391. ", "What is the vault code?"
@@ -63,6 +64,24 @@ def test_a_long_text_is_not_tokenised_again_for_each_field_or_item(handler, says
     handler(BODIES[name])
     assert sum(tokenised) < 3 * len(json.dumps(BODIES[name], ensure_ascii=False))
     assert len(tokenised) < 500
+
+
+def test_a_batch_keeps_only_the_contexts_that_fit_the_budget(handler, monkeypatch):
+    monkeypatch.setattr(Decoded, "budget_bytes", 2_500_000)
+    requests = [handler.request_type(context=f"{n} {PROSE[:10_000]}", question=QUESTION) for n in range(5)]
+    tasks = [handler.prepare(request) for request in requests]
+    assert len(handler.model.prompter._documents) == 2
+    assert all(FACT.strip() in task.sources[0]["text"] for task in tasks)
+
+
+def test_a_long_text_waits_for_others_to_be_read_and_a_short_one_does_not(handler, tokenised):
+    long, short = (handler.request_type(context=text, question=QUESTION) for text in (PROSE, FACT))
+    long.deadline = 0
+    with handler.model.reading.take(1_000_000, lambda: None):
+        with pytest.raises(Refusal) as raised:
+            handler.prepare(long)
+        assert (raised.value.kind, tokenised) == ("busy", [])
+        assert handler.prepare(short).prompts
 
 
 def test_no_text_outlives_its_request(handler, says):

@@ -5,7 +5,7 @@ from typing import Any
 from common import tagger
 from common.classifier import ZeroShotPipeline, saved_activation
 from common.errors import Fault, Refusal
-from common.literal import LiteralText
+from common.literal import LiteralText, clip
 from common.one_pass import fit_tokenizer, require_fit
 from common.stack import Stack
 from interface import Settings, TextClassification, TextRequest, TokenClassification, ZeroShotClassification
@@ -24,10 +24,18 @@ class TextTask(Task):
         """The tokens of a text or a pair, with those that the tokenizer puts around them."""
         return len(self.tokenizer(*texts, verbose=False)["input_ids"])
 
-    def measure(self, request: TextRequest, label: str, *texts: str) -> int:
-        tokens = self.count(*texts)
+    def clip(self, text: str) -> str:
+        """Without what is far past the limit, which the tokenizer would read only to cut it."""
+        return clip(self.tokenizer, text, self.limit, from_end=self.tokenizer.truncation_side == "left")
+
+    def measure(self, request: TextRequest, label: str, *texts: str) -> tuple[list[str], int]:
+        """The texts for the pipeline, and their tokens."""
+        clipped = [self.clip(text) for text in texts]
+        if clipped != list(texts):
+            label = f"a part of {label}"
+        tokens = self.count(*clipped)
         require_fit(request, label, tokens, self.limit, truncate=request.truncate)
-        return tokens
+        return clipped, tokens
 
 
 class Classifier(TextTask):
@@ -44,7 +52,9 @@ class Classifier(TextTask):
             label, texts["text_pair"] = "the pair", self.escape(request.text_pair)
         function = request.function_to_apply or self.activation
         options = {"top_k": request.top_k, "function_to_apply": function, "truncation": True}
-        return Item(request, lambda: texts, options, self.measure(request, label, *texts.values()))
+        clipped, tokens = self.measure(request, label, *texts.values())
+        inputs = dict(zip(texts, clipped, strict=True))
+        return Item(request, lambda: inputs, options, tokens)
 
 
 class Tagger(tagger.Tagger):
@@ -67,12 +77,12 @@ class ZeroShotClassifier(TextTask):
 
     def prepare(self, request: ZeroShotClassification) -> Item:
         text, hypotheses = self.escape(request.text), list(self._hypotheses(request))
-        longest = max(hypotheses, key=self.count)
+        longest = max(map(self.clip, hypotheses), key=self.count)
         if self.count(longest) > self.limit // 2:
-            problem = f"A label has {self.count(longest):,} tokens in its template; the limit is {self.limit // 2:,}."
+            problem = f"A label has over {self.limit // 2:,} tokens in its template, which is the limit."
             raise Refusal(problem, "Shorten candidate_labels or hypothesis_template.", kind="too-long")
         options = {"candidate_labels": hypotheses, "hypothesis_template": "{}", "multi_label": request.multi_label}
-        tokens = self.measure(request, "the text, with the longest label in its template,", text, longest)
+        (text, _), tokens = self.measure(request, "the text, with the longest label in its template,", text, longest)
         return Item(request, lambda: text, options, tokens)
 
     def reply(self, item: Item, output: Any) -> Any:
@@ -86,4 +96,8 @@ class ZeroShotClassifier(TextTask):
         if len(labels) > most:
             problem = f"candidate_labels has {len(labels):,} labels; the limit is {most:,} (MAX_BATCH_ITEMS)."
             raise Refusal(problem, "Send fewer.", kind="too-large")
+        characters, most = len(labels) * len(request.hypothesis_template), self.settings.max_text_chars
+        if characters > most:
+            problem = f"hypothesis_template makes {characters:,} characters; the limit is {most:,} (MAX_TEXT_CHARS)."
+            raise Refusal(problem, "Shorten it, or send fewer candidate_labels.", kind="too-large")
         return {self.escape(request.hypothesis_template.replace("{}", label, 1)): label for label in labels}
