@@ -29,6 +29,8 @@ from .service import Service
 log = logging.getLogger("handlerkit")
 
 IDLE_CONNECTION_SECONDS = 75  # Longer than a proxy's usual minute, or it would reuse a connection as it closes.
+# A tenth of Python's own. torch gives up the GIL at every operation, and then waits this long behind a busy thread.
+GIL_TURN_SECONDS = 0.0005
 
 
 def run(folder: Path, listener: socket.socket, args: argparse.Namespace) -> NoReturn:
@@ -93,6 +95,7 @@ class Process:
         machine.dismiss_torch_threads()  # From here on, the model runs on the queue's threads.
         gc.collect()
         gc.freeze()  # Or each full collection would stop every stream while it walks the libraries' objects.
+        sys.setswitchinterval(GIL_TURN_SECONDS)
         self._loaded = True
 
     def wait(self) -> NoReturn:
