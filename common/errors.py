@@ -38,6 +38,11 @@ class Busy(Refusal):
         super().__init__(f"{self.OPENING} {problem}", fix)
 
 
+def out_of_gpu_memory() -> Busy:
+    """For work that cannot tell whether other requests held the memory."""
+    return Busy("the GPU ran out of memory.", "Try again shortly. If that fails too, send less at once.")
+
+
 def require_format(
     name: object,
     found: object,

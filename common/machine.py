@@ -18,6 +18,12 @@ __all__ = ["cache_folder", "cpu_threads", "require_usable_gpu"]
 
 _DEVICE_FILES = Path("/dev")
 _OMP_PAUSE_SOFT = 1
+_OUT_OF_GPU_MEMORY = (
+    "CUDA error: out of memory",
+    "CUDA error: CUBLAS_STATUS_ALLOC_FAILED",
+    "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+    "cuFFT error: CUFFT_ALLOC_FAILED",
+)
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
@@ -128,6 +134,14 @@ def gpu_failure() -> str | None:
     except RuntimeError as error:
         return str(error).splitlines()[0]
     return None
+
+
+def is_out_of_gpu_memory(error: BaseException) -> bool:
+    """Only torch's allocator has an error class for that. The driver's and its libraries' say it in their message."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(error, RuntimeError):
+        return False
+    return isinstance(error, torch.cuda.OutOfMemoryError) or str(error).startswith(_OUT_OF_GPU_MEMORY)
 
 
 def describe_devices() -> str:

@@ -14,10 +14,10 @@ import transformers
 from tokenizers import Tokenizer
 
 from . import env, machine, manifest, vocab
-from .errors import Fault, Refusal
-from .fields import show
+from .errors import Fault
 from .loading import decoding, precision
 from .loading.base_model import Base, load_base, pick_dtype
+from .loading.mixing import require_attached
 from .loading.pickles import guard_torch_load
 from .loading.processor import load_processor
 from .loading.view import readable
@@ -55,10 +55,7 @@ class Stack:
 
     def using(self, *names: str) -> AbstractContextManager[None]:
         """Run with just these attached adapters; with none, the base and what is merged into it."""
-        for name in names:
-            if name not in self.attached:
-                problem = f"There is no attached adapter {show(name)}."
-                raise Refusal(problem, f"Choose among {self.attached}.", kind="unknown-adapter")
+        require_attached(names, self.attached)
         if self.switch is None:
             return nullcontext()
         return self.switch.using(names)

@@ -1,6 +1,6 @@
 """What a scheduler asks of an engine, which knows caches and tensors, and nothing of requests or sampling."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -64,6 +64,14 @@ class AppendingEngine(Engine, Protocol):
 
     def footprint(self, lengths: list[int]) -> int:
         """The tokens of KV cache that sequences of these lengths take together, padding included."""
+
+
+@runtime_checkable
+class ScoringEngine(Protocol):
+    """Can score a prompt that must be read whole."""
+
+    def score(self, prompt: Prompt, take: Callable[[Iterator[torch.Tensor]], None]) -> None:
+        """Hands `take` the scores that follow each of the ids, and keeps nothing. It may raise `Unsupported`."""
 
 
 class Unsupported(Fault):

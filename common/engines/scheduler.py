@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 
 from .. import machine
-from ..errors import Busy
+from ..errors import Refusal
 from .admission import Admission
 from .engine import AppendingEngine, Engine, Prompt
 from .job import Completion, Job
@@ -150,7 +150,7 @@ class Scheduler:
                 if restored is not None:
                     sequence.opened(restored, replay=self._is_exact)
                     return 0
-                sequence.require_no_prompt_scores()
+                sequence.score_whole(self.engine)
                 scores = self.engine.admit(sequence)
         except Exception as error:
             self._fail([sequence], error)
@@ -233,7 +233,7 @@ class Scheduler:
 
     def _fail(self, batch: list[Sequence], error: Exception) -> None:
         """A failed step does not say which job caused it, and memory may suffice without the neighbours."""
-        is_out_of_memory = isinstance(error, torch.OutOfMemoryError)
+        is_out_of_memory = machine.is_out_of_gpu_memory(error)
         has_company = len(self._admission.running) > 1
         if len(batch) > 1 or (is_out_of_memory and has_company):
             log.warning("A pass of %d jobs failed with %s, so they go on one by one.", len(batch), type(error))
@@ -241,8 +241,11 @@ class Scheduler:
                 sequence.runs_alone = True
                 self._preempt(sequence)
             return
-        if is_out_of_memory:
-            error = Busy("the GPU ran out of memory.", "Try again, send less, or lower PREFIX_CACHE_TOKENS.")
+        if is_out_of_memory:  # Not `Busy`, since clients would send it again and again.
+            tokens = len(batch[0].ids) + len(batch[0].output)
+            problem = f"The GPU ran out of memory for this sequence of {tokens:,} tokens, with no other running."
+            fix = "Send less, or ask for fewer tokens. The endpoint's owner can lower PREFIX_CACHE_TOKENS."
+            error = Refusal(problem, fix, kind="out-of-memory")
         self._release(batch[0], error)
 
     def _preempt(self, sequence: Sequence) -> None:

@@ -3,8 +3,9 @@
 import functools
 import queue
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,7 @@ import torch
 from ..errors import Refusal
 from ..generation import sampling
 from .drafts import MOST_TOKENS, Drafter
-from .engine import Prompt
+from .engine import Engine, Prompt, ScoringEngine, Unsupported
 from .job import Completion, FinishReason, Job
 from .sampler import Sampler
 from .token_rules import TokenRules
@@ -109,10 +110,17 @@ class Sequence(Prompt):
         if not is_scored:
             self.cached -= 1
 
-    def require_no_prompt_scores(self) -> None:
-        if self.job.prompt_logprobs is not None:
-            problem = "This model's engine cannot give the log-probabilities of this prompt."
-            raise Refusal(problem, "Leave out echo, or decoder_input_details.", kind="unsupported")
+    def score_whole(self, engine: Engine) -> None:
+        """The log-probabilities of a prompt that is not read in chunks, if they are wanted."""
+        if self.job.prompt_logprobs is None:
+            return
+        if isinstance(engine, ScoringEngine):
+            with suppress(Unsupported):
+                self._prompt_choices.clear()  # Of a try before a preemption.
+                engine.score(self, lambda scores: self._record(self.ids[1:], scores))
+                return
+        problem = "This model's engine cannot give the log-probabilities of this prompt."
+        raise Refusal(problem, "Leave out echo, or decoder_input_details.", kind="unsupported")
 
     def next_chunk(self, size: int) -> tuple[list[int], int]:
         """The ids, and how many need scores. A chunk's end does not depend on the load, so neither does rounding."""
@@ -132,7 +140,11 @@ class Sequence(Prompt):
         self.unread -= len(chunk)
         if self.job.prompt_logprobs is None or start < len(self._prompt_choices):
             return
-        for token, row in zip(self.ids[start + 1 : self.cached + 1], scores, strict=False):
+        self._record(self.ids[start + 1 : self.cached + 1], scores)
+
+    def _record(self, tokens: list[int], scores: Iterable[torch.Tensor]) -> None:
+        assert self.job.prompt_logprobs is not None
+        for token, row in zip(tokens, scores, strict=False):
             self._prompt_choices.append(sampling.Choice.of(token, row.log_softmax(-1), self.job.prompt_logprobs))
 
     def draft(self, batch_size: int) -> list[int]:

@@ -28,8 +28,9 @@ def start_scheduler(stack: Stack, settings: EngineSettings, engine: Engine | Non
 
 
 def _torch_engine(stack: Stack, settings: EngineSettings) -> TorchEngine:
-    using = stack.using if stack.attached else None
-    engine = TorchEngine(stack.model, using, settings.prefix_cache_tokens)
+    engine = TorchEngine(stack.model, stack.switch, settings.prefix_cache_tokens)
+    if stack.switch:
+        stack.switch.log_those_apart()
     if settings.cuda_graphs:
         try:
             engine.capture_graphs(settings.max_batch_tokens)

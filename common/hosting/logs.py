@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from importlib import metadata
 from typing import Any
 
-from .. import env
-from ..errors import Explained, Fault, Refusal
+from .. import env, machine
+from ..errors import Explained, Fault, Refusal, out_of_gpu_memory
 from ..fields import Spec, specs
 from ..manifest import Manifest
 
@@ -69,6 +69,10 @@ def log_failure() -> Iterator[None]:
             log.error("A ValueError refused the request. If that is meant, raise Refusal.\n%s", _trace(error))
             raise
         except Exception as error:
+            if machine.is_out_of_gpu_memory(error):
+                log.warning("The GPU ran out of memory.\n%s", _trace(error))
+                traceback.clear_frames(error.__traceback__)  # They hold the tensors.
+                raise out_of_gpu_memory() from None
             log_bug(error)  # The platform's server logs no traceback.
             raise
 

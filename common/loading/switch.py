@@ -1,7 +1,9 @@
 """Applies a stack's adapters, and turns the attached ones on and off."""
 
+import logging
+import threading
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +12,10 @@ import torch
 from ..errors import Fault, Refusal
 from . import keys
 from .adapter import Adapter, lora_layers
+from .mixing import CHOICE, Choice, mix, require_attached
 from .weights import Rows, Tensors, Weights
+
+log = logging.getLogger("handlerkit")
 
 
 @dataclass
@@ -33,7 +38,14 @@ class Switch:
         self.untrained = set(untrained)  # The tensors of a head that only attached adapters have weights for.
         self._overwritten: list[Rows] = []
         self._chosen = False  # True inside `using`.
-        self.layers = list(lora_layers(weights.model).values())
+        self._turning = threading.RLock()  # Held through an engine's pass, so that `using` cannot change it midway.
+        self._choice = Choice([])  # The latest, which most steps repeat.
+        layers = lora_layers(weights.model)
+        self.layers = list(layers.values())
+        reasons = mix(layers)
+        self._unmixable = {name: reasons[each.slot] for name, each in versions.items() if each.slot in reasons}
+        replacing = [name for name, each in versions.items() if each.tensors or each.rows]
+        self._apart = dict.fromkeys(replacing, "it replaces whole tensors or rows") | self._unmixable
         if plain.tokens < weights.tokens() and weights.head is not None:
             weights.model.get_output_embeddings().register_forward_hook(self._hide_unknown_tokens)
         self._turn_on(versions)
@@ -41,20 +53,43 @@ class Switch:
     @contextmanager
     def using(self, names: Collection[str]) -> Iterator[None]:
         self._require_a_head(names)
-        before, was_chosen = self.on, self._chosen
+        with self._turning:
+            before, was_chosen = self.on, self._chosen
         try:
-            self._turn_on(names)
-            self._chosen = True
+            self._turn_on(names, chosen=True)
             yield
         finally:
-            self._chosen = was_chosen
-            self._turn_on(before)
+            self._turn_on(before, chosen=was_chosen)
+
+    def kind(self, names: Collection[str]) -> tuple[str, ...]:
+        """The adapters that must be on for a whole pass. Rows of one kind can share a pass."""
+        if self._unmixable.keys() & names:
+            return tuple(sorted(names))
+        return tuple(sorted(self._apart.keys() & names))
+
+    @contextmanager
+    def using_for_rows(self, rows: list[tuple[str, ...]]) -> Iterator[None]:
+        """One pass over rows of one `kind`, each with its own adapters. Other threads see no plain LoRA change."""
+        require_attached(set().union(*rows), list(self.versions))
+        with self._turning, ExitStack() as changes:
+            if self._apart:
+                changes.enter_context(self.using(self.kind(rows[0])))
+            if not self._unmixable.keys() & rows[0]:
+                slots = [tuple(self.versions[name].slot for name in dict.fromkeys(names)) for names in rows]
+                if slots != self._choice.rows:
+                    self._choice = Choice(slots)
+                changes.callback(CHOICE.reset, CHOICE.set(self._choice))
+            yield
+
+    def log_those_apart(self) -> None:
+        for name, reason in self._apart.items():
+            log.info("Jobs with the adapter %r share no pass with jobs without it, because %s.", name, reason)
 
     def require_choice_among(self, names: list[str]) -> None:
         """From now on the model runs only inside `using`, since these were not trained to be on together."""
 
         def require_choice(_layer: Any, _inputs: Any) -> None:
-            if not self._chosen:
+            if not self._chosen and CHOICE.get() is None:
                 raise Fault(
                     f"The adapters {names} have merge = false, and the handler ran the model without choosing one.",
                     "Choose with `stack.using(NAME)` or `Job.adapters`, or serve them apart. "
@@ -71,9 +106,16 @@ class Switch:
             problem = "The base has no trained head for these labels, so it cannot answer without an adapter's."
             raise Refusal(problem, f"Choose among {with_head}.", kind="no-head")
 
-    def _turn_on(self, names: Collection[str]) -> None:
-        self.on: dict[str, Version] = {name: version for name, version in self.versions.items() if name in names}
-        versions = [self.plain, *self.on.values()]
+    def _turn_on(self, names: Collection[str], *, chosen: bool = False) -> None:
+        with self._turning:
+            self._chosen = chosen
+            self.on: dict[str, Version] = {name: version for name, version in self.versions.items() if name in names}
+            self._put([self.plain, *self.on.values()])
+            slots = [version.slot for version in self.on.values()]
+            for layer in self.layers:
+                vars(layer)["_active_adapter"] = slots  # `set_adapter` takes longer than a step, to freeze every LoRA.
+
+    def _put(self, versions: list[Version]) -> None:
         tensors: Tensors = {}
         for version in versions:
             tensors |= version.tensors
@@ -83,8 +125,6 @@ class Switch:
         for version in versions:
             self._overwritten += [rows.write(self.weights) for rows in version.rows]
         self.tokens = max(version.tokens for version in versions)
-        for layer in self.layers:
-            layer.set_adapter([version.slot for version in self.on.values()], inference_mode=True)
 
     def _hide_unknown_tokens(self, _head: Any, _inputs: Any, logits: Any) -> None:
         """Tokens that an adapter added are never written while it is off."""

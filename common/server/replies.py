@@ -10,7 +10,8 @@ import orjson
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
-from ..errors import Busy, Explained, Fault, Refusal
+from .. import machine
+from ..errors import Busy, Explained, Fault, Refusal, out_of_gpu_memory
 from ..hosting.worker import crash_of
 from .rules import JSON
 
@@ -39,6 +40,8 @@ class HttpError(Explained):
 
 def http_error(error: BaseException) -> HttpError:
     """A refusal or a plain ValueError is the client's doing. The result holds no frame, and so no request."""
+    if machine.is_out_of_gpu_memory(error):  # In a hand-written handler.
+        error = out_of_gpu_memory()
     if isinstance(error, Refusal):
         status = 503 if error.kind == Busy.kind else 400  # By its kind, which alone survives a private runtime.
         return HttpError(status, error.problem, error.fix, kind=error.kind)

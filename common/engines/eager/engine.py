@@ -4,8 +4,8 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -17,27 +17,28 @@ from .cache import KV
 from .graphs import Capture, Graphs
 from .past import Past, forward
 from .probe import traits_of
+from .scores import prompt_scores
 from .shelves import Shelves
 from .solo import Solo
+
+if TYPE_CHECKING:
+    from ...loading.switch import Switch
 
 log = logging.getLogger("handlerkit")
 
 CPU_CHUNK_TOKENS = 128
 GPU_CHUNK_TOKENS = 2048
 
-Adapters = tuple[str, ...] | None
-Using = Callable[..., AbstractContextManager[None]]
-
 
 class TorchEngine:
-    """`using` is the stack's, for prompts that name their adapters."""
+    """`switch` is the stack's, for prompts that name their adapters."""
 
-    def __init__(self, model: Any, using: Using | None = None, prefix_cache_tokens: int = 0) -> None:
+    def __init__(self, model: Any, switch: "Switch | None" = None, prefix_cache_tokens: int = 0) -> None:
         self.model = model
         on_cpu = model.device.type == "cpu"
         self.chunk_tokens = CPU_CHUNK_TOKENS if on_cpu else GPU_CHUNK_TOKENS
         self.appends_exactly = on_cpu and _computes_in_float32(model)
-        self._using = using
+        self._switch = switch
         self._attention = OwnAttention(model)
         self._layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         self._prefixes = Prefixes[list[KV]](prefix_cache_tokens)
@@ -101,6 +102,11 @@ class TorchEngine:
     def admit(self, prompt: Prompt) -> torch.Tensor:
         return self._read_whole(prompt, prompt.ids)
 
+    def score(self, prompt: Prompt, take: Callable[[Iterator[torch.Tensor]], None]) -> None:
+        inputs = _media_of(prompt)
+        with self._running([prompt]), self._checking(prompt):
+            take(prompt_scores(Solo(self.model, prompt, inputs)))
+
     def step(self, tokens: Mapping[Prompt, int]) -> dict[Prompt, torch.Tensor]:
         scores = {}
         passes: dict[object, dict[Prompt, int]] = {}
@@ -111,7 +117,7 @@ class TorchEngine:
             elif self._changes_rope(prompt, 1):
                 scores[prompt] = self._read_whole(prompt, [*self._ids[prompt], token])
             else:
-                passes.setdefault((prompt.adapters, prompt in self._long), {})[prompt] = token
+                passes.setdefault(self._kind(prompt), {})[prompt] = token
         for together in passes.values():
             scores |= self._decode(together)
         return scores
@@ -121,6 +127,13 @@ class TorchEngine:
         self._solos.pop(prompt, None)
         self._ids.pop(prompt, None)
         self._long.discard(prompt)
+
+    def _kind(self, prompt: Prompt) -> object:
+        """Prompts of one kind share a pass."""
+        adapters = prompt.adapters
+        if self._switch and adapters is not None:
+            adapters = self._switch.kind(adapters)
+        return adapters, prompt in self._long
 
     def _decode(self, tokens: dict[Prompt, int]) -> dict[Prompt, torch.Tensor]:
         rows, bucket = list(tokens), None
@@ -140,10 +153,7 @@ class TorchEngine:
 
     def _read_whole(self, prompt: Prompt, ids: list[int]) -> torch.Tensor:
         self.release(prompt)
-        inputs = {}
-        if prompt.media:
-            inputs = dict(prompt.media())
-            prompt.check()
+        inputs = _media_of(prompt)
         with self._running([prompt]), self._checking(prompt):
             solo = Solo(self.model, Prompt(ids, prompt.most_tokens, prompt.media), inputs)
             scores = solo.prefill()
@@ -170,7 +180,7 @@ class TorchEngine:
         return length + more > self._longest_short
 
     def _keep_prefix(self, prompt: Prompt, past: Past) -> None:
-        if prompt.adapters is None and self._using:
+        if prompt.adapters is None and self._switch:
             return  # A caller's own `using` switches adapters that no prompt names.
         if not any(layer.dropped for layer in past.layers):
             self._prefixes.keep(prompt, lambda span: [layer.copy_of(span) for layer in past.layers], past.lengths[0])
@@ -189,10 +199,18 @@ class TorchEngine:
         with ExitStack() as changes:
             changes.enter_context(self._attention.on())
             if rows[0].adapters is not None:
-                if self._using is None:
+                if self._switch is None:
                     raise TypeError("A job names adapters, but this scheduler has none to switch.")
-                changes.enter_context(self._using(*rows[0].adapters))
+                changes.enter_context(self._switch.using_for_rows([row.adapters or () for row in rows]))
             yield
+
+
+def _media_of(prompt: Prompt) -> dict[str, Any]:
+    if not prompt.media:
+        return {}
+    inputs = dict(prompt.media())
+    prompt.check()
+    return inputs
 
 
 def _computes_in_float32(model: Any) -> bool:

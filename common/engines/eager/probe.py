@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ... import machine
 from ...errors import Fault
 from ..engine import Prompt, Unsupported
 from .cache import Layer
@@ -63,7 +64,8 @@ def _probe(model: Any) -> Traits:
         forward(model, [whole, chunked], [IDS[:1], IDS[:1]])
         traits.is_ragged = True
     except Exception as error:  # Whatever a model raises when it is called in a way that it was not written for.
-        if isinstance(error, Fault | torch.OutOfMemoryError) and not isinstance(error, Unsupported):
+        is_about_the_job = isinstance(error, Fault) and not isinstance(error, Unsupported)
+        if is_about_the_job or machine.is_out_of_gpu_memory(error):
             raise  # That says nothing about the model.
         log.debug("%s failed a probe: %r", type(model).__name__, error)
     if not traits.takes_chunks:

@@ -51,7 +51,7 @@ def with_adapters(folder):
     stacks.train(base, folder / "b", seed=2, lora_alpha=64, modules_to_save=["lm_head"])
     declared = [Adapter(name=name, source=str(folder / name), merge=False) for name in "ab"]
     stack = load_stack(Model(base=str(folder / "base"), adapters=declared, device_map="cpu"), folder, {})
-    return stack.model, lambda prefixes: TorchEngine(stack.model, stack.using, prefixes)
+    return stack.model, lambda prefixes: TorchEngine(stack.model, stack.switch, prefixes)
 
 
 def with_graphs(model, prefixes):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from common.engines.drafts import Drafter
 from common.engines.scheduler import Scheduler
 from common.engines.token_rules import TokenRules
-from common.errors import Busy, Refusal
+from common.errors import Refusal
 from common.generate import Job
 from common.request import GenerationRequest
 
@@ -248,7 +248,7 @@ def test_an_engine_that_reads_prompts_whole_refuses_to_score_one():
         scheduler_of(Whole()).drain([job(3, prompt_logprobs=0)])
 
 
-def test_running_out_of_gpu_memory_is_retried_alone_and_then_a_503():
+def test_running_out_of_gpu_memory_is_retried_alone_and_then_refused():
     engine, stream, tries = Appending(), job(4), []
     append, scheduler = engine.append, scheduler_of(engine)
 
@@ -261,7 +261,7 @@ def test_running_out_of_gpu_memory_is_retried_alone_and_then_a_503():
     engine.append = short_of_memory
     joined = joining(scheduler, stream, [job(50)])
     assert scheduler.generate([stream])[0].ids == alone(job(4))
-    with pytest.raises(Busy, match="memory"):
+    with pytest.raises(Refusal, match="out of memory for this sequence of 50 tokens"):
         joined[0].result()
     assert tries == [2, 1]
 

@@ -6,7 +6,8 @@ import transformers
 
 from common.engines.eager import engine as engine_module
 from common.engines.eager.engine import TorchEngine
-from support.engines import decoder, watch, written
+from common.errors import Refusal
+from support.engines import decoder, random_ids, scheduler_of, watch, written
 from support.tiny import PROMPTS, jobs, reference_ids, t5
 
 pytestmark = pytest.mark.slow
@@ -61,3 +62,31 @@ def test_a_cache_that_cannot_be_joined_runs_one_job_at_a_time_with_a_log_line(na
     with caplog.at_level(logging.INFO, "handlerkit"):
         assert run(ALONE[name]()) == 1
     assert caplog.text.count("writes one job at a time") == 1
+
+
+SCORED = {
+    "gemma2": lambda: decoder("Gemma2", sliding_window=4, final_logit_softcapping=2.0),
+    "mamba": ALONE["mamba"],
+    "lfm2": lambda: decoder("Lfm2", layer_types=["conv", "full_attention"]),
+    "bloom": lambda: other("BloomForCausalLM", vocab_size=64, hidden_size=16, n_layer=1, n_head=2, eos_token_id=1),
+}
+
+
+@pytest.mark.parametrize("name", SCORED)
+@pytest.mark.parametrize("media", [None, dict], ids=["text", "read-whole"])
+def test_a_prompt_has_the_logprobs_of_a_plain_pass(name, media):
+    model, ids = SCORED[name](), random_ids(140)
+    (job,) = jobs([ids], max_new_tokens=2)
+    job.prompt_logprobs, job.media = 0, media
+    (done,) = scheduler_of(TorchEngine(model), model).generate([job])
+    with torch.no_grad():
+        expected = model(torch.tensor([ids])).logits[0].log_softmax(-1)[range(139), ids[1:]]
+    assert [choice.logprob for choice in done.prompt_choices] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert done.ids == reference_ids(model, ids, max_new_tokens=2)
+
+
+def test_an_encoder_decoder_refuses_to_score_its_prompt():
+    model, (job,) = t5(), jobs(PROMPTS[:1])
+    job.prompt_logprobs = 0
+    with pytest.raises(Refusal, match="log-probabilities"):
+        written(TorchEngine(model), model, [job])
