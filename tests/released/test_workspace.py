@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from common.source import Source
 from handlerkit.checks import check_handler
 from handlerkit.cli import main
 from handlerkit.workspace import find_handler, starter_hashes
@@ -49,11 +50,9 @@ class EndpointHandler(Endpoint):
 
 
 COPIES = ["teapot", "sinllama_mcq", "vision_chat", "audio_flamingo", "nemotron_voicechat"]
-MADE_WITH = {
-    "chat": [],
-    "embeddings": ["--model", "sentence-transformers/all-MiniLM-L6-v2"],
-    "pipeline": ["--model", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"],
-    **{name: ["--from", name] for name in COPIES},
+MODELS = {
+    "embeddings": "sentence-transformers/all-MiniLM-L6-v2",
+    "pipeline": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
 }
 RUN_EACH = "import json, sys; from handlerkit.cli import main; sys.exit(any(map(main, json.loads(sys.argv[1]))))"
 
@@ -114,7 +113,10 @@ def test_an_edit_follows_a_module_that_has_moved(tmp_path):
 def upgraded(tmp_path_factory):
     """A workspace with a handler of each kind that the last release made, after `refresh` and `lock`."""
     root = tmp_path_factory.mktemp("workspace")
-    commands = [["init", "."], *(["new", name, *flags] for name, flags in MADE_WITH.items())]
+    commands = [["init", "."], ["new", "chat"], *(["new", name, "--from", name] for name in COPIES)]
+    for name, model in MODELS.items():  # By commit, since that release fails on a Hub mirror's stale listing.
+        commit = Source.on_hub(model, role="The model", fix="MODELS").commit
+        commands.append(["new", name, "--model", f"{model}@{commit}"])
     run_released(SECOND, tmp_path_factory.mktemp("tool"), commands, cwd=root)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
@@ -123,7 +125,7 @@ def upgraded(tmp_path_factory):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("name", MADE_WITH)
+@pytest.mark.parametrize("name", ["chat", *MODELS, *COPIES])
 def test_each_handler_passes_the_checks_and_imports(upgraded, name):
     handler = find_handler(name, upgraded)
     assert [each for each in check_handler(handler, offline=True, demo=True) if each.severity == "error"] == []
