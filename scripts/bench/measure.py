@@ -87,8 +87,8 @@ def milliseconds(seconds: float) -> str:
 
 
 def tally(outcomes: Iterable[bool]) -> str:
-    outcomes = list(outcomes)
-    return f"{sum(outcomes):,} of {len(outcomes):,}"
+    listed = list(outcomes)
+    return f"{sum(listed):,} of {len(listed):,}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

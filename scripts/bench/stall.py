@@ -24,8 +24,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _measure(server: Server, work: list[Ask]) -> list[str]:
-    sides = {"alone": server.write, "beside": functools.partial(_read_beside_a_stream, server)}
-    timings = interleave(sides, work, warm=False)
+    read_beside = functools.partial(_read_beside_a_stream, server)
+    timings = interleave({"alone": server.write, "beside": read_beside}, work, warm=False)
     alone = timings["alone"].median
     beside, gap = map(statistics.median, zip(*timings["beside"].replies, strict=True))
     tokens = timings["alone"].replies[0].prompt_tokens

@@ -18,8 +18,9 @@ from .measure import memory_mb, milliseconds, peak_mb, reset_peak, scaled, table
 from .samples import SENTENCE_ENDS, document, question, story
 from .servers import Server, chat_server, label
 
-ADAPTERS, MAX_BATCH_TOKENS, PARTS = 4, 4096, 4
-SOAK = {"stream": 64, "high limit": 16, "long prompt": 6, "leaves": 16, "batch": 6, "bad": 12}  # Requests of each kind.
+ADAPTERS, MAX_BATCH_TOKENS, PARTS = 4, 2560, 4
+# How many requests of each kind.
+SOAK = {"long stream": 16, "stream": 48, "high limit": 16, "long prompt": 6, "leaves": 16, "batch": 6, "bad": 12}
 SOAK_CLIENTS = CLIENTS + 2  # About two at a time are not streaming.
 BESIDE_THE_PEER = {"stream": 32, "high limit": 8, "long prompt": 3, "leaves": 8}
 PATIENCE_SECONDS = 8.0  # A client that leaves does so at any time up to this: queued, being read, or being answered.
@@ -45,6 +46,7 @@ class Trial:
         assert len(set(self.alone.values())) > len(self.alone) / 2, "Replies this alike could be swapped unseen."
         plan = [(kind, number) for kind, count in mix.items() for number in range(scaled(count, size))]
         random.Random(0).shuffle(plan)
+        plan.sort(key=lambda step: step[0] != "long stream")  # Started together, these outgrow the budget in mid-reply.
         seconds = crowd(lambda step: self._send(*step), plan, clients).seconds
         self.server.http.get("/health").raise_for_status()
 
@@ -108,9 +110,10 @@ def _soak(trial: Trial, name: str, columns: Sequence[str], size: float) -> None:
 def _asks(adapters: Sequence[str | None], size: float) -> dict[str, list[Ask]]:
     """The different requests of each kind. They are few, since each must also be sent alone."""
     count = functools.partial(scaled, size=size)
-    lengths = itertools.cycle((32, 64, 128))
+    lengths = itertools.cycle((32, 64, 96))
     kinds = {
-        "stream": [Ask(story(number), count(next(lengths))) for number in range(count(12))],
+        "long stream": [Ask(story(number), count(160)) for number in range(count(4))],
+        "stream": [Ask(story(4 + number), count(next(lengths))) for number in range(count(9))],
         "high limit": [Ask(question(number), 7000, stop=SENTENCE_ENDS) for number in range(count(4))],
         "long prompt": [Ask(document(count(1500), seed), count(16)) for seed in range(2)],
         "batch": [Ask(question(4 + number), 8) for number in range(count(16))],
