@@ -19,7 +19,7 @@ from ..workspace import Handler, find_handler
 from ..workspace.bundle import Bundle, build_for_publishing, listed
 from ..workspace.environment import handler_environ
 from ..workspace.handlers import real_path
-from ..workspace.protected import CARD, HIDDEN, protection
+from ..workspace.protected import CARD, HIDDEN, makes_the_model, protection
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -56,11 +56,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _without_weights(handler: Handler) -> Bundle:
-    bundle = build_for_publishing(handler)
-    left_out = sorted(bundle.ignored & bundle.files.keys())
-    if left_out:
-        output.note(f"{handler.name}: Left out what git ignores: {listed(left_out)}. For a model's, add --weights.")
-    return bundle.published()
+    """A model's files get a note of their own, since the usual advice, to `include` them, is wrong for those."""
+    bundle = build_for_publishing(handler).published()
+    weights = set(filter(makes_the_model, bundle.ignored))
+    if weights:
+        output.note(f"{handler.name}: Left out what git ignores: {listed(sorted(weights))}. To ship it, add --weights.")
+    return replace(bundle, ignored=bundle.ignored - weights)
 
 
 def _with_weights(handler: Handler) -> Bundle:
