@@ -1,5 +1,6 @@
 """/v1/responses: its form is read as a conversation, and goes to the handler as a chat completion's does."""
 
+import asyncio
 from typing import Any, ClassVar
 
 from pydantic import Field, SkipValidation
@@ -62,7 +63,7 @@ async def respond(service: Service, request: Request, form: ResponseForm) -> Res
     reader = Reader(logprobs=form.top_logprobs > 0 or "message.output_text.logprobs" in form.include)
     if reader.logprobs:
         translation.ask_logprobs(form.top_logprobs, "top_logprobs")
-    messages = _conversation(form)
+    messages = await asyncio.to_thread(_conversation, form)  # It may be long, and other streams must go on.
     chat.require_honoured(translation, messages)
 
     output = Output(_echo(form) | {"model": translation.model})
@@ -94,9 +95,8 @@ def _require_no_state(form: ResponseForm) -> None:
 def _echo(form: ResponseForm) -> dict[str, Any]:
     """A response repeats its request's settings."""
     extra = form.model_extra or {}
-    echo = form.model_dump(
-        include={"instructions", "max_output_tokens", "tools", "tool_choice", "text"}, warnings=False
-    )
+    echo = {name: getattr(form, name) for name in ("instructions", "max_output_tokens", "tools", "tool_choice")}
+    echo["text"] = {"format": form.text.format}
     echo |= {name: extra.get(name) for name in ("temperature", "top_p", "metadata")}
     return echo | {"parallel_tool_calls": extra.get("parallel_tool_calls", True), "store": False}
 
