@@ -18,6 +18,7 @@ from .literal import LiteralText, clip
 from .piece import Piece
 from .request import GenerationRequest
 from .stack import Stack
+from .token_operations import token_operations
 
 __all__ = ["Task", "TextChat"]
 
@@ -99,7 +100,8 @@ class TextChat:
 
     def operations(self) -> dict[str, Operation]:
         """For a handler's `api_operations`: the routes that go round its own `prepare`."""
-        return {"/v1/completions": Operation(CompletionRequest, self.prepare_completion, self.answer, self.stream)}
+        completions = Operation(CompletionRequest, self.prepare_completion, self.answer, self.stream)
+        return {"/v1/completions": completions, **token_operations(self)}
 
     def tokenize(
         self,

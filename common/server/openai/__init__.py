@@ -43,7 +43,7 @@ def describe(service: Service) -> tuple[Schema, Schema]:
     for api in APIS:
         if not api.is_on(service):
             continue
-        replies = {JSON: _body_with(*api.reply_keys)} | {content_type: {} for content_type in api.other_replies}
+        replies = {JSON: _body_with(*api.reply_keys)} | dict.fromkeys(api.other_replies, Schema())
         operation = _operation(api.summary, replies)
         if api.verb == "POST":
             form = api.form.model_json_schema(mode="serialization", ref_template=REF)
