@@ -28,6 +28,7 @@ class GenerationForm(Form):
 
     ignored: ClassVar[tuple[str, ...]] = (
         *TENANT_FIELDS,
+        "id_slot",
         "metadata",
         "parallel_tool_calls",
         "prediction",
@@ -40,6 +41,7 @@ class GenerationForm(Form):
     )
     neutral: ClassVar[dict[str, list[Any]]] = {
         "best_of": [1],
+        "cache_prompt": [True],
         "chat_template_kwargs": [{}],
         "continue_final_message": [False],
         "frequency_penalty": [0],
