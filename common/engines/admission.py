@@ -40,7 +40,10 @@ class Admission:
     def next_in_turn(self) -> Sequence | None:
         """The first job of the request that has fewest running. None passes it, or a long prompt would never fit."""
         shares = self._shares()
-        heads = [queue[0] for turn, queue in self._queues.items() if shares[turn] < self._most_per_request]
+        most = self._most_per_request
+        if len(shares) > 1:  # Else a batch's prefill would come between all of its neighbour's steps.
+            most //= 4
+        heads = [queue[0] for turn, queue in self._queues.items() if shares[turn] < most]
         reading = [sequence for sequence in self.running if sequence.unread]
         ready = [head for head in heads if not any(_follows(head, other) for other in reading)]
         return min(ready, key=lambda head: shares[head.turn], default=None)

@@ -194,6 +194,15 @@ def test_one_request_runs_at_most_32_sequences():
     assert max(engine.sizes("step")) == 32
 
 
+def test_a_large_batch_reads_no_further_prompt_while_a_neighbour_decodes():
+    engine, batch = Appending(), [job(40, 30, seed) for seed in range(60)]
+    scheduler = scheduler_of(engine)
+    joining(scheduler, batch[0], [job(5, 4, stop=lambda ids: engine.calls.append(("wrote", len(ids))))], after=10)
+    scheduler.generate(batch)
+    meanwhile = engine.calls[engine.calls.index(("wrote", 1)) : engine.calls.index(("wrote", 4))]
+    assert {name for name, _ in meanwhile} == {"wrote", "step"}
+
+
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_drafts_write_the_same_text_in_far_fewer_passes(temperature):
     engine = Appending(mostly_copying)
