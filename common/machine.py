@@ -59,6 +59,18 @@ def dismiss_torch_threads() -> None:
             loaded.omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
+def keep_torch_to_this_thread() -> None:
+    """For a thread that samples between ONNX Runtime's passes: torch's helpers would spin on the cores that those need.
+
+    `torch.set_num_threads` would limit every thread that starts later, too.
+    """
+    if sys.platform == "linux":
+        sys.modules["torch"].get_num_threads()  # torch sets a thread's count when it is first asked.
+        loaded = ctypes.CDLL(None)
+        if hasattr(loaded, "omp_set_num_threads"):
+            loaded.omp_set_num_threads(1)
+
+
 def require_usable_gpu(device_map: str | Mapping[str, Any] = "auto") -> None:
     """Refuse a GPU that torch cannot use, where torch itself would only warn and let the model load onto the CPU.
 

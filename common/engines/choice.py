@@ -24,7 +24,9 @@ def start_decoder(stack: Stack, settings: DecoderSettings, convert: Convert | No
         try:
             engine = convert(stack.model, settings) if convert else _convert_decoder(stack, settings)
             log.info("Engine: ONNX Runtime, %s", settings.precision)
-            return start_scheduler(stack, settings, engine)
+            scheduler = start_scheduler(stack, settings, engine)
+            scheduler.spare_the_cores()
+            return scheduler
         except (Unsupported, ImportError) as error:
             reason = f"ONNX Runtime cannot take this model: {error}"
     log.info("Engine: torch, because %s", reason)

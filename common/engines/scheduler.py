@@ -70,6 +70,10 @@ class Scheduler:
         self._work()
         return [sequence.result() for sequence in sequences]
 
+    def spare_the_cores(self) -> None:
+        """Sample on one thread, for an engine that has threads of its own."""
+        self._thread.submit(machine.keep_torch_to_this_thread)
+
     def _enqueue(self, jobs: Iterable[Job]) -> list[Sequence]:
         turn = object()
         sequences = [Sequence(job, self.ends, self.rules, turn) for job in jobs]

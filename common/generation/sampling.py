@@ -60,7 +60,7 @@ def pick(
     scores: torch.Tensor, request: GenerationRequest, generator: torch.Generator, min_p: float = 0.0, top_k: int = 0
 ) -> int | None:
     """The next token, or None when every one is masked."""
-    likeliest = int(scores.argmax())  # A NaN counts as the highest.
+    likeliest = _likeliest(scores)
     highest = float(scores[likeliest])
     if math.isnan(highest):
         raise Fault(
@@ -82,6 +82,13 @@ def pick(
     if min_p:
         chances[chances < min_p * chances.max()] = 0
     return int(torch.multinomial(chances, 1, generator=generator))
+
+
+def _likeliest(scores: torch.Tensor) -> int:
+    """A NaN counts as the highest."""
+    if scores.is_cpu and scores.dtype == torch.float32:
+        return int(scores.detach().numpy().argmax())  # torch's is not vectorised, and takes ten times as long.
+    return int(scores.argmax())
 
 
 def _nucleus(chances: torch.Tensor, top_p: float) -> torch.Tensor:

@@ -25,7 +25,7 @@ def linears_of(
 
 def linears(add: GraphWriter, hidden: Value, weights: list[torch.Tensor]) -> list[Value]:
     """`hidden @ weight.T` for each weight. A token's result does not depend on the others in its batch."""
-    largest = add("Max", add("ReduceMax", add("Abs", hidden), axes=[-1]), np.float32(1e-12))
+    largest = add("ReduceMax", add("Abs", hidden), axes=[-1])  # If it is 0, so is the result, whatever the levels.
     step, zero = np.float32(1 / 127), np.uint8(128)
     levels = add("QuantizeLinear", add("Div", hidden, largest), step, zero)
     return [
