@@ -12,11 +12,9 @@ from ..prefixes import BLOCK, Prefixes
 from . import llama, lora
 from .cache import load_graphs
 from .graph import Session, require_plain
-from .layout import lay_out
 from .slots import SLOTS, Slots
 
-# What a conversion takes at its peak, on top of the loaded model, in bytes a parameter.
-PEAK_BYTES = {"exact": 12, "int8": 5}
+PEAK_BYTES = 5  # What a conversion takes at its peak, on top of the loaded model, for each parameter.
 
 
 class DecoderEngine:
@@ -32,13 +30,13 @@ class DecoderEngine:
             require_plain(model)
         if precision == "exact" and model.dtype != torch.float32:
             raise Unsupported(f"it is in {model.dtype}, and `exact` means float32.")
-        _require_memory(model, precision)
+        _require_memory(model)
         config = model.config
         tensors = 2 * config.num_hidden_layers
         self._slots = Slots(tensors, config.num_key_value_heads, llama.head_width(model), llama.positions(model))
         self._session = Session(*load_graphs(model, llama.build_graphs, quantized=precision == "int8"))
         self._embeddings = _compact_copy(model.get_input_embeddings().weight.detach())
-        self._adapters = adapters
+        self._heads, self._adapters = llama.heads(model), adapters
         self._prefixes = Prefixes[np.ndarray](prefix_cache_tokens)
         self._resolved: dict[Prompt, Prompt] = {}  # Each prompt, with the adapters that it really runs with.
         self.appends_exactly = precision == "exact" or self._appends_as_it_steps()
@@ -97,7 +95,7 @@ class DecoderEngine:
         groups, *ranks = self._group(prompts, count)
         embeddings = self._embeddings[torch.from_numpy(ids.ravel()[groups])].float().numpy()
         first = slots.min()
-        layout = lay_out(groups, slots - first, lengths, count, scored)
+        layout = self._heads.lay_out(groups, slots - first, lengths, count, scored)
         cache = self._slots.array[:, first : slots.max() + 1]
         logits = self._session.run_in_place([embeddings, *layout, *ranks], cache)
         for prompt in prompts:
@@ -132,8 +130,8 @@ def _compact_copy(weight: torch.Tensor) -> torch.Tensor:
     return weight.clone()
 
 
-def _require_memory(model: Any, precision: str) -> None:
-    needed = model.num_parameters() * PEAK_BYTES[precision] + lora.table_bytes(model)
+def _require_memory(model: Any) -> None:
+    needed = model.num_parameters() * PEAK_BYTES + 2 * lora.table_bytes(model)
     free = machine.free_memory()
     if needed > free:
         raise Unsupported(f"converting it takes {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free.")

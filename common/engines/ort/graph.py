@@ -1,7 +1,8 @@
 """Writing an ONNX graph node by node, and running it in ONNX Runtime."""
 
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ import onnxruntime
 __all__ = ["Graph", "GraphWriter", "Session", "Value", "as_array", "require_plain"]
 
 Value = str  # The name of a graph's input, or of a node's output.
+Branch = Callable[[], list[Value]]
 
 FUSED_DOMAIN = "com.microsoft"
 FUSED_OPERATORS = {
@@ -41,6 +43,7 @@ class Graph:
 
     nodes: bytes
     weights: dict[str, np.ndarray]
+    matrices: frozenset[str] = frozenset()  # The weights that came from `GraphWriter.matrix`.
 
 
 class GraphWriter:
@@ -49,6 +52,8 @@ class GraphWriter:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self.weights: dict[str, np.ndarray] = {}
+        self._matrices: set[str] = set()
+        self._numbers = itertools.count()
 
     def input(self, *shape: int | str, dtype: type = np.float32) -> Value:
         """A string in `shape` names a size that varies."""
@@ -63,16 +68,26 @@ class GraphWriter:
     def several(self, count: int, operator: str, *operands: Any, **attributes: Any) -> list[Value]:
         """Add a node with `count` outputs. An operand is a value, a constant, or None for an optional one left out."""
         names = [self._name(operand) for operand in operands]
-        outputs = [f"{operator}{len(self.nodes)}.{number}" for number in range(count)]
+        outputs = [f"{operator}.{next(self._numbers)}" for _ in range(count)]
         domain = FUSED_DOMAIN if operator in FUSED_OPERATORS else ""
         self.nodes.append(helper.make_node(operator, names, outputs, domain=domain, **attributes))
         return outputs
 
+    def either(self, condition: Value, then: Branch, otherwise: Branch) -> list[Value]:
+        """Each branch adds its nodes, and returns its outputs. Only one of them runs."""
+        outer, branches = self.nodes, {}
+        for name, branch in (("then_branch", then), ("else_branch", otherwise)):
+            self.nodes = []
+            outputs = _floats(branch())
+            branches[name] = helper.make_graph(self.nodes, name, [], outputs)
+        self.nodes = outer
+        return self.several(len(outputs), "If", condition, **branches)
+
     def finish(self, outputs: Sequence[Value]) -> Graph:
-        typed = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
-        graph = helper.make_graph(self.nodes, "graph", self.inputs, typed, self.constants)
+        graph = helper.make_graph(self.nodes, "graph", self.inputs, _floats(outputs), self.constants)
         versions = [helper.make_opsetid("", 17), helper.make_opsetid(FUSED_DOMAIN, 1)]
-        return Graph(helper.make_model(graph, opset_imports=versions, ir_version=9).SerializeToString(), self.weights)
+        model = helper.make_model(graph, opset_imports=versions, ir_version=9)
+        return Graph(model.SerializeToString(), self.weights, frozenset(self._matrices))
 
     def _name(self, operand: Any) -> str:
         if operand is None:
@@ -97,6 +112,16 @@ class GraphWriter:
         self.constants.append(tensor)
         return name
 
+    def matrix(self, weight: torch.Tensor) -> Value:
+        """Only for the 2-D right operand of one FusedMatMul, which a session repacks, and so need not copy first."""
+        name = self.constant(weight)
+        self._matrices.add(name)
+        return name
+
+
+def _floats(names: Sequence[Value]) -> list[onnx.ValueInfoProto]:
+    return [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names]
+
 
 class Session:
     """A graph that is ready to be called with its inputs in order. It keeps its own copy of the weights."""
@@ -107,8 +132,13 @@ class Session:
         options.enable_mem_pattern = False  # It would keep a plan for every shape that it has seen.
         options.add_session_config_entry("session.force_spinning_stop", "1")  # The next graph needs the cores.
         options.add_session_config_entry("session.set_denormal_as_zero", "1")  # For its own threads.
-        weights = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in graph.weights.values()]
-        options.add_external_initializers(list(graph.weights), weights)
+        self._kept: dict[str, np.ndarray] = {}
+        if graph.matrices:  # The session then copies nothing, and goes on reading whatever it does not repack.
+            options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+            self._kept = {name: each.copy() for name, each in graph.weights.items() if name not in graph.matrices}
+        weights = graph.weights | self._kept
+        values = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in weights.values()]
+        options.add_external_initializers(list(weights), values)
         try:
             with _without_denormals():  # It sets that for this thread too, and would leave it set.
                 self.session = onnxruntime.InferenceSession(graph.nodes, options, ["CPUExecutionProvider"])

@@ -17,7 +17,7 @@ def linears_of(
 ) -> list[Value]:
     """In float32 or int8. With `outliers`, a few channels of `hidden` are huge, and would round the others away."""
     if not quantized:  # ONNX Runtime lays the weights out anew, so turning them here would be one more copy.
-        return [add("FusedMatMul", hidden, weight, transB=1) for weight in weights]
+        return [add("FusedMatMul", hidden, add.matrix(weight), transB=1) for weight in weights]
     if outliers:
         hidden, weights = rotate(add, hidden, weights)
     return linears(add, hidden, weights)

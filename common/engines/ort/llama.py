@@ -8,6 +8,7 @@ import torch
 from ..engine import Unsupported
 from . import int8
 from .graph import Graph, GraphWriter, Value, require_on_cpu
+from .layout import Heads, Layout
 from .lora import LoraWriter, is_adapted
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite", "GraniteMoeHybrid")
@@ -35,9 +36,14 @@ def head_width(model: Any) -> int:
     return model.model.layers[0].self_attn.head_dim
 
 
+def heads(model: Any) -> Heads:
+    has_window = any(_window(layer.self_attn) for layer in model.model.layers)
+    return Heads(model.config.num_attention_heads, model.config.num_key_value_heads, can_fold=not has_window)
+
+
 def positions(model: Any) -> int:
-    """The model's context, and the token that may pad a pass."""
-    return model.config.max_position_embeddings + 1
+    """The model's context, and what a pass may write past it."""
+    return model.config.max_position_embeddings + heads(model).folded_tokens
 
 
 def build_graphs(model: Any, quantized: bool) -> list[Graph]:
@@ -55,11 +61,17 @@ class _Builder:
         self.model, self.config, self.quantized = model, model.config, quantized
         self.add = add = GraphWriter()
         self.embeddings = add.input("groups", "rows", self.config.hidden_size)
-        self.to_slots = add.input("slots", "tokens", 2, dtype=np.int64)
-        self.to_groups = add.input("groups", "rows", 2, dtype=np.int64)
-        self.scored = add.input("scored", 2, dtype=np.int64)
-        self.lengths = [add.input("slots", dtype=np.int32), add.input(1, dtype=np.int32)]
-        self.appended = add.input("slots", dtype=np.int32)
+        self.layout = Layout(
+            to_slots=add.input("slots", "tokens", "packed heads", dtype=np.int64),
+            to_groups=add.input("groups", "rows", "heads", dtype=np.int64),
+            scored=add.input("scored", dtype=np.int64),
+            last_positions=add.input("slots", dtype=np.int32),
+            longest=add.input(1, dtype=np.int32),
+            appended=add.input("slots", dtype=np.int32),
+            is_folded=add.input(1, dtype=bool),
+            positions=add.input("slots", "folded", dtype=np.int64),
+            mask=add.input("slots", 1, "folded", "longest"),
+        )
         self.lora = LoraWriter(add, model) if any(map(is_adapted, model.modules())) else None
         self.rope = [add.constant(table) for table in _rope_tables(model)]
 
@@ -73,41 +85,48 @@ class _Builder:
             hidden = add("Add", hidden, self._times(mixed, factor))
             fed = self._feed_forward(layer, self._norm(layer.post_attention_layernorm, hidden))
             hidden = add("Add", hidden, self._times(fed, factor))
-        hidden = self._norm(body.norm, add("GatherND", hidden, self.scored))
+        by_token = add("Reshape", hidden, [-1, self.config.hidden_size])
+        hidden = self._norm(body.norm, add("Gather", by_token, self.layout.scored))
         if self.config.model_type.startswith("granite"):
             hidden = self._times(hidden, 1 / self.config.logits_scaling)
         return add.finish([self._linear(hidden, self.model.lm_head), *cache])
 
     def _attention(self, attention: Any, hidden: Value) -> list[Value]:
         """The result, and the layer's cache."""
-        add, config = self.add, self.config
-        shape = ("slots", config.num_key_value_heads, "capacity", attention.head_dim)
-        past = [add.input(*shape), add.input(*shape)]
-        window = getattr(attention, "sliding_window", None)
-        if config.model_type == "mistral":
-            window = config.sliding_window
-        mixed, *cache = add.several(
-            3,
-            "GroupQueryAttention",
-            add("GatherND", self._query_key_value(attention, hidden), self.to_slots),
-            *[None] * 2,  # The key and value are packed with the query.
-            *past,
-            *self.lengths,
-            *self.rope,
-            *[None] * 7,
-            self.appended,
-            num_heads=config.num_attention_heads,
-            kv_num_heads=config.num_key_value_heads,
-            scale=float(attention.scaling),
-            local_window_size=window or -1,
-            do_rotary=1,
+        add, layout, kv_heads = self.add, self.layout, self.config.num_key_value_heads
+        past = [add.input("slots", kv_heads, "capacity", attention.head_dim) for _ in ("key", "value")]
+        packed = self._rearrange(self._query_key_value(attention, hidden), layout.to_slots)
+
+        def attend(heads: int, positions: Value | None = None, mask: Value | None = None) -> list[Value]:
+            operands = [packed, None, None, *past, layout.last_positions, layout.longest, *self.rope, positions, mask]
+            return add.several(
+                3,
+                "GroupQueryAttention",
+                *operands,
+                *[None] * 5,  # Sinks, the scales of a quantised cache, and norms.
+                layout.appended,
+                num_heads=heads,
+                kv_num_heads=kv_heads,
+                scale=float(attention.scaling),
+                local_window_size=_window(attention) or -1,
+                do_rotary=1,
+            )
+
+        mixed, *cache = add.either(
+            layout.is_folded,
+            lambda: attend(kv_heads, layout.positions, layout.mask),
+            lambda: attend(self.config.num_attention_heads),
         )
-        return [self._linear(add("GatherND", mixed, self.to_groups), attention.o_proj, outliers=False), *cache]
+        return [self._linear(self._rearrange(mixed, layout.to_groups), attention.o_proj, outliers=False), *cache]
+
+    def _rearrange(self, hidden: Value, heads: Value) -> Value:
+        by_head = self.add("Reshape", hidden, [-1, head_width(self.model)])
+        return self.add("Reshape", self.add("Gather", by_head, heads), [0, 0, -1])
 
     def _query_key_value(self, attention: Any, hidden: Value) -> Value:
         layers = (attention.q_proj, attention.k_proj, attention.v_proj)
         has_norms = hasattr(attention, "q_norm")
-        if not has_norms and not any(map(is_adapted, layers)):
+        if self.quantized and not has_norms and not any(map(is_adapted, layers)):
             return self._product(hidden, layers)
         query, key, value = self._linears(hidden, *layers)
         if has_norms:
@@ -137,6 +156,8 @@ class _Builder:
         return self._adapt(self._product(hidden, (layer,), outliers=outliers), hidden, layer)
 
     def _linears(self, hidden: Value, *layers: Any) -> list[Value]:
+        if not self.quantized:  # Joining the weights would copy them, and float32 is short of memory, not of calls.
+            return [self._linear(hidden, layer) for layer in layers]
         widths = [len(layer.weight) for layer in layers]
         parts = self.add.several(len(layers), "Split", self._product(hidden, layers), widths, axis=-1)
         return [self._adapt(part, hidden, layer) for part, layer in zip(parts, layers, strict=True)]
@@ -151,6 +172,12 @@ class _Builder:
         if layers[0].bias is None:
             return product
         return self.add("Add", product, _joined([layer.bias for layer in layers]))
+
+
+def _window(attention: Any) -> int | None:
+    if attention.config.model_type == "mistral":
+        return attention.config.sliding_window
+    return getattr(attention, "sliding_window", None)
 
 
 def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:

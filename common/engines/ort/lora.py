@@ -74,6 +74,8 @@ def group(rows: Sequence[Ranks]) -> tuple[np.ndarray, np.ndarray]:
         padded = indices + indices[-1:] * (-len(indices) % size)
         groups += padded
         tables += [ranks + (0,) * (most_ranks - len(ranks))] * (len(padded) // size)
+    if len(members) == 1:  # They are then gathered once, and broadcast.
+        del tables[1:]
     return np.array(groups).reshape(-1, size), np.array(tables)
 
 
@@ -90,7 +92,7 @@ class LoraWriter:
 
     def __init__(self, add: GraphWriter, model: Any) -> None:
         self._add, self._rows = add, _table_rows(model)
-        self._ranks = add.input("groups", "ranks", dtype=np.int64)
+        self._ranks = add.input("groups or 1", "ranks", dtype=np.int64)
 
     def adapt(self, product: Value, hidden: Value, layer: Any) -> Value:
         """`product` is the base layer's, of `hidden`.

@@ -37,6 +37,8 @@ def cache(tmp_path, monkeypatch):
         ("Mistral", {"sliding_window": 8}),
         ("Qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
         ("Qwen3", {}),
+        ("Llama", {"num_key_value_heads": 4}),
+        ("Llama", {"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 96}),
         ("Granite", GRANITE),
         ("GraniteMoeHybrid", GRANITE_4),
     ],
