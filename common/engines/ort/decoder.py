@@ -92,22 +92,21 @@ class DecoderEngine:
         count = ids.shape[1]
         slots = np.array([self._slots.slot[prompt] for prompt in prompts])
         lengths = np.array([self._slots.length[prompt] for prompt in prompts])
-        groups, *ranks = self._group(prompts, count)
+        groups, *choice = self._group(prompts, count)
         embeddings = self._embeddings[torch.from_numpy(ids.ravel()[groups])].float().numpy()
         first = slots.min()
         layout = self._heads.lay_out(groups, slots - first, lengths, count, scored)
         cache = self._slots.array[:, first : slots.max() + 1]
-        logits = self._session.run_in_place([embeddings, *layout, *ranks], cache)
+        logits = self._session.run_in_place([embeddings, *layout, *choice], cache)
         for prompt in prompts:
             self._slots.length[prompt] += count
         return torch.from_numpy(logits)
 
     def _group(self, prompts: list[Prompt], count: int) -> tuple[np.ndarray, ...]:
-        """The tokens by group and, if the graph has adapters, each group's ranks."""
+        """The tokens by group and, if the graph has adapters, their choice of those."""
         if self._adapters is None:
             return (np.arange(len(prompts) * count)[None],)
-        ranks = [self._adapters.ranks(self._resolved[prompt].adapters or ()) for prompt in prompts]
-        return lora.group([each for each in ranks for _ in range(count)])
+        return self._adapters.arrange([self._resolved[prompt].adapters or () for prompt in prompts], count)
 
     def _appends_as_it_steps(self) -> bool:
         """Whether this CPU's kernels give the same bits either way. Any difference may tip one of int8's levels."""

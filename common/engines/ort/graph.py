@@ -133,9 +133,10 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")  # The next graph needs the cores.
         options.add_session_config_entry("session.set_denormal_as_zero", "1")  # For its own threads.
         self._kept: dict[str, np.ndarray] = {}
-        if graph.matrices:  # The session then copies nothing, and goes on reading whatever it does not repack.
+        others = {name: each for name, each in graph.weights.items() if name not in graph.matrices}
+        if _size(others) < _size(graph.weights) / 2:  # It then copies nothing, and reads on what it does not repack.
             options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
-            self._kept = {name: each.copy() for name, each in graph.weights.items() if name not in graph.matrices}
+            self._kept = {name: each.copy() for name, each in others.items()}
         weights = graph.weights | self._kept
         values = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in weights.values()]
         options.add_external_initializers(list(weights), values)
@@ -169,6 +170,10 @@ class Session:
         with _without_denormals():
             self.session.run_with_iobinding(binding)
         return binding.get_outputs()[0].numpy()
+
+
+def _size(weights: dict[str, np.ndarray]) -> int:
+    return sum(each.nbytes for each in weights.values())
 
 
 @contextmanager

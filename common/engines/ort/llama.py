@@ -51,7 +51,7 @@ def build_graphs(model: Any, quantized: bool) -> list[Graph]:
 
 
 class _Builder:
-    """(embeddings, *`Layout`, with adapters each group's ranks, *cache) -> (logits [scored, vocabulary], *cache).
+    """(embeddings, *`Layout`, any choice of adapters, *cache) -> (logits [scored, vocabulary], *cache).
 
     Tokens are [groups, rows] in the linear layers, and [slots, tokens] in attention. The cache is a key and a value for
     each layer, of a fixed capacity. Attention writes into it in place.

@@ -25,10 +25,10 @@ def test_onnx_runtime_keeps_no_telemetry(tmp_path):
     assert not list(tmp_path.iterdir())  # With telemetry on, it stores a device id and its events here.
 
 
-def test_a_session_outlives_the_weights_that_it_was_made_from():
-    add, matrix, bias = GraphWriter(), torch.ones(100, 100), torch.ones(100, 100)
-    product = add("FusedMatMul", add.input(100, 100), add.matrix(matrix), transB=1)
+def test_a_session_outlives_the_matrices_that_it_repacked_without_a_copy():
+    add, matrix, bias = GraphWriter(), torch.ones(100, 300), torch.ones(100, 100)
+    product = add("FusedMatMul", add.input(100, 300), add.matrix(matrix), transB=1)
     session = Session(add.finish([add("Add", product, bias)]))
     matrix.zero_()
     bias.zero_()
-    assert (session(np.ones((100, 100), np.float32))[0] == 101).all()
+    assert (session(np.ones((100, 300), np.float32))[0] == 301).all()

@@ -24,7 +24,7 @@ ADAPTERS = {
     "rs": {"r": 1, "use_rslora": True, "target_modules": ["o_proj", "up_proj"], "layers_to_transform": [1]},
     "patterns": {"rank_pattern": {"v_proj": 9}, "alpha_pattern": {"layers.0.self_attn.q_proj": 40}},
 }
-CHOICES = [(), *[(name,) for name in ADAPTERS], ("rs", "plain"), tuple(ADAPTERS)]
+STACKS = {"gathered": tuple(ADAPTERS), "masked": ("plain", "rs", "patterns")}
 IDS = random_ids(70)
 
 
@@ -43,6 +43,10 @@ def load(folder, *names):
     return load_stack(Model(base=str(folder / "base"), adapters=declared, device_map="cpu"), folder, {})
 
 
+def choices_of(attached):
+    return [(), *[(name,) for name in attached], ("rs", "plain"), attached]
+
+
 def engine_of(stack, **settings):
     return start_decoder(stack, DecoderSettings(**settings)).engine
 
@@ -54,12 +58,13 @@ def scores_of(engine, adapters):
     return scores
 
 
-def test_exact_gives_pefts_scores(trained):
+@pytest.mark.parametrize("attached", STACKS.values(), ids=STACKS)
+def test_exact_gives_pefts_scores(trained, attached):
     folder, _, models = trained
-    stack = load(folder, *ADAPTERS)
+    stack = load(folder, *attached)
     engine = engine_of(stack)
     assert isinstance(engine, DecoderEngine)
-    for names in CHOICES:
+    for names in choices_of(attached):
         with stack.using(*names):
             model = models[names[0]] if len(names) == 1 else stack.model
             expected = stacks.logits(model, torch.tensor([IDS]))[0, -1]
@@ -68,10 +73,11 @@ def test_exact_gives_pefts_scores(trained):
 
 
 @pytest.mark.parametrize("precision", ["exact", "int8"])
-def test_a_row_has_the_same_bits_in_a_mixed_step_as_in_a_chunk_alone(trained, precision):
-    engine = engine_of(load(trained[0], *ADAPTERS), precision=precision, prefix_cache_tokens=0)
-    alone = {names: scores_of(engine, names) for names in CHOICES}
-    prompts = [Prompt(IDS[:-1], 99, adapters=names) for names in CHOICES + [("plain",)] * 18]
+@pytest.mark.parametrize("attached", STACKS.values(), ids=STACKS)
+def test_a_row_has_the_same_bits_in_a_mixed_step_as_in_a_chunk_alone(trained, attached, precision):
+    engine = engine_of(load(trained[0], *attached), precision=precision, prefix_cache_tokens=0)
+    alone = {names: scores_of(engine, names) for names in choices_of(attached)}
+    prompts = [Prompt(IDS[:-1], 99, adapters=names) for names in choices_of(attached) + [("plain",)] * 18]
     for prompt in prompts:
         engine.admit(prompt)
     for batch in (prompts, prompts[:2], prompts[3:4], prompts[-19:]):
