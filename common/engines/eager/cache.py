@@ -56,7 +56,7 @@ class Layer(DynamicLayer):
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> KV:
         count = keys.shape[2]
-        visible, _ = self.get_mask_sizes(count)
+        visible = self.get_mask_sizes(count)[0]
         if self._storage is None or self.length + count > self.dropped + self._storage[0].shape[2]:
             self._grow(keys, values, visible - count)
         self.resize(self.length + count)
