@@ -8,6 +8,7 @@ from .chat_request import ChatRequest, ChatSettings, CompletionRequest, TextRequ
 from .endpoint import Operation
 from .engines.choice import start_decoder
 from .engines.responder import Brief, Responder
+from .engines.token_operations import token_operations
 from .errors import Fault, Refusal
 from .fields import show
 from .generate import Completion, Job, fit_context
@@ -18,7 +19,6 @@ from .literal import LiteralText, clip
 from .piece import Piece
 from .request import GenerationRequest
 from .stack import Stack
-from .token_operations import token_operations
 
 __all__ = ["Task", "TextChat"]
 

@@ -4,11 +4,11 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from .chat_request import ChatRequest, CompletionRequest
-from .endpoint import Operation, Reply
-from .errors import Refusal
-from .fields import field
-from .request import Request
+from ..chat_request import ChatRequest, CompletionRequest
+from ..endpoint import Operation, Reply
+from ..errors import Refusal
+from ..fields import field
+from ..request import Request
 
 
 @dataclass(kw_only=True)
