@@ -50,9 +50,9 @@ class QuestionWriter:
         ids = self.prompt.encode(request.passage)
         fit_context(request, len(ids), context, "inputs (the passage)")
         if request.constrain == "always":
-            problem = self._no_room_for_grammar(request)
-            if problem:
-                raise Refusal(problem, "Raise it, shorten the passage, or set constrain to never.")
+            no_room = self._no_room_for_grammar(request)
+            if no_room:
+                raise Refusal(no_room, "Raise it, shorten the passage, or set constrain to never.")
         return Task(request, ids)
 
     def write(self, tasks: list[Task]) -> list[Reply]:

@@ -24,7 +24,12 @@ SOAK = {"long stream": 16, "stream": 48, "high limit": 16, "long prompt": 6, "le
 SOAK_CLIENTS = CLIENTS + 2  # About two at a time are not streaming.
 BESIDE_THE_PEER = {"stream": 32, "high limit": 8, "long prompt": 3, "leaves": 8}
 PATIENCE_SECONDS = 8.0  # A client that leaves does so at any time up to this: queued, being read, or being answered.
-SPOILERS = ({"messages": []}, {"max_tokens": -1}, {"temperature": "hot"}, {"messages": [{"role": "user"}]})
+SPOILERS: tuple[dict[str, object], ...] = (
+    {"messages": []},
+    {"max_tokens": -1},
+    {"temperature": "hot"},
+    {"messages": [{"role": "user"}]},
+)
 
 
 @dataclass

@@ -95,7 +95,7 @@ class Context:
         self.documents = prompter.documents(documents)
         # For the batch's later items, while there is room: the contexts of one batch could take gigabytes.
         size = KEPT_BYTES_A_CHARACTER * len(self.documents.joined)
-        self._kept = Decoded(self.documents, size, lambda: None)
+        self._kept: Decoded[object] = Decoded(self.documents, size, lambda: None)
         self.request = request
         self._system_line = f"\n{system_prompt}"
         self._too_long = False
