@@ -34,8 +34,10 @@ def start_decoder(stack: Stack, settings: DecoderSettings, convert: Convert | No
 
 
 def _convert_decoder(stack: Stack, settings: DecoderSettings) -> Engine:
-    from .ort.decoder import DecoderEngine  # A handler for a GPU may leave ONNX Runtime out.
+    from .ort import llama  # A handler for a GPU may leave ONNX Runtime out.
+    from .ort.decoder import DecoderEngine
     from .ort.lora import Adapters
 
+    llama.require_supported(stack.model)  # Before the adapters, which may be on layers that no Llama has.
     adapters = Adapters(stack) if stack.attached else None
     return DecoderEngine(stack.model, settings.precision, settings.prefix_cache_tokens, adapters)

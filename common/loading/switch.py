@@ -37,7 +37,7 @@ class Switch:
         self.weights, self.plain, self.versions = weights, plain, versions
         self.untrained = set(untrained)  # The tensors of a head that only attached adapters have weights for.
         self._overwritten: list[Rows] = []
-        self._chosen = False  # True inside `using`.
+        self.chosen = False  # True inside `using`.
         self._turning = threading.RLock()  # Held through an engine's pass, so that `using` cannot change it midway.
         self._choice = Choice([])  # The latest, which most steps repeat.
         layers = lora_layers(weights.model)
@@ -45,7 +45,7 @@ class Switch:
         reasons = mix(layers)
         self._unmixable = {name: reasons[each.slot] for name, each in versions.items() if each.slot in reasons}
         replacing = [name for name, each in versions.items() if each.tensors or each.rows]
-        self._apart = dict.fromkeys(replacing, "it replaces whole tensors or rows") | self._unmixable
+        self.apart = dict.fromkeys(replacing, "it replaces whole tensors or rows") | self._unmixable
         if plain.tokens < weights.tokens() and weights.head is not None:
             weights.model.get_output_embeddings().register_forward_hook(self._hide_unknown_tokens)
         self._turn_on(versions)
@@ -54,7 +54,7 @@ class Switch:
     def using(self, names: Collection[str]) -> Iterator[None]:
         self._require_a_head(names)
         with self._turning:
-            before, was_chosen = self.on, self._chosen
+            before, was_chosen = self.on, self.chosen
         try:
             self._turn_on(names, chosen=True)
             yield
@@ -65,14 +65,14 @@ class Switch:
         """The adapters that must be on for a whole pass. Rows of one kind can share a pass."""
         if self._unmixable.keys() & names:
             return tuple(sorted(names))
-        return tuple(sorted(self._apart.keys() & names))
+        return tuple(sorted(self.apart.keys() & names))
 
     @contextmanager
     def using_for_rows(self, rows: list[tuple[str, ...]]) -> Iterator[None]:
         """One pass over rows of one `kind`, each with its own adapters. Other threads see no plain LoRA change."""
         require_attached(set().union(*rows), list(self.versions))
         with self._turning, ExitStack() as changes:
-            if self._apart:
+            if self.apart:
                 changes.enter_context(self.using(self.kind(rows[0])))
             if not self._unmixable.keys() & rows[0]:
                 slots = [tuple(self.versions[name].slot for name in dict.fromkeys(names)) for names in rows]
@@ -82,14 +82,14 @@ class Switch:
             yield
 
     def log_those_apart(self) -> None:
-        for name, reason in self._apart.items():
+        for name, reason in self.apart.items():
             log.info("Jobs with the adapter %r share no pass with jobs without it, because %s.", name, reason)
 
     def require_choice_among(self, names: list[str]) -> None:
         """From now on the model runs only inside `using`, since these were not trained to be on together."""
 
         def require_choice(_layer: Any, _inputs: Any) -> None:
-            if not self._chosen and CHOICE.get() is None:
+            if not self.chosen and CHOICE.get() is None:
                 raise Fault(
                     f"The adapters {names} have merge = false, and the handler ran the model without choosing one.",
                     "Choose with `stack.using(NAME)` or `Job.adapters`, or serve them apart. "
@@ -108,7 +108,7 @@ class Switch:
 
     def _turn_on(self, names: Collection[str], *, chosen: bool = False) -> None:
         with self._turning:
-            self._chosen = chosen
+            self.chosen = chosen
             self.on: dict[str, Version] = {name: version for name, version in self.versions.items() if name in names}
             self._put([self.plain, *self.on.values()])
             slots = [version.slot for version in self.on.values()]

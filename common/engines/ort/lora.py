@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...errors import Fault, Refusal
-from ...fields import show
+from ...errors import Fault
+from ...loading.mixing import require_attached
 from ...stack import Stack
 from ..engine import Unsupported
 from .graph import GraphWriter, Value
@@ -43,10 +43,7 @@ class Adapters:
         """In the stack's order. None means those that are on."""
         if names is None:
             return self._switched_on()
-        for name in names:
-            if name not in self._ranks:
-                problem = f"There is no attached adapter {show(name)}."
-                raise Refusal(problem, f"Choose among {list(self._ranks)}.", kind="unknown-adapter")
+        require_attached(names, list(self._ranks))
         return tuple(name for name in self._ranks if name in names)
 
     def arrange(self, choices: list[tuple[str, ...]], count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -61,7 +58,7 @@ class Adapters:
 
     def _switched_on(self) -> tuple[str, ...]:
         switch = self._switch()  # It is alive if the handler has kept the stack, and so may be inside `using`.
-        if switch and switch._chosen:
+        if switch and switch.chosen:
             return tuple(switch.on)
         if len(self._optional) > 1:
             problem = f"The adapters {self._optional} have merge = false, and a job did not choose among them."
@@ -162,23 +159,9 @@ def _table_rows(model: Any) -> dict[str, range]:
 
 
 def _require_plain_loras(stack: Stack) -> None:
-    from peft.tuners import lora  # It is slow to import, and a stack with adapters has done so.
-
     assert stack.switch
-    names = {version.slot: name for name, version in stack.switch.versions.items()}
+    for name, reason in stack.switch.apart.items():
+        raise Unsupported(f"its attached adapter {name} needs torch, because {reason}.")
     for name, version in stack.switch.versions.items():
-        if version.tensors or version.rows:
-            key = next(iter(version.tensors)) if version.tensors else version.rows[0].key
-            raise Unsupported(f"the attached adapter {name} replaces {key}.")
-    for path, layer in stack.model.named_modules():
-        if not is_adapted(layer):
-            continue
-        is_projection = type(layer) is lora.Linear and path.startswith("model.layers.")
-        for slot in layer.r:
-            problem = f"the attached adapter {names[slot]}"
-            if not is_projection:
-                raise Unsupported(f"{problem} adapts {path}, which is no projection of a decoder layer.")
-            if slot in layer.lora_variant:
-                raise Unsupported(f"{problem} is no plain LoRA, but {type(layer.lora_variant[slot]).__name__}.")
-            if layer.lora_B[slot].bias is not None:
-                raise Unsupported(f"{problem} has lora_bias.")
+        if version.slot in getattr(stack.model.get_output_embeddings(), "r", ()):
+            raise Unsupported(f"its attached adapter {name} needs torch, because it adapts the head.")

@@ -47,6 +47,11 @@ def choices_of(attached):
     return [(), *[(name,) for name in attached], ("rs", "plain"), attached]
 
 
+def without_base_layers(tensors):
+    """PEFT saves an adapted embedding or head whole, which alone would keep torch."""
+    return {key: tensor for key, tensor in tensors.items() if "base_layer" not in key}
+
+
 def engine_of(stack, **settings):
     return start_decoder(stack, DecoderSettings(**settings)).engine
 
@@ -111,18 +116,19 @@ def test_an_int8_conversion_is_not_reused_for_another_alpha(trained):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"use_dora": True}, "is no plain LoRA, but Dora"),
-        ({"modules_to_save": ["norm"]}, "replaces model."),
-        ({"trainable_token_indices": [5]}, "replaces model.embed_tokens"),
+        ({"use_dora": True}, "is a DoRA"),
+        ({"modules_to_save": ["norm"]}, "replaces whole tensors"),
+        ({"trainable_token_indices": [5]}, "replaces whole tensors or rows"),
         ({"lora_bias": True}, "has lora_bias"),
-        ({"target_modules": ["embed_tokens"]}, ""),
-        ({"target_modules": ["lm_head"]}, ""),
+        ({"target_modules": ["embed_tokens"]}, "adapts model.embed_tokens"),
+        ({"target_modules": ["lm_head"]}, "adapts the head"),
         ({"target_modules": [], "target_parameters": ["q_proj.weight"]}, "adapts model.layers.0"),
     ],
 )
 def test_an_adapter_that_the_graph_cannot_take_keeps_torch(trained, caplog, options, reason):
     folder, base, _ = trained
     stacks.train(base, folder / "odd", **options)
+    stacks.edit_tensors(folder / "odd/adapter_model.safetensors", without_base_layers)
     with caplog.at_level(logging.INFO, "handlerkit"):
         assert isinstance(engine_of(load(folder, "odd")), TorchEngine)
-    assert f"the attached adapter odd {reason}" in caplog.text
+    assert f"its attached adapter odd needs torch, because it {reason}" in caplog.text
