@@ -106,7 +106,9 @@ def test_real_weights_write_torchs_tokens_and_int8_stays_near():
 
 
 def engine_for(model, **settings):
-    stack = SimpleNamespace(model=model, tokenizer=TOKENIZER, attached=[], plan=SimpleNamespace(adapters=[]))
+    stack = SimpleNamespace(
+        model=model, tokenizer=TOKENIZER, switch=None, attached=[], plan=SimpleNamespace(adapters=[])
+    )
     return type(start_decoder(stack, DecoderSettings(**settings)).engine)
 
 
