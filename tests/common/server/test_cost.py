@@ -208,7 +208,7 @@ def test_no_route_parses_a_body_of_too_many_values(monkeypatch):
         assert server.post("[1, 1]," * 1000).status_code == 200
         parsed = []
         monkeypatch.setattr(orjson, "loads", parsed.append)
-        offered, _ = openai.describe(server.service.handler)
+        offered, _ = openai.describe(server.service)
         paths = [path for path, methods in offered.items() if "post" in methods]
         assert len(paths) >= 2
         for path in ("/", *paths):
