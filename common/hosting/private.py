@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import env
 from ..errors import Refusal
-from ..fields import specs
+from ..fields import Spec, specs
 from ..manifest import Manifest
 from . import runtime
 from .child import Child, Picture
@@ -42,8 +42,12 @@ def declares_inputs(cls: Any) -> bool:
 
 
 def _require_image_field(cls: Any) -> None:
-    if declares_inputs(cls) and not any(spec.media == "image" for spec in specs(cls.request_type)):
+    if declares_inputs(cls) and not any(map(_may_take_image, specs(cls.request_type))):
         raise Refusal("inputs is an image, but this handler takes none.", "Send JSON.", kind="bad-value")
+
+
+def _may_take_image(spec: Spec) -> bool:
+    return spec.media == "image" or (spec.bare and spec.media == "embedded")
 
 
 def read_settings(cls: type[env.Settings]) -> env.Settings:
