@@ -13,6 +13,7 @@ from common.errors import Fault, Refusal
 from common.generate import Job, fit_context, generate
 from common.generation.sampling import pick
 from common.request import GenerationRequest
+from support import downloaded
 from support.generation_configs import HONOURED, IGNORED, honoured_case
 from support.tiny import PROMPTS, TOKENIZER, jobs, llama, reference_ids, t5
 
@@ -75,8 +76,8 @@ def test_what_is_honoured_acts_as_in_transformers(build, key):
 
 
 def test_whisper_keeps_its_language_task_and_suppressed_tokens():
-    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny")
-    processor = transformers.AutoProcessor.from_pretrained("openai/whisper-tiny")
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(downloaded("openai/whisper-tiny"))
+    processor = transformers.AutoProcessor.from_pretrained(downloaded("openai/whisper-tiny"))
     sound = torch.sin(torch.arange(16_000) / 9).numpy()
     features = processor(sound, sampling_rate=16_000, return_tensors="pt").input_features
     model.generation_config.update(language="de", task="transcribe")

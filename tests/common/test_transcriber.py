@@ -14,6 +14,7 @@ from common.request import Request
 from common.speech.clips import WINDOW, Cue, cut_into_clips
 from common.transcriber import Options, Transcriber
 from common.vad import Span
+from support import downloaded
 from support.media import placed, speech
 
 RATE = 100
@@ -50,8 +51,8 @@ def test_whatever_times_a_model_gives_they_rise_within_the_clip(lengths, times):
 
 @pytest.fixture(scope="module")
 def stack():
-    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny")
-    processor = transformers.AutoProcessor.from_pretrained("openai/whisper-tiny")
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(downloaded("openai/whisper-tiny"))
+    processor = transformers.AutoProcessor.from_pretrained(downloaded("openai/whisper-tiny"))
     return SimpleNamespace(model=model, processor=processor, tokenizer=processor.tokenizer)
 
 

@@ -17,6 +17,13 @@ def cli(*arguments, cwd=ROOT, env=None, stdin=None):
     return subprocess.run(command, cwd=cwd, env=environ, input=stdin or "", capture_output=True, text=True, check=False)
 
 
+def downloaded(model):
+    """A Hub model's folder. Given a name, transformers asks for files that are not there, which is slow on a mirror."""
+    from common.source import Source
+
+    return str(Source.on_hub(model, role="The test's model", fix="its name").folder(weights=True))
+
+
 def write_files(folder, files):
     for name, content in files.items():
         path = folder / name

@@ -12,6 +12,7 @@ from sentence_transformers import CrossEncoder
 from transformers import BertConfig, BertForSequenceClassification, pipeline
 
 from common.errors import Fault
+from support import downloaded
 from support.media import b64, image_file
 from support.stacks import saved
 from support.starters import close_to, copy_starter, example, example_file, fields, loaded, new_handler, served
@@ -35,7 +36,7 @@ class Served:
     @pytest.fixture(scope="class")
     @classmethod
     def reference(cls):
-        return pipeline(cls.task, cls.model)
+        return pipeline(cls.task, downloaded(cls.model))
 
     def test_it_answers_its_example_and_refuses_to_stream(self, server):
         body = example(self.task)
@@ -82,7 +83,7 @@ class TestReranker(Served):
     def test_pairs_score_as_in_sentence_transformers(self, server):
         passages = ["Bees make honey.", "The train is late. " * 200]
         pairs = [{"text": "What do bees make?", "text_pair": each} for each in passages]
-        expected = CrossEncoder(self.model).predict([tuple(pair.values()) for pair in pairs])
+        expected = CrossEncoder(downloaded(self.model)).predict([tuple(pair.values()) for pair in pairs])
         assert server.client.text_classification(pairs[0])[0].score == close_to(expected[0])
         assert [reply[0]["score"] for reply in post(server, pairs, truncate=True)] == close_to(list(expected))
         assert 0.9 < server.client.text_classification(pairs[0], function_to_apply="sigmoid")[0].score < 1

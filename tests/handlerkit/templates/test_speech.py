@@ -10,6 +10,7 @@ import pytest
 from huggingface_hub import InferenceClient
 from transformers import pipeline
 
+from support import downloaded
 from support.media import b64, hiss, placed, sound_file, speech, tone
 from support.own_server import openai_client
 from support.serving import serving
@@ -74,7 +75,7 @@ class Hears:
     @pytest.fixture(scope="class")
     @classmethod
     def reference(cls):
-        return pipeline(TASK, cls.model)
+        return pipeline(TASK, downloaded(cls.model))
 
     @pytest.fixture(scope="class")
     @classmethod

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.request import Request
-from support import import_file
+from support import downloaded, import_file
 from t5.answers import is_refusal, loops
 from t5.extraction import Field, parse_fields
 from t5.prompting import Context, Prompter
@@ -14,7 +14,7 @@ SYSTEM_PROMPT = import_file("handlers/teapot/interface.py").SYSTEM_PROMPT
 
 @pytest.fixture(scope="module")
 def prompter():
-    return Prompter(transformers.AutoTokenizer.from_pretrained("google/flan-t5-small"), 64)
+    return Prompter(transformers.AutoTokenizer.from_pretrained(downloaded("google/flan-t5-small")), 64)
 
 
 def test_the_system_prompt_is_exact():

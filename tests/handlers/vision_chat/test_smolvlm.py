@@ -12,7 +12,7 @@ from PIL import Image
 
 from common.chat import literal_text
 from common.literal import MARK, LiteralText, control_token_ids
-from support import ROOT
+from support import ROOT, downloaded
 from support.media import b64, image_file, in_process, orientation, sign
 from support.own_server import openai_client
 from support.serving import serving
@@ -74,7 +74,7 @@ def test_an_empty_assistant_message_gets_an_answer(endpoint, content):
 
 @pytest.fixture(scope="module")
 def processors():
-    taught, untouched = (transformers.AutoProcessor.from_pretrained(SMOLVLM) for _ in range(2))
+    taught, untouched = (transformers.AutoProcessor.from_pretrained(downloaded(SMOLVLM)) for _ in range(2))
     return literal_text(taught).escape, taught.tokenizer, LiteralText(untouched.tokenizer).encode
 
 
@@ -107,7 +107,7 @@ def by_default():
 def test_by_default_the_model_is_given_what_the_processor_alone_gives_it(by_default, size):
     picture = sign("ZONE 666").resize(size)
     content = [{"type": "image", "image": picture}, {"type": "text", "text": QUESTION}]
-    expected = transformers.AutoProcessor.from_pretrained(SMOLVLM).apply_chat_template(
+    expected = transformers.AutoProcessor.from_pretrained(downloaded(SMOLVLM)).apply_chat_template(
         [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True, return_dict=True
     )
     turn = by_default.prepare(by_default.request_type(image=image_file(picture), text=QUESTION))
