@@ -483,4 +483,5 @@ def test_baking_one_of_two_attached_adapters_warns_of_the_other(repo, caplog, me
         train(base, repo.base / name)
     repo.declare(a=False, b=False).bake(*merge)
     warnings = [each for each in caplog.records if (each.name, each.levelno) == ("handlerkit", logging.WARNING)]
-    assert [each.args for each in warnings] == [("b", "a")] * warned
+    opening = "warning: The answers of b will change, since it will always run on top of a."
+    assert [each.getMessage().startswith(opening) for each in warnings] == [True] * warned

@@ -1,5 +1,7 @@
 """The figures that end a run, `--repeat`, and the memory that a long table takes."""
 
+import functools
+import gc
 import itertools
 import re
 import tracemalloc
@@ -93,7 +95,10 @@ def test_a_count_must_be_a_whole_number_above_zero(tool, capsys, option, value):
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_the_table(tool, echo):
+def test_memory_does_not_grow_with_the_table(tool, echo, request):
+    request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(700)  # Python's default, which the tool runs with and conftest.py raises.
+
     def reply(inputs):
         echo.requests.clear()  # The server's memory is traced too.
         return inputs
