@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from common.errors import Busy
-from common.server.openai.chat import _CUT_BY_TIME
+from common.server.openai.parts import _CUT_BY_TIME
 from handlerkit.errors import Failure
 from handlerkit.workspace.expected import Example
 from support import write_files

@@ -94,9 +94,9 @@ def test_too_few_tokens_for_the_grammar(endpoint):
         ({"text": UNSEEN}, "passage is missing"),
         ({"passage": UNSEEN, "constrain": "yes"}, "one of 'retry'"),
         ("x" * 9000, "context is 8,192"),
-        pytest.param("x" * 1_000_000, "takes over 8,192 tokens", id="not tokenised whole"),
+        ("x" * 1_000_000, "takes over 8,192 tokens"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_bad_input_is_refused(endpoint, inputs, message):
     with pytest.raises(RequestFailed, match=message):
