@@ -83,7 +83,9 @@ class Client:
         """Stream into `written`, and yield each piece's arrival. Closing it disconnects."""
         body = ask.for_openai() | {"stream": True, "stream_options": {"include_usage": True}}
         sent = time.perf_counter()
-        with self.http.stream("POST", CHAT, json=body, timeout=httpx2.Timeout(60, read=timeout)) as response:
+        headers = {"Connection": "close"}  # llama.cpp may close it after a stream, just as it is reused.
+        timeouts = httpx2.Timeout(60, read=timeout)
+        with self.http.stream("POST", CHAT, json=body, headers=headers, timeout=timeouts) as response:
             for event in _events(response.raise_for_status()):
                 match event:
                     case {"error": error}:
