@@ -7,6 +7,7 @@ from typing import Any
 from .chat_request import ChatRequest, ChatSettings, CompletionRequest, TextRequest
 from .endpoint import Operation
 from .engines.choice import start_decoder
+from .engines.meter import NO_ADAPTER
 from .engines.responder import Brief, Responder
 from .engines.token_operations import token_operations
 from .errors import Fault, Refusal
@@ -22,7 +23,6 @@ from .stack import Stack
 
 __all__ = ["Task", "TextChat"]
 
-NO_ADAPTER = "none"
 CONTEXTS_TO_COUNT = 4  # Clients tokenise a text that is too long, to learn how much to cut.
 
 

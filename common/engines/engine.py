@@ -10,6 +10,8 @@ from ..errors import Fault
 
 __all__ = ["AppendingEngine", "Engine", "Prompt", "Unsupported"]
 
+MOST_SCORED = 128  # Prompt tokens that are scored in one pass, since each takes a vocabulary's worth of memory.
+
 
 @dataclass(eq=False)
 class Prompt:

@@ -28,12 +28,9 @@ class Prefixes(Generic[Block]):
             found.append(self._blocks[key])
         return found
 
-    def keep(self, prompt: Prompt, copy: Callable[[slice], Block], cached: int | None = None) -> None:
-        """`copy` returns a range of the prompt's KV cache, which holds `cached` tokens so far. Unset, it holds all."""
-        tokens = len(prompt.ids)
-        if cached is not None:
-            tokens = min(cached, tokens)
-        keys = self._keys(prompt, tokens)
+    def keep(self, prompt: Prompt, copy: Callable[[slice], Block], cached: int) -> None:
+        """`copy` returns a range of the prompt's KV cache, which holds `cached` tokens so far."""
+        keys = self._keys(prompt, min(cached, len(prompt.ids)))
         for index in reversed(range(len(keys))):  # A block is of no use without those before it, so they outlast it.
             key = keys[index]
             if key not in self._blocks:

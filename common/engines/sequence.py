@@ -13,12 +13,10 @@ import torch
 from ..errors import Refusal
 from ..generation import sampling
 from .drafts import MOST_TOKENS, Drafter
-from .engine import Engine, Prompt, ScoringEngine, Unsupported
+from .engine import MOST_SCORED, Engine, Prompt, ScoringEngine, Unsupported
 from .job import Completion, FinishReason, Job
 from .sampler import Sampler
 from .token_rules import TokenRules
-
-MOST_SCORED = 128  # Prompt tokens that are scored in one pass, since each takes a vocabulary's worth of memory.
 
 
 class Unwanted(Exception):

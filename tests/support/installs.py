@@ -7,9 +7,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from common.source import Source
-
-from . import ROOT
+from . import ROOT, downloaded
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -60,6 +58,6 @@ def outside_environ():
 
 
 def seed_starter_model(hub):
-    folder = Source.on_hub(STARTER_MODEL, role="The starter's model", fix="STARTER_MODEL").folder(weights=True)
+    folder = Path(downloaded(STARTER_MODEL))
     files = [path for path in folder.iterdir() if path.suffix in (".json", ".txt", ".safetensors")]
     hub.seed(STARTER_MODEL, {path.name: path.read_bytes() for path in files})

@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 
-from ..engine import Unsupported
+from ..engine import MOST_SCORED, Unsupported
 from .solo import Solo
-
-ROWS = 128  # At a time, since each takes a vocabulary's worth of memory.
 
 
 def prompt_scores(solo: Solo) -> Iterator[torch.Tensor]:
@@ -31,7 +29,7 @@ def prompt_scores(solo: Solo) -> Iterator[torch.Tensor]:
         solo.prefill()
     if len(kept) != 1 or kept[0].shape[:2] != solo.ids.shape:
         raise Unsupported("Its LM head does not get one row for each token.")
-    for part in kept[0].split(ROWS, dim=1):
+    for part in kept[0].split(MOST_SCORED, dim=1):
         yield from _through_head(model, head, part, solo.ids[:, -1:])
 
 

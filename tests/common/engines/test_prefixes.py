@@ -16,7 +16,7 @@ def prompt(ids, **fields):
 
 
 def keep(prefixes, ids, **fields):
-    prefixes.keep(prompt(ids, **fields), lambda tokens: ids[tokens])
+    prefixes.keep(prompt(ids, **fields), lambda tokens: ids[tokens], len(ids))
 
 
 def found(prefixes, ids, **fields):
