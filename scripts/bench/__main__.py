@@ -25,7 +25,10 @@ BENCHMARKS = (
     "teapot",
     "media",
     "signs",
+    "encoder",
     "embeddings",
+    "speech",
+    "voice",
     "startup",
     "tool",
     "soak",
@@ -35,9 +38,11 @@ BENCHMARKS = (
 
 parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
 parser.add_argument("names", metavar="NAME", nargs="*", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
-parser.add_argument("--squad", metavar="FILE", type=Path, help="questions in SQuAD's format, for teapot and perplexity")
+parser.add_argument("--squad", metavar="FILE", type=Path, help="questions in SQuAD's format, to measure accuracy on")
 parser.add_argument("--questions", type=int, default=200, help="how many of them to ask (default: 200)")
 parser.add_argument("--llama-cpp", metavar="COMMAND", help="'llama-server -m FILE', for chat, drafts and traffic")
+parser.add_argument("--infinity", metavar="PROGRAM", help="the path of infinity_emb, as a peer for embeddings")
+parser.add_argument("--faster-whisper", metavar="PYTHON", help="a Python that has faster-whisper, as a peer for speech")
 parser.add_argument("--engine", action="append", choices=ENGINES, help="generate on this engine; repeatable")
 parser.add_argument("--size", type=float, default=1, help="scales the generation benchmarks' work; 0.1 is a smoke run")
 parser.add_argument("--rounds", type=int, default=3, help="how many runs their medians are of (default: 3)")
