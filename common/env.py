@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from .errors import Fault
 from .fields import REQUIRED, Spec, field, specs
 
-__all__ = ["DecoderSettings", "EngineSettings", "ModelSettings", "Settings", "hub_token", "read"]
+__all__ = ["DecoderSettings", "EncoderSettings", "EngineSettings", "ModelSettings", "Settings", "hub_token", "read"]
 
 T = TypeVar("T")
 
@@ -62,13 +62,21 @@ class EngineSettings(ModelSettings):
 
 
 @dataclass(kw_only=True)
-class DecoderSettings(EngineSettings):
-    """Settings of a handler whose model reads text alone, so that ONNX Runtime may run it."""
-
+class _GraphSettings(ModelSettings):
     engine: Literal["auto", "torch"] = field("auto", "`auto` is ONNX Runtime where it can run the model, else torch.")
     precision: Literal["exact", "int8"] = field(
         "exact", "On ONNX Runtime. `exact` writes what torch does in float32; `int8` is faster, and rounds."
     )
+
+
+@dataclass(kw_only=True)
+class DecoderSettings(_GraphSettings, EngineSettings):
+    """Settings of a handler whose model reads text alone, so that ONNX Runtime may run it."""
+
+
+@dataclass(kw_only=True)
+class EncoderSettings(_GraphSettings):
+    """Settings of a handler whose model reads a text in one pass, so that ONNX Runtime may run it."""
 
 
 def read(name: str, environ: Mapping[str, str] = os.environ) -> str | None:
