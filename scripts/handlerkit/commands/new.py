@@ -5,12 +5,13 @@ import os
 
 from .. import output
 from ..checks import check_handler, describe
+from ..checks.model.headers import read_shapes
 from ..checks.model.memory import count_weights, float_bits
 from ..checks.model.needs import packages_for
 from ..checks.model.own_repo import quiet_hub
 from ..checks.model.pinning import pin_models
 from ..common.hosting import runtime
-from ..common.loading import sentence_modules
+from ..common.loading import keys, sentence_modules
 from ..common.manifest import Model
 from ..common.sources import has_adapter_beside
 from ..container.instances import Instance, fitting_instance
@@ -19,7 +20,19 @@ from ..workspace import Handler, sampling_defaults
 from ..workspace.baseline import Baseline, require_current
 from ..workspace.scaffold import new_handler, require_root
 from ..workspace.starter import Starter
-from ..workspace.tasks import CHAT, TASK_NAMES, Task, pick_task, require_runnable_modules
+from ..workspace.tasks import (
+    CHAT,
+    CLASSIFY,
+    RANK,
+    SUMMARIZE,
+    TASK_NAMES,
+    TEXT_TO_TEXT,
+    TRANSLATE,
+    Task,
+    is_reranker,
+    pick_task,
+    require_runnable_modules,
+)
 from ..workspace.trained import Trained, attach_all, find_trained
 
 
@@ -96,8 +109,25 @@ def _settle_adapter_beside(model: Trained, choice: str | None) -> Trained:
 def _task_of(model: Trained, chosen: str | None) -> Task:
     with_modules = sentence_modules.last_with_modules(model.plan.parts)
     task = pick_task(model.config, adapter=model.adapter_config, has_modules=bool(with_modules), chosen=chosen)
+    if not chosen and task.name == CLASSIFY and _label_count(model) == 1:
+        if is_reranker(model.plan):
+            return _task_of(model, RANK)
+        output.note(f"It gives one score for a text. If it ranks documents for a query, add `--task {RANK}`.")
+    if not chosen and task.name == TEXT_TO_TEXT:
+        output.note(f"For a client's `{SUMMARIZE}` or `{TRANSLATE}`, with the model's prefix, give that as --task.")
     require_runnable_modules(model.plan, task.name)
     return task
+
+
+def _label_count(model: Trained) -> int:
+    """An adapter may bring a head of its own."""
+    for adapter in reversed(model.plan.adapters):
+        names = [name for name in adapter.weight_files if name.endswith(".safetensors")]
+        shapes = read_shapes(adapter.source, names, {})
+        count = keys.label_count({keys.model_key(key, {}): shape for key, shape in shapes.items()})
+        if count:
+            return count
+    return len(model.config.get("id2label") or ())
 
 
 def _instance_for(model: Trained, task: Task) -> Instance:

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import save
 
 from handlerkit.checks.model.memory import count_weights
+from handlerkit.commands.new import _task_of
 from handlerkit.common.source import read_pins
 from handlerkit.container.instances import fitting_instance
 from handlerkit.errors import Failure
@@ -73,11 +74,27 @@ def tool(root, cloud, monkeypatch, capsys):
             "ImageClassification",
         ),
         ("YolosForObjectDetection", {}, "object-detection", "ObjectDetection"),
+        ("DistilBertForQuestionAnswering", {}, "question-answering", "QuestionAnswering"),
+        ("BertForMaskedLM", {"adapter": {"task_type": "QUESTION_ANS"}}, "question-answering", "QuestionAnswering"),
+        ("BartForConditionalGeneration", {}, "summarization", "Seq2SeqLM"),
+        ("MBartForConditionalGeneration", {}, "translation", "Seq2SeqLM"),
+        ("MBartForConditionalGeneration", {"saved": ["summarization"]}, "summarization", "Seq2SeqLM"),
+        ("MarianMTModel", {"adapter": {"task_type": "SEQ_2_SEQ_LM"}}, "translation", "Seq2SeqLM"),
+        ("BartModel", {"adapter": {"task_type": "SEQ_2_SEQ_LM"}}, "text2text-generation", "Seq2SeqLM"),
+        ("T5WithLMHeadModel", {}, "text2text-generation", "Seq2SeqLM"),
+        ("T5ForConditionalGeneration", {"saved": ["translation_en_to_de"]}, "translation", "Seq2SeqLM"),
+        (
+            "T5ForConditionalGeneration",
+            {"saved": ["summarization", "translation_en_to_de"]},
+            "text2text-generation",
+            "Seq2SeqLM",
+        ),
     ],
 )
 def test_the_task_comes_from_the_files(architecture, more, task, auto_class):
     options = {"adapter": {}, "has_modules": False, **more}
     config = {"architectures": [architecture], "vocab_size": 9, "id2label": {"0": options.pop("labels", "yes")}}
+    config["task_specific_params"] = {name: {} for name in options.pop("saved", [])}
     picked = pick_task(config, **options)
     assert picked.name == task and picked.auto_class.endswith(auto_class)
 
@@ -86,7 +103,6 @@ def test_the_task_comes_from_the_files(architecture, more, task, auto_class):
     ("config", "fix"),
     [
         ({"architectures": ["Qwen3VLForConditionalGeneration"], "vision_config": {}}, "--from vision_chat"),
-        ({"architectures": ["T5ForConditionalGeneration"], "is_encoder_decoder": True}, "--from teapot"),
         ({"architectures": ["Dinov2Model"]}, "--task"),
         ({}, "--task"),
     ],
@@ -164,6 +180,36 @@ def test_a_model_for_images_needs_no_tokenizer(tool, cloud, architecture, task):
     result = tool("new", "mine", "--model", "acme/eye")
     assert result.code == 0 and "error" not in result.err, result.err
     assert find_handler("mine").manifest.model.task == task
+
+
+def head(labels):
+    weights = save({"base_model.model.score.weight": np.zeros((labels, 2), np.float32)})
+    return lora("acme/scorer", task_type="SEQ_CLS") | {"adapter_model.safetensors": weights}
+
+
+MARKED = {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}
+SAVED_CROSS_ENCODER = {"config_sentence_transformers.json": '{"model_type": "CrossEncoder"}'}
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "adapter", "chosen", "task"),
+    [
+        ("scorer", MARKED, None, None, "text-ranking"),
+        ("bge-reranker", {}, None, None, "text-ranking"),
+        ("scorer", MARKED, None, "text-classification", "text-classification"),
+        ("scorer", {}, None, None, "text-classification"),
+        ("scorer", MARKED | {"problem_type": "regression"}, None, None, "text-classification"),
+        ("scorer", MARKED, head(1), None, "text-ranking"),
+        ("scorer", MARKED, head(3), None, "text-classification"),
+        ("scorer", {"id2label": {}}, head(1) | SAVED_CROSS_ENCODER, None, "text-ranking"),
+    ],
+)
+def test_one_label_makes_a_reranker_only_where_the_model_says_so(tool, cloud, name, config, adapter, chosen, task):
+    config = {"architectures": ["LlamaForSequenceClassification"], "id2label": {"0": "LABEL_0"}, **config}
+    cloud.hub.seed(f"acme/{name}", LLAMA | TOKENIZER | {"config.json": json.dumps(config)})
+    if adapter:
+        cloud.hub.seed("acme/lora", adapter)
+    assert _task_of(find_trained("acme/lora" if adapter else f"acme/{name}"), chosen).name == task
 
 
 def test_a_model_for_text_needs_a_tokenizer_and_the_advice_gives_it_one(tool, root, tmp_path, monkeypatch):
