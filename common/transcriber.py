@@ -1,15 +1,19 @@
 """Speech to text, for a sound of any length. The model hears only the clips in which a voice detector finds speech."""
 
 import functools
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from .audio import Samples
+import numpy as np
+
+from .audio import Samples, decode_audio
 from .media import Decoded
 from .one_pass import in_batches, require_time_for_any
 from .request import Request
 from .speech.clips import WINDOW, Clip, Cue, Heard, cut_into_clips
 from .speech.models import Options, Pipelined, Whisper, language_name
+from .speech_request import SpeechRequest, SpeechSettings, WhisperOptions
 from .stack import Stack
 from .vad import Span, VoiceDetector
 
@@ -22,7 +26,7 @@ LEAST_DIVIDED_SECONDS = 6  # A shorter clip cannot reach the token limit, so spl
 class Recording:
     """One sound to transcribe."""
 
-    request: Request
+    request: SpeechRequest
     sound: Decoded[Samples]
     duration: float
     speech: list[Span]
@@ -61,10 +65,11 @@ class _Attempt:
 class Transcriber:
     """For Whisper, Moonshine or a CTC model. One thread at a time may `transcribe`."""
 
-    def __init__(self, stack: Stack, batch_size: int = 8) -> None:
+    def __init__(self, stack: Stack, settings: SpeechSettings) -> None:
         extractor = getattr(stack.processor, "feature_extractor", stack.processor)
         self.rate: int = extractor.sampling_rate
-        self._batch_size = batch_size
+        self._settings = settings
+        self._batch_size = settings.batch_size
         self._detector = VoiceDetector()
         self._model: Whisper | Pipelined
         if stack.model.config.model_type == "whisper":
@@ -74,8 +79,25 @@ class Transcriber:
         self._under_way = [Request()]
         stack.model.register_forward_pre_hook(lambda *_: require_time_for_any(self._under_way, "Transcribing"))
 
-    def prepare(self, request: Request, decode: Callable[[], Samples], options: Options) -> Recording:
-        """`decode` gives the sound at `rate`. It is called again later if the sound is too large to keep."""
+    def warm_up(self) -> None:
+        """Run the model once, so that one that cannot transcribe stops the start."""
+        second = Span(0, 1)
+        silence = Clip(np.zeros(self.rate, np.float32), self.rate, second, [second])
+        self._model.hear([silence], self._model.checked(Options()))
+
+    def prepare(self, request: SpeechRequest) -> Recording:
+        def decode() -> Samples:
+            return decode_audio(
+                request.audio,
+                self.rate,
+                max_seconds=self._settings.max_audio_seconds,
+                max_bytes=self._settings.max_media_bytes,
+                too_long="Split it, or raise MAX_AUDIO_SECONDS.",
+                check_time=lambda: request.require_time("Decoding the sound"),
+            )
+
+        whisper = request.generation_parameters or WhisperOptions()
+        options = Options(request.return_timestamps, request.vad_filter, **asdict(whisper))
         options = self._model.checked(options)
         samples = decode()
         duration = len(samples) / self.rate
@@ -84,6 +106,10 @@ class Transcriber:
             check_time = functools.partial(request.require_time, "Finding the speech")
             speech = self._detector.find_speech(samples, self.rate, check_time)
         return Recording(request, Decoded(samples, samples.nbytes, decode), duration, speech, options)
+
+    def answer(self, recordings: list[Recording]) -> list[dict[str, Any]]:
+        transcripts = self.transcribe(recordings)
+        return [_reply(each.request, heard) for each, heard in zip(recordings, transcripts, strict=True)]
 
     def transcribe(self, recordings: list[Recording]) -> list[Transcript]:
         try:
@@ -124,3 +150,13 @@ class Transcriber:
     def _joined(self, parts: list[Heard]) -> Heard:
         text = self._model.separator.join(part.text for part in parts if part.text)
         return Heard(text, [cue for part in parts for cue in part.cues])
+
+
+def _reply(request: SpeechRequest, heard: Transcript) -> dict[str, Any]:
+    reply: dict[str, Any] = {"text": heard.text}
+    if request.return_timestamps:
+        reply["chunks"] = [{"text": cue.text, "timestamp": [cue.start, cue.end]} for cue in heard.cues]
+    if request.details:
+        reply["duration"] = heard.duration
+        reply["language"] = heard.language
+    return reply

@@ -30,7 +30,7 @@ def tone(seconds=1.0, rate=16_000, hertz=440):
 
 def speech():
     """A synthetic voice that says one sentence, which has "morning" in it, in 2.9 s."""
-    example = ROOT / "scripts/handlerkit/templates/pipeline/examples/automatic-speech-recognition.json"
+    example = ROOT / "scripts/handlerkit/templates/speech/examples/automatic-speech-recognition.json"
     return decode_audio(json.loads(example.read_text())["inputs"], 16_000, max_seconds=9)
 
 
