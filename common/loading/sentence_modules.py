@@ -20,7 +20,7 @@ BAD_MODULES = "bad-modules"
 EMBEDDER, CROSS_ENCODER = "SentenceTransformer", "CrossEncoder"
 TASKS = {
     EMBEDDER: ("feature-extraction", "sentence-similarity"),
-    CROSS_ENCODER: ("text-classification", "zero-shot-classification"),
+    CROSS_ENCODER: ("text-ranking", "text-classification", "zero-shot-classification"),
 }
 ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax"}  # As transformers' pipeline names them.
 # The stack loads the config and the tokenizer, so of the options saved for loading them, only these are heeded.

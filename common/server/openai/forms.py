@@ -1,4 +1,4 @@
-"""What OpenAI's routes share: reading a call's parameters, refusing one by name, and the form of an error."""
+"""What the routes of others' APIs share: reading a call's parameters, refusing one by name, and an error's form."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -67,6 +67,17 @@ class Form(BaseModel, extra="allow"):
         raise BadParameter(name, f"{name} is {show(sent[name])}.", fix)
 
 
+def error_body(error: HttpError) -> dict[str, Any]:
+    name = error.name if isinstance(error, BadParameter) else None
+    return {"error": {"message": str(error), "type": _type(error.status), "param": name, "code": error.kind}}
+
+
+def tei_error_body(error: HttpError) -> dict[str, Any]:
+    """As Text Embeddings Inference writes one."""
+    error_type = {429: "Overloaded", 500: "Backend", 503: "Unhealthy"}.get(error.status, "Validation")
+    return {"error": str(error), "error_type": error_type, "kind": error.kind}
+
+
 FormT = TypeVar("FormT", bound=Form)
 
 
@@ -76,17 +87,18 @@ class Api(Generic[FormT]):
 
     path: str
     verb: str = "POST"
-    method: str | None = None  # A handler turns the route on by having this, or else an operation for the path.
+    method: str | None = None  # A handler turns the route on with an operation for the path, or else by having this.
     form: type[FormT]
     answer: Callable[[Service, Request, FormT], Awaitable[Response]]
+    error_body: Callable[[HttpError], dict[str, Any]] = error_body
     summary: str  # This and the rest are for OpenAPI.
-    reply_keys: tuple[str, ...]
+    reply_keys: tuple[str, ...]  # None of them, for a reply that is a list.
     other_replies: tuple[str, ...] = ()  # Content types beside JSON.
 
     def is_on(self, service: Service) -> bool:
-        if self.method:
-            return offers(service.handler, self.method)
-        return self.path in service.queue.operations
+        if self.path in service.queue.operations:
+            return True
+        return self.method is not None and offers(service.handler, self.method)
 
     async def respond(self, request: Request) -> Response:
         service = service_of(request)
@@ -118,11 +130,6 @@ def unsupported(name: str, subject: str, fix: str = "Leave it out.") -> BadParam
 def bad_reply(route: str, needed: str) -> HttpError:
     problem = f"The handler's reply lacks {needed}, which {route} needs."
     return HttpError(500, problem, "Add that to what the handler returns.", kind="bad-reply")
-
-
-def error_body(error: HttpError) -> dict[str, Any]:
-    name = error.name if isinstance(error, BadParameter) else None
-    return {"error": {"message": str(error), "type": _type(error.status), "param": name, "code": error.kind}}
 
 
 def _type(status: int) -> str:
