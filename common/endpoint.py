@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast, get_args
@@ -13,6 +13,7 @@ from .errors import Refusal
 from .fields import REQUIRED, schema, specs
 from .hosting import home, logs, private
 from .hosting.call import Forwarded, Operation, Runner, current_call, stop_after
+from .live import Call, Conversation, Outgoing, Transcription
 from .manifest import load_manifest
 from .piece import Piece
 from .request import Request
@@ -52,6 +53,8 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
     concurrent: ClassVar[bool] = False  # Several threads may be in `prepare`, `predict` and `stream` at once.
     # Whether requests share a `predict_batch`. None: only those of one item, with the same fields outside `inputs`.
     gathers: ClassVar[bool | None] = None
+    session_type: ClassVar[type[Conversation | Transcription]] = Conversation  # The settings of a call to `live`.
+    max_calls: int | None = None  # How many calls the model can hold at once, if fewer than MAX_CALLS.
 
     _homes: ClassVar[list[Path]] = []  # Where the class and then each of its bases was defined.
     __handlerkit__: Runner  # A server's one way in.
@@ -78,6 +81,10 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
 
     def stream(self, item: ItemT) -> Pieces:
         """Optional: yield one item's text piece by piece, or dicts as events, and return what `predict` would."""
+        raise NotImplementedError
+
+    def live(self, call: Call) -> Iterator[Outgoing]:
+        """Optional: turn on /v1/realtime. Read the caller's events from `call`, and yield the model's."""
         raise NotImplementedError
 
     def shape_body(self, replies: list[Any], batch: bool) -> Any:
