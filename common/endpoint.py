@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast, g
 from . import env, machine
 from .errors import Refusal
 from .fields import REQUIRED, schema, specs
-from .hosting import home, logs, private
+from .hosting import examples, home, logs, private
 from .hosting.call import Forwarded, Operation, Runner, current_call, stop_after
 from .live import Call, Conversation, Outgoing, Transcription
 from .manifest import load_manifest
@@ -53,6 +53,7 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
     concurrent: ClassVar[bool] = False  # Several threads may be in `prepare`, `predict` and `stream` at once.
     # Whether requests share a `predict_batch`. None: only those of one item, with the same fields outside `inputs`.
     gathers: ClassVar[bool | None] = None
+    warms_up: ClassVar[bool] = False  # Answer one of examples/ after `load`, so that broken code stops the start.
     session_type: ClassVar[type[Conversation | Transcription]] = Conversation  # The settings of a call to `live`.
     max_calls: int | None = None  # How many calls the model can hold at once, if fewer than MAX_CALLS.
 
@@ -140,6 +141,8 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
         started = time.monotonic()
         with logs.hiding_secrets(), machine.collecting_rarely():
             self.load(cast(SettingsT, settings))
+            if self.warms_up:
+                examples.warm_up(self, self.folder)
         machine.release_memory()
         machine.fit_torch_threads()
         log.info("Ready in %.1f s. Devices: %s", time.monotonic() - started, machine.describe_devices())
