@@ -1,6 +1,7 @@
 """`endpoint.toml`: a handler's repo, model stack, packages, hardware and demo."""
 
 import dataclasses
+import posixpath
 import re
 import tomllib
 from dataclasses import dataclass
@@ -47,7 +48,7 @@ class Adapter:
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """`[model]`: the stack that start-up loads and `check` inspects."""
+    """`[model]` or `[models.NAME]`: a stack that start-up loads and `check` inspects."""
 
     base: str | None = field(None, "A Hub id, `id@revision` or a folder. Unset: the base that the first adapter names.")
     repo_type: Literal["model", "dataset", "space"] = field("model", "The kind of Hub repo that holds the base.")
@@ -94,20 +95,65 @@ class Model:
         return [source for source in named if source]
 
     @property
-    def is_main(self) -> bool:
-        """Whether BASE_MODEL, its kin and the handler's own weights apply. One that names no weights has only those."""
-        return self.base is None and not self.adapters
+    def folders(self) -> set[str]:
+        """Whatever it names that may be a folder of the handler's repo. The top is `.`."""
+        of_adapters = [posixpath.join(adapter.source, adapter.subfolder) for adapter in self.adapters]
+        return {posixpath.normpath(source) for source in (self.base, self.tokenizer, *of_adapters) if source}
 
+    @property
+    def name(self) -> str:
+        """The NAME of `[models.NAME]`, and empty for any other."""
+        return ""
 
-@dataclass(frozen=True, kw_only=True)
-class _MainModel(Model):
-    """The manifest's `[model]`. A copy by `dataclasses.replace` is that model too, unless it names another base."""
-
-    declared_base: str | None
+    @property
+    def prefix(self) -> str | None:
+        """What stands before BASE_MODEL and its kin in this model's variables. None if no variable applies to it."""
+        if self.base is None and not self.adapters:  # It names no weights, so it has only the main model's.
+            return ""
+        return None
 
     @property
     def is_main(self) -> bool:
-        return self.base == self.declared_base
+        return self.prefix == ""
+
+    @property
+    def takes_undeclared(self) -> bool:
+        """Whether weights or an adapter that merely lie at the top of the handler's repo are this model's."""
+        return self.is_main
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DeclaredModel(Model):
+    """One of the manifest's. A copy by `dataclasses.replace` is that model too, unless it names another base."""
+
+    declared_name: str
+    declared_base: str | None
+    top_is_taken: bool  # A named model lies at the top of the repo.
+
+    @classmethod
+    def of(cls, model: Model, name: str, *, top_is_taken: bool) -> "_DeclaredModel":
+        keys = {key.name: getattr(model, key.name) for key in dataclasses.fields(Model)}
+        return cls(**keys, declared_name=name, declared_base=model.base, top_is_taken=top_is_taken)
+
+    @property
+    def name(self) -> str:
+        return self.declared_name
+
+    @property
+    def prefix(self) -> str | None:
+        if self.base != self.declared_base:
+            return None
+        return f"{self.name.upper()}_" if self.name else ""
+
+    @property
+    def takes_undeclared(self) -> bool:
+        return self.is_main and not self.top_is_taken
+
+
+class _Models(dict[str, Model]):
+    def __missing__(self, name: str) -> Model:
+        problem = f"{FILENAME} has no [models.{name}]. Its named models are {list(self) or 'none'}."
+        raise Fault(problem, "Declare it there, or correct the name.", kind="unknown-model")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,6 +246,7 @@ class Manifest:
     summary: str = field("", "One line about the handler.")
     repo: str | None = field(None, "The Hub repo to push to, as `owner/name`, or `name` under the token's user.")
     model: Model | None = None
+    models: dict[str, Model] = dataclasses.field(default_factory=dict)
     runtime: Runtime = dataclasses.field(default_factory=Runtime)
     hardware: Hardware = dataclasses.field(default_factory=Hardware)
     deploy: Deploy = dataclasses.field(default_factory=Deploy)
@@ -208,13 +255,37 @@ class Manifest:
     stages: dict[str, Stage] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.model:
-            keys: dict[str, Any] = vars(self.model) | {"declared_base": self.model.base}
-            object.__setattr__(self, "model", _MainModel(**keys))
+        self._declare_models()
+        self._require_own_variables()
         for name in self.stages:
             if not re.fullmatch(r"[a-z0-9][a-z0-9-]*", name):
                 raise Fault(f"{name!r} cannot name a stage.", "Use lower-case letters, digits and hyphens.")
             self.staged(name)  # A mistake in one stage shows at once, not on the day that it is deployed.
+
+    def _declare_models(self) -> None:
+        is_taken = any("." in dataclasses.replace(model, tokenizer=None).folders for model in self.models.values())
+        if self.model:
+            object.__setattr__(self, "model", _DeclaredModel.of(self.model, "", top_is_taken=is_taken))
+        named = {name: _DeclaredModel.of(model, name, top_is_taken=is_taken) for name, model in self.models.items()}
+        object.__setattr__(self, "models", _Models(named))
+
+    def _require_own_variables(self) -> None:
+        """A variable that two models read would replace a part of both."""
+        for name in self.models:
+            if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+                raise Fault(f"{name!r} cannot name a model.", "Use lower-case letters, digits and underscores.")
+            if name.rpartition("_")[2] == "adapter":
+                raise Fault(f"{name!r} cannot name a model, since ADAPTER_BASE_MODEL has a meaning.", "Rename it.")
+        readers: dict[str, Model] = {}
+        for model in self.stacks:
+            for adapter in model.adapters:
+                if adapter.env and readers.setdefault(adapter.env, model) is not model:
+                    raise Fault(f"Adapters of two models have env = {adapter.env!r}.", "Give each its own variable.")
+
+    @property
+    def stacks(self) -> list[Model]:
+        """`[model]`, if there is one, and each `[models.NAME]`."""
+        return [model for model in (self.model, *self.models.values()) if model]
 
     @property
     def deploys(self) -> list[Deploy]:

@@ -3,7 +3,8 @@
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ __all__ = ["Plan", "PlannedAdapter", "adapter_role", "plan_stack", "select_base"
 
 ADAPTER_CONFIG = "adapter_config.json"
 MAX_ADAPTER_CHAIN = 8
-MAIN_VARIABLES = ("BASE_MODEL", "ADAPTER_BASE_MODEL", "TOKENIZER")  # They apply only to the manifest's [model].
+VARIABLES = ("BASE_MODEL", "ADAPTER_BASE_MODEL", "TOKENIZER")  # Of [model]. Those of [models.NAME] begin with NAME_.
+VARIABLE_IN_TEXT = re.compile(rf"\b({'|'.join(VARIABLES)})\b")
+TABLE_IN_TEXT = re.compile(rf"\bmodel(?=]|\.({'|'.join(key.name for key in dataclasses.fields(manifest.Model))})\b)")
 UNDECLARED = "adapter"  # The name of an adapter that the manifest does not declare.
 MERGE_UNSTATED = "merge-unstated"
 ADAPTER_BESIDE = "adapter-beside-weights"
@@ -72,24 +75,14 @@ def plan_stack(
     """Reads file lists and configs, and downloads no weights. `repo` is the handler's own repo.
 
     A variable that `settings` declares is taken from there, and any other from `environ`. BASE_MODEL and its kin, and
-    weights that merely lie in `repo`, count only for the manifest's model.
+    weights that merely lie in `repo`, count only for the manifest's `[model]`.
     """
     machine.require_usable_gpu(model.device_map)
-    planner = Planner(model, repo, {**environ, **declared_variables(model, settings)})
-    planner.require_stated_merges()
-    base, undeclared = planner.base_and_undeclared_adapters()
-    adapters = planner.in_order(undeclared, planner.declared_adapters(base))
-    record = read_bake_record(base)
-    planner.require_known_adapter_beside(base, record)
-    if record:
-        adapters = [each for each in adapters if not _is_baked_in(each, record, base, declared=each not in undeclared)]
-    for adapter in adapters:
-        require_finished(adapter.source)
-        adapter.source.require(*adapter.files)
-    named = planner.named_tokenizer(base, baked=bool(record))
-    tokenizer = named or planner.tokenizer(base, adapters, baked=bool(record))
-    quantization = getattr(settings, "quantization", None) if model.is_main else None
-    return Plan(base, adapters, tokenizer, record, quantization, named is not None)
+    with naming_in_errors(model):
+        plan = Planner(model, repo, {**environ, **declared_variables(model, settings)}).plan()
+    if model.is_main:
+        return dataclasses.replace(plan, quantization=getattr(settings, "quantization", None))
+    return plan
 
 
 def select_base(model: manifest.Model, repo: Path, environ: Mapping[str, str] = os.environ) -> Source:
@@ -98,25 +91,46 @@ def select_base(model: manifest.Model, repo: Path, environ: Mapping[str, str] = 
     A handler with its own loader needs only this. It asks nothing of the Hub.
     """
     own = _own_repo(repo, environ)
-    named = env.read("BASE_MODEL", environ)
-    if not model.is_main or not (named or own.weight_files):
-        named = model.base
-    if not named:
+    named = _read("BASE_MODEL", model, environ)
+    if not named and model.takes_undeclared and (own.weight_files or not model.base):
         return own
+    named = named or model.base
     fix = _how_to_set("BASE_MODEL", model)
+    if not named:
+        raise _no_base(fix)
     return Source.parse(named, repo, environ, role="The base model", fix=fix, repo_type=model.repo_type)
 
 
 def variable_names(model: manifest.Model) -> list[str]:
     """The variables that say where a part of this stack comes from."""
     of_adapters = [adapter.env for adapter in model.adapters if adapter.env]
-    return [*MAIN_VARIABLES, *of_adapters]
+    if model.prefix is None:
+        return of_adapters
+    return [*(model.prefix + variable for variable in VARIABLES), *of_adapters]
 
 
 def declared_variables(model: manifest.Model, settings: env.Settings | None) -> dict[str, str]:
     """Those of the stack's variables that are settings, with their final values. An unset one is empty."""
     names = [name for name in variable_names(model) if hasattr(settings, name.lower())]
     return {name: str(getattr(settings, name.lower()) or "") for name in names}
+
+
+def worded_for(model: manifest.Model, problem: str, fix: str) -> tuple[str, str]:
+    """Messages are written for `[model]`. Following one about a named model would change the wrong one."""
+    table = f"models.{model.name}"
+    if not model.name or problem.startswith(table):
+        return problem, fix
+    fix = VARIABLE_IN_TEXT.sub(rf"{model.name.upper()}_\1", fix)
+    return f"{table}: {problem}", TABLE_IN_TEXT.sub(table, fix)
+
+
+@contextmanager
+def naming_in_errors(model: manifest.Model) -> Iterator[None]:
+    try:
+        yield
+    except Fault as error:
+        Fault.__init__(error, *worded_for(model, error.problem, error.fix))  # Callers tell errors by their class.
+        raise
 
 
 def require_whole_model(base: Source) -> None:
@@ -138,13 +152,27 @@ def no_tokenizer(source: Source) -> SourceError:
 
 class Planner:
     def __init__(self, model: manifest.Model, repo: Path, environ: Mapping[str, str]) -> None:
-        if not model.is_main:
-            environ = {name: value for name, value in environ.items() if name not in MAIN_VARIABLES}
         self.model, self.repo, self.environ = model, repo, environ
         self.own = _own_repo(repo, environ)
-        self.base_is_chosen = bool(env.read("BASE_MODEL", environ))
+        self.base_is_chosen = bool(_read("BASE_MODEL", model, environ))
         own_is_declared = any(each.source == "." and not each.subfolder for each in model.adapters)
-        self.own_is_undeclared_adapter = model.is_main and _only_adapter(self.own) and not own_is_declared
+        self.own_is_undeclared_adapter = model.takes_undeclared and _only_adapter(self.own) and not own_is_declared
+
+    def plan(self) -> Plan:
+        self.require_stated_merges()
+        base, undeclared = self.base_and_undeclared_adapters()
+        adapters = self.in_order(undeclared, self.declared_adapters(base))
+        record = read_bake_record(base)
+        self.require_known_adapter_beside(base, record)
+        if record:
+            baked_in = [each for each in adapters if _is_baked_in(each, record, base, declared=each not in undeclared)]
+            adapters = [each for each in adapters if each not in baked_in]
+        for adapter in adapters:
+            require_finished(adapter.source)
+            adapter.source.require(*adapter.files)
+        named = self.named_tokenizer(base, baked=bool(record))
+        tokenizer = named or self.tokenizer(base, adapters, baked=bool(record))
+        return Plan(base, adapters, tokenizer, record, tokenizer_is_named=named is not None)
 
     def require_stated_merges(self) -> None:
         """An adapter that is merged by default would answer under every attached one, and for `none`."""
@@ -215,7 +243,7 @@ class Planner:
 
     def named_tokenizer(self, base: Source, *, baked: bool) -> Source | None:
         """The one that TOKENIZER or the manifest chooses. The handler's own repo counts only if it has one."""
-        named = env.read("TOKENIZER", self.environ)
+        named = _read("TOKENIZER", self.model, self.environ)
         if not named and baked and self.model.tokenizer not in (None, "."):
             return base  # Which has a copy of it.
         if not named and not baked:
@@ -249,9 +277,11 @@ class Planner:
         """What stands in the base's place. It may turn out to be an adapter."""
         if self.own_is_undeclared_adapter and not self.model.adapters and not self.base_is_chosen:
             return self.own
-        if self.base_is_chosen or self.model.base or (self.model.is_main and self.own.weight_files):
+        if self.base_is_chosen or self.model.base or (self.model.takes_undeclared and self.own.weight_files):
             return select_base(self.model, self.repo, self.environ)
         declared = self.declared_adapters(self.own)
+        if not declared and not self.model.takes_undeclared:
+            raise _no_base(_how_to_set("BASE_MODEL", self.model))
         if not declared:
             require_finished(self.own)
             problem = "has no weights, and endpoint.toml names no base."
@@ -262,10 +292,9 @@ class Planner:
         """The base in an adapter's config, unless `variable` replaces it."""
         require_finished(adapter)
         config = adapter.read_json(ADAPTER_CONFIG)
-        chosen = env.read(variable, self.environ)
+        chosen, fix = _read(variable, self.model, self.environ), _how_to_set(variable, self.model)
         if chosen:
-            return self._source(chosen, "The base model", variable)
-        fix = _how_to_set(variable, self.model)
+            return self._source(chosen, "The base model", fix)
         named = config.get("base_model_name_or_path")
         if not named:
             problem = f"names no base in its {ADAPTER_CONFIG}."
@@ -304,10 +333,21 @@ def adapter_role(name: str) -> str:
     return f"The adapter {name!r}"
 
 
+def _read(variable: str, model: manifest.Model, environ: Mapping[str, str]) -> str | None:
+    """This model's own of the `VARIABLES`."""
+    if model.prefix is None:
+        return None
+    return env.read(model.prefix + variable, environ)
+
+
+def _no_base(fix: str) -> Fault:
+    return Fault("endpoint.toml names no base for the model.", f"Add `base`, or set {fix} to one.", kind="no-base")
+
+
 def _how_to_set(variable: str, model: manifest.Model) -> str:
     """What a message should tell the user to set, since no variable reaches a model that the code names."""
-    if model.is_main:
-        return variable
+    if model.prefix is not None:
+        return model.prefix + variable
     key = "tokenizer" if variable == "TOKENIZER" else "base"
     return f"this Model's `{key}`, in the handler's code,"
 

@@ -1,4 +1,4 @@
-"""Loads what `[model]` declares: a base, a tokenizer and adapters. Wrong weights stop the start."""
+"""Loads what `[model]` or `[models.NAME]` declares: a base, a tokenizer and adapters. Wrong weights stop the start."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ from .loading.processor import load_processor
 from .loading.view import readable
 from .loading.weights import token_embedding
 from .source import BAD_FILE, Source
-from .sources import Plan, no_tokenizer, plan_stack
+from .sources import Plan, naming_in_errors, no_tokenizer, plan_stack
 
 if TYPE_CHECKING:
     from .loading.switch import Switch
@@ -66,9 +66,11 @@ def load_stack(
 ) -> Stack:
     """`repo` is the handler's own repo. Override the manifest with `dataclasses.replace`.
 
-    A `Model` that the code builds, or a copy with another `base`, is a second model: BASE_MODEL does not replace it.
+    No variable replaces a `Model` that the code builds, or a copy with another `base`.
     """
-    return load_plan(model, plan_stack(model, repo, environ, settings=settings))
+    plan = plan_stack(model, repo, environ, settings=settings)
+    with naming_in_errors(model):
+        return load_plan(model, plan)
 
 
 def load_plan(model: manifest.Model, plan: Plan) -> Stack:

@@ -7,6 +7,7 @@ from pathlib import Path
 from .. import output
 from ..common.errors import Fault
 from ..common.formats.bake_record import BAKE_RECORD, read_bake_record
+from ..common.manifest import Model
 from ..common.source import Source
 from ..errors import Failure, UsageError
 from ..local.staging import interrupt_on_signals
@@ -35,9 +36,9 @@ def require_baked(out: Path) -> None:
         raise Failure(problem, "Leave out --upload-only to bake one.", kind="not-baked")
 
 
-def bake(handler: Handler, out: Path, *, demo: bool, dtype: str | None, merge: Sequence[str]) -> None:
+def bake(handler: Handler, model: Model, out: Path, *, demo: bool, dtype: str | None, merge: Sequence[str]) -> None:
     require_current(handler)
-    _require_stack(handler, merge)
+    _require_adapters(handler, model, merge)
     require_packages(handler, {"HANDLER_RUNTIME": "auto"})
     environ = _environ(handler, demo)
     if demo:
@@ -46,7 +47,7 @@ def bake(handler: Handler, out: Path, *, demo: bool, dtype: str | None, merge: S
     # Beside the folder, since a rename is atomic only within one file system.
     with interrupt_on_signals(), tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.baking-") as scratch:
         draft = Path(scratch, "model")
-        order = handler.folder, draft, dtype, list(merge)
+        order = handler.folder, model.name, draft, dtype, list(merge)
         search = [CHILD, handler.common.parent]
         run_python(CHILD / "bake_job.py", "main", *order, search=search, what="The bake", environ=environ)
         require_new(out, handler)
@@ -65,14 +66,19 @@ def _environ(handler: Handler, demo: bool) -> dict[str, str]:
     return environ
 
 
-def _require_stack(handler: Handler, merge: Sequence[str]) -> None:
-    model = handler.manifest.model
+def find_stack(handler: Handler, name: str) -> Model:
+    """`[models.NAME]`, or with no name `[model]`."""
+    model = handler.manifest.models[name] if name else handler.manifest.model
     if model is None:
         problem = f"{handler.name} has no [model] table in an endpoint.toml, so there is no stack to bake."
-        raise Failure(problem, "Declare its base and adapters there.", kind="no-stack")
+        raise Failure(problem, "Declare its base and adapters there, or name another with --model.", kind="no-stack")
     if model.auto_class == "custom":
         problem = f"{handler.name} loads its weights with its own code, so there is no stack to bake."
         raise Failure(problem, "Serve its checkpoint as it is.", kind="no-stack")
+    return model
+
+
+def _require_adapters(handler: Handler, model: Model, merge: Sequence[str]) -> None:
     names = [adapter.name for adapter in model.adapters]
     for name in merge:
         if name not in names:

@@ -16,8 +16,8 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ..common import env
 from ..common.errors import Fault
-from ..common.manifest import Model
 from ..common.source import Source, read_pins
+from ..common.sources import variable_names
 from ..workspace import Handler, shipped
 from ..workspace.bundle import Bundle, build_bundle
 from ..workspace.environment import handler_environ
@@ -60,8 +60,8 @@ def local_target(handler: Handler, *, demo: bool, inputs: Iterable[Path]) -> Tar
     environ = handler_environ(handler, demo=demo)
     variables = {name: env.read(name, environ) or "" for name in _variable_names(bundle, environ)}
     paths = {name: path for name, value in variables.items() if (path := _local_path(value, handler))}
-    model = handler.manifest.model or Model()
-    folders = [_local_path(source, handler) for source in model.sources if source != "."]  # That one is the bundle.
+    sources = [source for model in handler.manifest.stacks for source in model.sources]
+    folders = [_local_path(source, handler) for source in sources if source != "."]  # That one is the bundle.
     outside = _with_bases([*paths.values(), *folders], handler)
     weights = [_stamps(_files_at(path), spared) for path in outside]
     commits = _unpinned_commits(bundle, environ | {name: str(path) for name, path in paths.items()})
@@ -78,6 +78,8 @@ def _variable_names(bundle: Bundle, environ: Mapping[str, str]) -> list[str]:
     """The set variables that the handler declares, or whose names appear quoted in its code or manifest."""
     deploy = bundle.handler.manifest.deploy
     names = {*deploy.variables, *deploy.secrets}
+    for model in bundle.handler.manifest.stacks:
+        names.update(variable_names(model))
     for name, path in bundle.files.items():
         if name.endswith((".py", ".toml")):
             names.update(map(os.fsdecode, _QUOTED_NAME.findall(path.read_bytes())))

@@ -22,7 +22,7 @@ SPARE_WEIGHTS = ("tf_model*", "flax_model*", "rust_model*", "pytorch_model*", "o
 
 def check_file_names(subject: Subject) -> Iterator[Finding]:
     files = subject.bundle.files
-    has_safetensors = bool(subject.manifest.model) or any(name.endswith("safetensors") for name in files)
+    has_safetensors = bool(subject.manifest.stacks) or any(name.endswith("safetensors") for name in files)
     for name in files:
         patterns = [each for each in (*SKIPPED, SKIPPED_BESIDE_SAFETENSORS) if fnmatchcase(name, each)]
         if not patterns:

@@ -10,6 +10,7 @@ from .. import output
 from ..checks import require_passing
 from ..checks.model.own_repo import quiet_hub
 from ..checks.tokens import find_in_uploads, find_tokens
+from ..common.manifest import Model
 from ..common.sources import plan_stack
 from ..errors import Failure
 from ..hub import Hub
@@ -50,7 +51,8 @@ def run(args: argparse.Namespace) -> int:
     bundle.write(args.out)
     output.note(f"Wrote {len(bundle.files)} files.")
     if args.weights:
-        _report_missing_weights(handler, real_path(args.out))
+        for model in handler.manifest.stacks:
+            _report_missing_weights(handler, model, real_path(args.out))
     output.result(str(args.out))
     return 0
 
@@ -83,10 +85,9 @@ def _with_weights(handler: Handler) -> Bundle:
     return replace(bundle, files=files, ignored=bundle.ignored - (bundle.files.keys() - files.keys()))
 
 
-def _report_missing_weights(handler: Handler, out: Path) -> None:
+def _report_missing_weights(handler: Handler, model: Model, out: Path) -> None:
     """Plan the stack from the new folder, as the other host will."""
-    model = handler.manifest.model
-    if model is None or model.auto_class == "custom":
+    if model.auto_class == "custom":
         return
     try:
         with quiet_hub():

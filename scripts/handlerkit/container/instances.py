@@ -24,7 +24,7 @@ GPUS = [
 ]
 
 
-def memory_needed(weights: int, *, quantized: bool = False, gpu_bits: int = 16) -> dict[str, float]:
+def memory_needed(weights: int, *, quantized: bool = False, gpu_bits: float = 16) -> dict[str, float]:
     """The gigabytes that this many weights need, on each accelerator that suits them."""
     needed = {"gpu": weights * gpu_bits / 8e9 * HEADROOM}
     if weights <= LARGEST_FOR_A_CPU and not quantized:

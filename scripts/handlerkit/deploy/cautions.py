@@ -153,9 +153,11 @@ def rollback_warnings(hub: Hub, current: Settings, change: Change, target: Snaps
                 "To keep the newer weights, push the older code and deploy that."
             )
     previous = change.wanted
-    if current.env.get("BASE_MODEL") != previous.env.get("BASE_MODEL"):
-        yield "The weights differ: BASE_MODEL goes back to what it was."
-    elif current.server == previous.server == "vllm" and current.label != previous.label:
+    changed = {name for name, _ in current.env.items() ^ previous.env.items()}
+    bases = sorted(name for name in changed if name.endswith("BASE_MODEL"))
+    for name in bases:
+        yield f"The weights differ: {name} goes back to what it was."
+    if not bases and current.server == previous.server == "vllm" and current.label != previous.label:
         yield f"The weights may differ: vLLM goes back from {current.label} to {previous.label}."
     yield from _change_of_server_warnings(change)
     if previous.lacks_key:

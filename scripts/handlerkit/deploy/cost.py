@@ -136,17 +136,24 @@ def _memory_gb(offer: Offer) -> float:
 
 def _model_needs(wanted: Settings, manifest: Manifest) -> dict[str, float]:
     """From the weights' headers on the Hub, or else from the manifest's `memory_gb`."""
-    model = manifest.model or Model()
-    source = wanted.env.get("BASE_MODEL") or model.base or f"{wanted.repository}@{wanted.revision}"
     try:
-        with quiet_hub():
-            trained = find_trained(source)
-            weights, whole_bits = count_weights(trained.plan.base), float_bits(model, trained.config, on_gpu=True)
+        stacks = [_weigh(model, wanted) for model in manifest.stacks or [Model()]]
     except (Explained, OSError):
-        weights = 0
+        stacks = []
+    weights = sum(count for count, _ in stacks)
     if weights:
-        quantized = model.quantization in ("4bit", "8bit")
-        return memory_needed(weights, quantized=quantized, gpu_bits=QUANTIZED_BITS.get(model.quantization, whole_bits))
+        quantized = any(model.quantization in ("4bit", "8bit") for model in manifest.stacks)
+        mean_bits = sum(count * bits for count, bits in stacks) / weights
+        return memory_needed(weights, quantized=quantized, gpu_bits=mean_bits)
     if manifest.hardware.memory_gb:
         return {wanted.accelerator: manifest.hardware.memory_gb}
     return {}
+
+
+def _weigh(model: Model, wanted: Settings) -> tuple[int, int]:
+    """How many weights it has, and the bits in each on a GPU."""
+    source = wanted.env.get(f"{model.prefix}BASE_MODEL") or model.base or f"{wanted.repository}@{wanted.revision}"
+    with quiet_hub():
+        trained = find_trained(source)
+        whole_bits = float_bits(model, trained.config, on_gpu=True)
+        return count_weights(trained.plan.base), QUANTIZED_BITS.get(model.quantization, whole_bits)

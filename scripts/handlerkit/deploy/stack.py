@@ -35,8 +35,8 @@ def review_stack(hub: Hub, handler: Handler, snapshot: Snapshot, settings: Setti
     # A commit that an older release pushed may have a models.lock, and no code that reads it.
     reads_pins = "common/errors.py" in snapshot.files  # It came with pins, whose own module has since moved.
     try:
-        with _laid_out(hub, snapshot, settings, with_pins=reads_pins) as (own, model, environ):
-            if model is None:
+        with _laid_out(hub, snapshot, settings, with_pins=reads_pins) as (own, declared, environ):
+            if not declared.stacks:
                 return Review()
             pins = read_pins(own.folder)
             survey = shipped.survey(_bundle_with_same_settings(handler, snapshot), own.folder, environ)
@@ -45,7 +45,7 @@ def review_stack(hub: Hub, handler: Handler, snapshot: Snapshot, settings: Setti
 
     review = Review()
     for obstacle in survey.obstacles:
-        if _stops_the_start(obstacle, model, handler):
+        if _stops_the_start(obstacle, declared.stacks, handler):
             review.faults.append(_would_not_start(settings, own.reworded(obstacle)))
         else:
             review.warnings.append(_not_checked(settings, own.reworded(obstacle)))
@@ -64,16 +64,16 @@ def review_stack(hub: Hub, handler: Handler, snapshot: Snapshot, settings: Setti
 @contextmanager
 def planned_stack(hub: Hub, snapshot: Snapshot, settings: Settings) -> Iterator[tuple[Path, manifest.Model, Plan]]:
     """A folder that stands for the commit, its `[model]`, and what the manifest and the variables make of them."""
-    with _laid_out(hub, snapshot, settings, with_pins=True, default=manifest.Model()) as (own, model, environ):
-        assert model
+    with _laid_out(hub, snapshot, settings, with_pins=True) as (own, declared, environ):
+        model = declared.model or manifest.Model()
         yield own.folder, model, plan_stack(model, own.folder, {"HF_TOKEN": hub.token or "", **environ})
 
 
 @contextmanager
 def _laid_out(
-    hub: Hub, snapshot: Snapshot, settings: Settings, *, with_pins: bool, default: manifest.Model | None = None
-) -> Iterator[tuple[OwnRepo, manifest.Model | None, dict[str, str]]]:
-    """What the stack may read of the commit, its `[model]` or else `default`, and the endpoint's variables."""
+    hub: Hub, snapshot: Snapshot, settings: Settings, *, with_pins: bool
+) -> Iterator[tuple[OwnRepo, manifest.Manifest, dict[str, str]]]:
+    """What its stacks may read of the commit, its manifest, and the endpoint's variables."""
     environ = shipped.endpoint_environ(settings.env, settings.secrets)
     remote = Source(location=snapshot.repo, revision=snapshot.commit, role="This repo", fix="repo", token=hub.token)
     names = {manifest.FILENAME, MODELS_LOCK} if with_pins else {manifest.FILENAME}
@@ -82,10 +82,9 @@ def _laid_out(
         for name in names & snapshot.files.keys():
             (own.folder / name).write_bytes(hub.read(snapshot, name))
         try:
-            model = manifest.load_manifest(own.folder).model or default
-            if model:
-                own.lay_under(remote, model, environ, shipped=names)
-            yield own, model, environ
+            declared = manifest.load_manifest(own.folder)
+            own.lay_under(remote, declared.stacks or [manifest.Model()], environ, shipped=names)
+            yield own, declared, environ
         except Fault as error:
             raise own.reworded(error) from None
 
@@ -103,10 +102,10 @@ def _bundle_with_same_settings(handler: Handler, snapshot: Snapshot) -> Bundle |
     return build_bundle(handler.at_stage(None))
 
 
-def _stops_the_start(error: Fault, model: manifest.Model, handler: Handler) -> bool:
+def _stops_the_start(error: Fault, models: list[manifest.Model], handler: Handler) -> bool:
     if error.kind == PIN_VANISHED:
         return True
-    declared = {adapter_role(adapter.name): adapter.source for adapter in model.adapters}
+    declared = {adapter_role(adapter.name): adapter.source for model in models for adapter in model.adapters}
     if not isinstance(error, SourceError) or error.source.role not in declared:
         return False
     if error.kind == "not-found":  # Unless it is a folder that was never pushed, the endpoint's token may see more.

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import Explained, Refusal
-from ..common.manifest import Model
 from ..errors import Failure
 from ..redact import redact
 from ..workspace import Handler
@@ -138,14 +137,14 @@ def authors_lines(crash: dict[str, Any], folder: Path) -> Iterator[tuple[str, in
 def working_folder(handler: Handler, environ: Mapping[str, str]) -> Iterator[Path]:
     """The folder that a handler starts in. On the endpoint it is not the repo, so a relative path finds nothing.
 
-    It is empty, but for links that keep a relative path in a variable or in `[model]` pointing where the user meant.
+    It is empty, but for links that keep a relative path in a variable or in the manifest pointing where the user meant.
     """
     here = Path.cwd()
-    model = handler.manifest.model or Model()
+    sources = [source for model in handler.manifest.stacks for source in model.sources]
     with tempfile.TemporaryDirectory(prefix="handlerkit-cwd-") as scratch:
         mirror = Path(scratch, here.relative_to(here.anchor))  # As deep as this one, so that `..` has room.
         mirror.mkdir(parents=True, exist_ok=True)
-        for target in sorted(_relative_paths([*environ.values(), *model.sources])):
+        for target in sorted(_relative_paths([*environ.values(), *sources])):
             link = Path(scratch, target.relative_to(target.anchor))
             if not link.exists():  # Else it leads to this folder, or lies behind another link.
                 link.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,5 @@
 """The push of one handler to one repo: its bundle, which is built once, and its plan."""
 
-import posixpath
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,7 +68,7 @@ class Push:
             ignored=self.bundle.ignored,
             absent=self._absent(last.digests.keys() - self.contents.keys()),
             undecided={path: self._how_to_decide(path) for path in self.bundle.ignored & last.digests.keys()},
-            in_use=_folders_in_use(self.handler),
+            in_use={folder for model in self.handler.manifest.stacks for folder in model.folders},
         )
         self.plan = Plan(self.handler.name, self.contents, snapshot, found, choices)
 
@@ -115,15 +114,6 @@ def covered(named: Sequence[str], paths: Iterable[str]) -> set[str]:
     """The paths that the arguments of `--adopt` or `--replace` mean: those files, and all in those folders."""
     prefixes = tuple(f"{each}/" for each in named)
     return {path for path in paths if f"{path}/".startswith(prefixes)}
-
-
-def _folders_in_use(handler: Handler) -> set[str]:
-    model = handler.manifest.model
-    if model is None:
-        return set()
-    sources = [model.base, model.tokenizer]
-    sources += [posixpath.join(adapter.source, adapter.subfolder) for adapter in model.adapters]
-    return {posixpath.normpath(source) for source in sources if source}
 
 
 def _read(path: str, source: Path) -> Content:

@@ -84,8 +84,11 @@ def _fields(request: Schema) -> list[Sequence[str]]:
 
 def _variables(handler: Handler, interface: dict[str, Any]) -> list[Sequence[str]]:
     rows: dict[str, Sequence[str]] = {}
-    model = handler.manifest.model
-    adapters = model.adapters if model else []
+    for name, model in handler.manifest.models.items():
+        variable = f"{model.prefix}BASE_MODEL"
+        base = f"`{model.base}`" if model.base else ""
+        rows[variable] = (f"`{variable}`", "string", base, f"The `{name}` model: a Hub id, `id@revision` or a folder.")
+    adapters = [adapter for model in handler.manifest.stacks for adapter in model.adapters]
     for adapter in adapters:
         if adapter.env:
             source = {".": "this repo", "@base": "the base's repo"}.get(adapter.source, f"`{adapter.source}`")

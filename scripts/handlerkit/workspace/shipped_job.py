@@ -37,32 +37,29 @@ def answer(root: Path, question: str, *arguments: Any) -> str:
 
 
 def stack_variables(folder: Path, environ: dict[str, str]) -> dict[str, str]:
-    from common import sources
-
     os.environ.update(environ)
     _, settings = _handler_and_settings(folder)
     variables = {"QUANTIZATION": str(getattr(settings, "quantization", None) or "")}
-    return variables | sources.declared_variables(_manifest(folder).model, settings)
+    return variables | _declared_variables(_manifest(folder), settings)
 
 
-def plan_stack(repo: Path, environ: dict[str, str], adapters: list[str], tokenizer: str | None) -> Any:
+def plan_stack(name: str, repo: Path, environ: dict[str, str], adapters: list[str], tokenizer: str | None) -> Any:
     """With only these of the manifest's adapters, and this tokenizer."""
     from common import sources
 
-    model = _manifest(repo).model
+    model = _model(repo, name)
     kept = [adapter for adapter in model.adapters if adapter.name in adapters]
     return sources.plan_stack(dataclasses.replace(model, adapters=kept, tokenizer=tokenizer), repo, environ)
 
 
-def select_base(repo: Path, environ: dict[str, str]) -> Any:
+def select_base(name: str, repo: Path, environ: dict[str, str]) -> Any:
     from common import sources
 
-    return sources.select_base(_manifest(repo).model, repo, environ)
+    return sources.select_base(_model(repo, name), repo, environ)
 
 
 def survey(repo: Path, environ: dict[str, str], code: Path | None) -> tuple[list[str], list[ValueError]]:
     """The names of the Hub sources that the endpoint would read, and the errors that hid any others."""
-    from common import sources
     from common.source import looked_up
 
     os.environ.clear()
@@ -75,17 +72,10 @@ def survey(repo: Path, environ: dict[str, str], code: Path | None) -> tuple[list
             handler_class, settings = _handler_and_settings(code)
     except Exception as error:  # Such as for a secret or a package that only the endpoint has.
         errors.append(ValueError(f"The handler's settings were not read: {error}"))
-    environ = {**os.environ, **sources.declared_variables(manifest.model, settings)}
+    environ = {**os.environ, **_declared_variables(manifest, settings)}
 
-    try:
-        if manifest.model.auto_class == "custom":
-            sources.require_whole_model(sources.select_base(manifest.model, repo, environ))
-        else:
-            sources.plan_stack(manifest.model, repo, environ)
-    except ValueError as error:
-        errors.append(error)
-        with suppress(ValueError):
-            _plan_past(error, sources.Planner(manifest.model, repo, environ), errors)
+    for model in manifest.stacks:
+        _look_up(model, repo, environ, errors)
     if handler_class and hasattr(handler_class, "other_sources"):
         try:
             named = handler_class.other_sources(manifest, repo, settings)
@@ -94,13 +84,29 @@ def survey(repo: Path, environ: dict[str, str], code: Path | None) -> tuple[list
     return sorted({source.pin_name for source in named if not source.local} | looked_up), errors
 
 
+def _look_up(model: Any, repo: Path, environ: dict[str, str], errors: list[ValueError]) -> None:
+    from common import sources
+
+    try:
+        if model.auto_class == "custom":
+            sources.require_whole_model(sources.select_base(model, repo, environ))
+        else:
+            sources.plan_stack(model, repo, environ)
+    except ValueError as error:
+        errors.append(error)
+        with suppress(ValueError):
+            _plan_past(error, sources.Planner(model, repo, environ), errors)
+
+
 def _plan_past(error: ValueError, planner: Any, errors: list[ValueError]) -> None:
     """Take the planner's steps that need no base, so that one error hides no more of the stack than it must."""
     from common import sources
     from common.source import looked_up
 
     # A baked base needs none of its adapters. A gated one is its publisher's, and so is the one an adapter names.
-    base = sources.select_base(planner.model, planner.repo, planner.environ)
+    base = planner.own
+    with suppress(ValueError):  # A named model may leave its base to its adapter.
+        base = sources.select_base(planner.model, planner.repo, planner.environ)
     adapters = planner.declared_adapters(base)
     of_adapter = getattr(error, "source", None) in [adapter.source for adapter in adapters]
     is_gated = getattr(error, "kind", None) == "gated" and not of_adapter
@@ -125,6 +131,19 @@ def _handler_and_settings(folder: Path) -> tuple[Any, Any]:
     if not hasattr(handler_class, "settings_type"):
         return None, None
     return handler_class, env.load_settings(handler_class.settings_type)
+
+
+def _declared_variables(manifest: Any, settings: Any) -> dict[str, str]:
+    from common import sources
+
+    variables: dict[str, str] = {}
+    for model in manifest.stacks:
+        variables |= sources.declared_variables(model, settings)
+    return variables
+
+
+def _model(folder: Path, name: str) -> Any:
+    return next(model for model in _manifest(folder).stacks if model.name == name)
 
 
 def _manifest(folder: Path) -> Any:

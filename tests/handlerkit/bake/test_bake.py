@@ -240,3 +240,17 @@ def test_an_adapters_sampling_values_and_a_routers_weights_are_baked_too(tmp_pat
     config = json.loads((tmp_path / "out/generation_config.json").read_text())
     assert (config.get("repetition_penalty"), config.get("do_sample"), config["eos_token_id"]) == (1.15, None, 1)
     assert all((tmp_path / "out" / name).is_file() for name in routed)
+
+
+def test_a_named_model(tmp_path, capsys):
+    tuned = train(llama(tmp_path / "base"), tmp_path / "tune")
+    manifest = f'[[models.judge.adapters]]\nname = "tune"\nsource = "{tmp_path / "tune"}"'
+    own = write_files(tmp_path / "demo", {"handler.py": "", "endpoint.toml": manifest})
+    arguments = ["bake", str(own), "--out", str(tmp_path / "baked")]
+    assert main(arguments) == 1
+    assert "--model" in capsys.readouterr().err
+    assert main([*arguments, "--model", "judge"]) == 0
+    assert f"set JUDGE_BASE_MODEL={tmp_path / 'baked'}" in capsys.readouterr().err
+    stack = load_stack(load_manifest(own).models["judge"], own, {"JUDGE_BASE_MODEL": str(tmp_path / "baked")})
+    assert not stack.plan.adapters
+    assert same(logits(stack.model), logits(tuned))

@@ -145,3 +145,12 @@ def test_audio_flamingos_own_variables_reach_lock_and_check(hub, tmp_path, capsy
 def test_audio_flamingos_repo_type(hub, tmp_path):
     handler = ours("audio_flamingo", tmp_path, AF3_NV_MODEL_REPO_ID="acme/copy", AF3_NV_MODEL_REPO_TYPE="dataset")
     assert "datasets/acme/copy" in unpinned(handler, offline=True)[0].problem
+
+
+def test_every_named_model_is_pinned(hub, make):
+    named = '[[models.judge.adapters]]\nname = "tune"\nsource = "acme/tune"\n[models.embedder]\nbase = "acme/words"'
+    handler = make(f'base = "acme/base"\n{named}\n[deploy.variables]\nEMBEDDER_BASE_MODEL = "acme/other"')
+    assert "acme/base, acme/other, acme/tune" in unpinned(handler)[0].problem
+    pin_models(handler)
+    assert read_pins(handler.folder) == heads(hub, "acme/base", "acme/other", "acme/tune")
+    assert not unpinned(handler)

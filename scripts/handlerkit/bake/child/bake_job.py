@@ -38,9 +38,10 @@ def main(*order: Any) -> None:
         raise Fault(error) from error
 
 
-def bake(handler: Path, out: Path, dtype: str | None, merge: list[str]) -> None:
+def bake(handler: Path, name: str, out: Path, dtype: str | None, merge: list[str]) -> None:
     manifest = load_manifest(handler)
-    model = dataclasses.replace(manifest.model or Model(), quantization="none")
+    declared = next(model for model in manifest.stacks if model.name == name)
+    model = dataclasses.replace(declared, quantization="none")
     whole = plan_stack(model, handler)
     dtype = dtype or _dtype_to_bake(model, whole.base, manifest.hardware.accelerator)
     model = dataclasses.replace(model, dtype=dtype)  # type: ignore[arg-type]

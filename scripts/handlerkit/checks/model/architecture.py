@@ -36,7 +36,7 @@ def check_own_model(subject: Subject) -> Iterator[Finding]:
             if class_is_too_new(name, version):
                 problem = f"{name} is newer than the runtime's transformers {version}."
                 yield _error(each.place, problem, _how_to_get(subject, _model_type_of(name)))
-    if imports and subject.manifest.model is None:
+    if imports and not subject.manifest.stacks:
         for place, source in _models(subject):
             yield from _check_named_model(subject, source, place)
 

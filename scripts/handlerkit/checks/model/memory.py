@@ -1,7 +1,8 @@
-"""An estimate of the memory that a stack's weights take, against the manifest's hardware."""
+"""An estimate of the memory that a handler's weights take, against the manifest's hardware."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from ...common.loading import precision
@@ -19,15 +20,33 @@ HEADROOM = 0.85  # The rest is for activations and the KV cache.
 FIX = "Choose larger hardware and set hardware.memory_gb to match, or set model.quantization or a 16-bit model.dtype."
 
 
-def check_memory(manifest: Manifest, base: Shapes, attached: int, bits: str, config: Config) -> Iterator[Finding]:
+@dataclass(frozen=True)
+class Footprint:
+    """What one stack's weights take."""
+
+    name: str
+    gigabytes: float
+    form: str
+
+
+def footprint(model: Model, base: Shapes, attached: int, bits: str, config: Config, *, on_gpu: bool) -> Footprint:
     """`attached` counts the weights of unmerged adapters, `bits` is the quantisation in effect, `config` the base's."""
-    assert manifest.model
-    limit = manifest.hardware.memory_gb
-    float_bytes = float_bits(manifest.model, config, on_gpu=manifest.hardware.accelerator == "gpu") // 8
+    float_bytes = float_bits(model, config, on_gpu=on_gpu) // 8
     base_bytes = sum(math.prod(shape) * _bytes_per_weight(key, shape, bits, float_bytes) for key, shape in base.items())
-    needed = (base_bytes + attached * 4) / 1e9
     form = f"{float_bytes * 8}-bit floats" if bits == "none" else bits
-    estimate = f"The weights take about {_amount(needed)} in {form}"
+    return Footprint(model.name or "model", (base_bytes + attached * 4) / 1e9, form)
+
+
+def check_memory(manifest: Manifest, footprints: list[Footprint]) -> Iterator[Finding]:
+    """The stacks share one instance."""
+    if not footprints:
+        return
+    limit = manifest.hardware.memory_gb
+    needed = sum(each.gigabytes for each in footprints)
+    estimate = f"The weights take about {_amount(needed)} in {footprints[0].form}"
+    if manifest.models:
+        shares = ", ".join(f"{each.name} {_amount(each.gigabytes)} in {each.form}" for each in footprints)
+        estimate = f"The weights take about {_amount(needed)} ({shares})"
     if limit is None:
         fix = "Set hardware.memory_gb."
         yield Finding("unchecked", "memory", "endpoint.toml", f"{estimate}, and the hardware's memory is unknown.", fix)

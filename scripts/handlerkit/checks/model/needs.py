@@ -108,7 +108,7 @@ def check_torch(subject: Subject, config: Config, place: str) -> Iterator[Findin
 
 def check_card(subject: Subject) -> Iterator[Finding]:
     torch = subject.version("torch")
-    uses_torch = subject.manifest.model or any(each.top in RUN_ON_TORCH for each in subject.graph.imports)
+    uses_torch = subject.manifest.stacks or any(each.top in RUN_ON_TORCH for each in subject.graph.imports)
     if not uses_torch or torch >= BLACKWELL_TORCH or torch.local == "cu128":
         return
     for host in _on_known_torch(subject):
@@ -167,9 +167,8 @@ def _failing_requests(subject: Subject, config: Config, transformers: Version) -
 
 def _uses_a_processor(subject: Subject) -> bool:
     """The masks follow the token types that a processor adds. With a tokenizer alone, these models run."""
-    model = subject.manifest.model
-    if model:
-        return bool(TAKES_MEDIA.search(model.auto_class))
+    if subject.manifest.stacks:
+        return any(TAKES_MEDIA.search(model.auto_class) for model in subject.manifest.stacks)
     return any(PREPARES_MEDIA.search(ast.unparse(tree)) for tree in subject.reached.values())
 
 

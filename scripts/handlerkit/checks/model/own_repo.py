@@ -41,8 +41,8 @@ class OwnRepo:
     def reworded(self, error: Fault) -> Failure:
         return Failure(self.named_in(error.problem), self.named_in(error.fix), kind=error.kind)
 
-    def lay_under(self, remote: Source, model: Model, environ: dict[str, str], shipped: Collection[str]) -> None:
-        """Add the files of `remote` that the stack may read, other than those that are `shipped`."""
+    def lay_under(self, remote: Source, models: list[Model], environ: dict[str, str], shipped: Collection[str]) -> None:
+        """Add the files of `remote` that the stacks may read, other than those that are `shipped`."""
         import httpx2
         from huggingface_hub import list_repo_files
 
@@ -53,7 +53,7 @@ class OwnRepo:
             raise Unreachable(remote, f"could not be listed ({error}).", "Retry.") from error
 
         names = set(listed) - {MODELS_LOCK, *shipped}  # The lock goes with the code, and a push replaces it.
-        folders = _folders_in_use(model, environ)
+        folders = {folder for model in models for folder in _folders_in_use(model, environ)}
         wanted = [name for name in names if (posixpath.dirname(name) or ".") in folders and ".." not in name.split("/")]
         small = [name for name in wanted if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
         downloads = remote.fetch(small)
@@ -119,8 +119,7 @@ def own_repo(subject: Subject, environ: dict[str, str]) -> Iterator[OwnRepo]:
         subject.bundle.write(own.folder, link_large_files=True)
         if subject.repo and not subject.offline:
             remote = Source(location=subject.repo, role="This repo", fix="repo", token=env.hub_token(environ))
-            assert subject.manifest.model
-            own.lay_under(remote, subject.manifest.model, environ, subject.bundle.files)
+            own.lay_under(remote, subject.manifest.stacks, environ, subject.bundle.files)
         yield own
 
 

@@ -22,7 +22,7 @@ def pin_models(handler: Handler, *, update: bool = False) -> list[str]:
 
     What cannot be reached gets a warning on stderr, and stays as it was.
     """
-    if handler.manifest.model is None:
+    if not handler.manifest.stacks:
         return []
     bundle = build_bundle(handler)
     if not shipped.loads_through_common(bundle.files):

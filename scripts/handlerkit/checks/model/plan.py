@@ -54,7 +54,7 @@ def _shipped_plan(common: Path, model: Model, repo: Path, environ: dict[str, str
     """`model` is the manifest's, perhaps without some adapters or the tokenizer."""
     if _has_own_planner(common):
         names = [adapter.name for adapter in model.adapters]
-        plan = shipped.ask(common, "plan_stack", repo, environ, names, model.tokenizer)
+        plan = shipped.ask(common, "plan_stack", model.name, repo, environ, names, model.tokenizer)
     else:
         plan = plan_stack(model, repo, environ)
     return replace(plan, quantization=env.read("QUANTIZATION", environ))
@@ -62,7 +62,7 @@ def _shipped_plan(common: Path, model: Model, repo: Path, environ: dict[str, str
 
 def _shipped_base(common: Path, model: Model, repo: Path, environ: dict[str, str]) -> Source:
     if _has_own_planner(common):
-        return shipped.ask(common, "select_base", repo, environ)
+        return shipped.ask(common, "select_base", model.name, repo, environ)
     return select_base(model, repo, environ)
 
 
@@ -82,10 +82,9 @@ def explain(subject: Subject, error: Exception) -> Finding:
 def check_access(
     subject: Subject, model: Model, plan: Plan | None, environ: dict[str, str], own: OwnRepo
 ) -> Iterator[Finding]:
-    """Whether the endpoint would get the same weights: their repos, their commits, and the requested quantisation."""
+    """Whether the endpoint would get the same weights: their repos, and the requested quantisation."""
     if plan and not subject.demo:
         yield from _check_reach(subject, plan, own)
-    yield from _check_pins(subject, own)
     is_quantized = plan is not None and precision.is_saved_quantized(plan)
     if model.auto_class != "custom" and not is_quantized:
         yield from check_requested_bits(subject, model, env.read("QUANTIZATION", environ))
@@ -139,7 +138,7 @@ def _custom_loader(base: Source) -> Finding:
     return Finding("unchecked", "stack", str(base), problem, "Load it once with `handlerkit run`.")
 
 
-def _check_pins(subject: Subject, own: OwnRepo) -> Iterator[Finding]:
+def check_pins(subject: Subject, own: OwnRepo) -> Iterator[Finding]:
     bundle, deploy = subject.bundle, subject.manifest.deploy
     if subject.demo or not shipped.loads_through_common(bundle.files):
         return

@@ -1,4 +1,4 @@
-"""The manifest's model stack, planned as start-up plans it and judged from configs and headers."""
+"""The manifest's model stacks, each planned as start-up plans it and judged from configs and headers."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from ...common.errors import Fault
 from ...common.loading import decoding, keys, precision
 from ...common.manifest import FILENAME, Model
 from ...common.source import MISSING_FILE, Source
-from ...common.sources import ADAPTER_CONFIG, Plan, PlannedAdapter, no_tokenizer
+from ...common.sources import ADAPTER_CONFIG, Plan, PlannedAdapter, no_tokenizer, worded_for
 from ...errors import Failure
 from ...workspace import shipped
 from ...workspace.tasks import require_runnable_modules
@@ -20,10 +20,10 @@ from ..subject import Subject
 from .architecture import model_problems, tokenizer_problems
 from .fit import Skeleton, renames_modules
 from .headers import Shapes, read_pieces, read_shapes, read_vocab
-from .memory import check_memory
+from .memory import Footprint, check_memory, footprint
 from .own_repo import OwnRepo, hub_environ, own_repo, quiet_hub
 from .parameters import adapted_parameters
-from .plan import check_access, explain, make_plan
+from .plan import check_access, check_pins, explain, make_plan
 
 SAFETENSORS = "Save it as safetensors, or load it once with `handlerkit run`."
 # The classes that have no head over the vocabulary.
@@ -31,14 +31,13 @@ HEADLESS = re.compile(r"((?<!Head)Model|Classification|QuestionAnswering)$")
 
 
 def check_stack(subject: Subject) -> Iterator[Finding]:
-    model = subject.manifest.model
-    if model is None:
+    if not subject.manifest.stacks:
         return
     try:
         environ, findings = _with_settings(subject, hub_environ(subject))
         yield from findings
         with quiet_hub(), own_repo(subject, environ) as own:
-            for finding in _findings(subject, model, environ, own):
+            for finding in _check_all(subject, environ, own):
                 place, problem, fix = map(own.named_in, (finding.place, finding.problem, finding.fix))
                 yield replace(finding, place=place, problem=problem, fix=fix)
     except (ValueError, Failure) as error:
@@ -55,12 +54,27 @@ def _with_settings(subject: Subject, environ: dict[str, str]) -> tuple[dict[str,
         return environ | ignored, [Finding("unchecked", "settings", "handler.py", problem, error.fix)]
 
 
-def _findings(subject: Subject, model: Model, environ: dict[str, str], own: OwnRepo) -> Iterator[Finding]:
+def _check_all(subject: Subject, environ: dict[str, str], own: OwnRepo) -> Iterator[Finding]:
+    footprints: list[Footprint] = []
+    for model in subject.manifest.stacks:
+        its_environ = environ if model.is_main else environ | {"QUANTIZATION": ""}
+        for finding in _check_one(subject, model, its_environ, own, footprints):
+            problem, fix = worded_for(model, finding.problem, finding.fix)
+            yield replace(finding, problem=problem, fix=fix)
+    yield from check_pins(subject, own)
+    yield from check_memory(subject.manifest, footprints)
+
+
+def _check_one(
+    subject: Subject, model: Model, environ: dict[str, str], own: OwnRepo, footprints: list[Footprint]
+) -> Iterator[Finding]:
+    """Its size is added to `footprints`, if that can be told."""
     plan, obstacles = make_plan(subject, model, environ, own)
     yield from obstacles
     steps = [check_access(subject, model, plan, environ, own)]
     if plan:
-        steps += _Stack(subject, model, plan, own, whole_plan=not obstacles).steps()
+        stack = _Stack(subject, model, plan, own, whole_plan=not obstacles)
+        steps += [*stack.steps(), stack.measure(footprints)]
     for step in steps:
         try:
             yield from step
@@ -73,7 +87,8 @@ class _Stack:
         self.subject, self.model, self.plan, self.own = subject, model, plan, own
         self.whole_plan = whole_plan  # False if the parts in the handler's own repo are left out.
         self.config = plan.base.read_json("config.json")
-        self.bits = precision.requested_bits(model, plan, on_gpu=subject.manifest.hardware.accelerator == "gpu")
+        self.on_gpu = subject.manifest.hardware.accelerator == "gpu"
+        self.bits = precision.requested_bits(model, plan, on_gpu=self.on_gpu)
         self.skeleton: Skeleton | None = None  # The base with the adapters so far. None if its headers were not read.
         self.base_rows: list[int] = []
         self.certain = True  # No file so far was skipped or refused, so the skeleton's rows are the model's.
@@ -85,7 +100,7 @@ class _Stack:
         """Generators, so that they run in order, and an error ends only the step that raised it."""
         merged_first = sorted(self.plan.adapters, key=lambda adapter: adapter.merge is False)
         adapters = map(self.check_adapter, merged_first)
-        whole_stack = [self.check_head(), self.check_grown_rows(), self.check_tokenizer(), self.check_size()]
+        whole_stack = [self.check_head(), self.check_grown_rows(), self.check_tokenizer()]
         return [self.check_architecture(), self.check_base(), *adapters, *whole_stack]
 
     def check_architecture(self) -> Iterator[Finding]:
@@ -209,7 +224,7 @@ class _Stack:
         for fault in faults:
             yield Finding.of("error", "tokenizer", place, fault)
 
-    def check_size(self) -> Iterator[Finding]:
+    def measure(self, footprints: list[Footprint]) -> Iterator[Finding]:
         if self.skeleton is None or self.skeleton.packed:
             reason = "is already quantised" if self.skeleton else "was not read"
             yield Finding("unchecked", "memory", FILENAME, f"Memory was not estimated, since the base {reason}.")
@@ -217,7 +232,8 @@ class _Stack:
         shapes = dict(self.skeleton.shapes)
         if self.skeleton.tied and self.skeleton.head:
             del shapes[self.skeleton.head]
-        yield from check_memory(self.subject.manifest, shapes, self.attached_weights, self.bits, self.config)
+        size = footprint(self.model, shapes, self.attached_weights, self.bits, self.config, on_gpu=self.on_gpu)
+        footprints.append(size)
 
 
 def _ids_not_compared(place: str, unread: str) -> Finding:

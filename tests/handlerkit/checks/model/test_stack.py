@@ -326,3 +326,20 @@ def test_the_command_offline_as_json_asks_nothing_and_imports_no_torch(stack, hu
 
 def test_the_architectures_on_record_are_those_of_this_transformers():
     assert MODEL_TYPES[Version(transformers.__version__)] == set(CONFIG_MAPPING_NAMES)
+
+
+def test_every_named_model_is_checked(stack, monkeypatch):
+    named = '[models.judge]\nbase = "tied"\n[[models.judge.adapters]]\nname = "tune"\nsource = "wider"'
+    handler = stack(f'base = "base"\n{named}', "base", "tied", "wider")
+    error = said(handler, offline=True)
+    assert error.startswith("models.judge: The adapter 'tune' does not fit")
+    assert "Set JUDGE_BASE_MODEL" in error
+    monkeypatch.setenv("JUDGE_BASE_MODEL", "/nowhere")
+    assert "(/nowhere) is neither a folder" in said(handler, offline=True)
+
+
+def test_the_models_share_the_memory(stack):
+    limit = llama().num_parameters() * 4 / 1e9 * 1.4
+    named = '[models.judge]\nbase = "base"\ndtype = "float16"'
+    handler = stack(f'base = "base"\n{named}', "base", rest=f"[hardware]\nmemory_gb = {limit}")
+    assert "(model 1 MB in 32-bit floats, judge 1 MB in 16-bit floats), but" in said(handler, offline=True)
