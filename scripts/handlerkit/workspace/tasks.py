@@ -74,12 +74,12 @@ TASKS = [
     ),
     Task(
         SPEECH,
-        "pipeline",
+        "speech",
         "AutoModelForSpeechSeq2Seq",
         "openai/whisper-tiny",
         ("WhisperForConditionalGeneration", "MoonshineForConditionalGeneration"),
     ),
-    Task(SPEECH, "pipeline", "AutoModelForCTC", "facebook/wav2vec2-base-960h", ("ForCTC",)),
+    Task(SPEECH, "speech", "AutoModelForCTC", "facebook/wav2vec2-base-960h", ("ForCTC",)),
     Task(
         "image-classification",
         "pipeline",
