@@ -78,6 +78,8 @@ class DecoderSettings(_GraphSettings, EngineSettings):
 class EncoderSettings(_GraphSettings):
     """Settings of a handler whose model reads a text in one pass, so that ONNX Runtime may run it."""
 
+    batch_size: int = field(32, "Most texts that go through the model together.", ge=1)
+
 
 def read(name: str, environ: Mapping[str, str] = os.environ) -> str | None:
     """A variable without surrounding spaces and quotes; None if that leaves nothing."""
