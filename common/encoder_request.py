@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from .env import ModelSettings
+from .env import EncoderSettings
 from .errors import Refusal
 from .fields import field
 from .request import Request
@@ -12,7 +12,7 @@ __all__ = ["EmbeddingRequest", "EmbeddingSettings", "TaggingRequest"]
 
 
 @dataclass(kw_only=True)
-class EmbeddingSettings(ModelSettings):
+class EmbeddingSettings(EncoderSettings):
     """Settings of a handler that answers with `Embedder`."""
 
     batch_size: int = field(32, "Most texts that go through the model together.", ge=1)
@@ -24,25 +24,31 @@ class EmbeddingSettings(ModelSettings):
 
 
 @dataclass(kw_only=True)
-class EmbeddingRequest(Request):
-    """What `Embedder` honours, with the names that `InferenceClient.feature_extraction` sends."""
+class VectorRequest(Request):
+    """One text of /v1/embeddings or /embed."""
 
     refuses_stream: ClassVar[bool] = True
+
+    text: str = field(help="The text to embed.", bare=True)
+    prompt_name: str | None = field(None, "The prompt and the route that `text` takes, such as `query`.")
+    dimensions: int | None = field(None, "Keep only the first so many numbers of each vector.", ge=1)
+    normalize: bool = field(True, "Scale each vector to length 1, after `dimensions`. Many models do so by themselves.")
+    truncate: bool = field(False, "Cut a text that the model cannot read whole. False refuses it.", env="TRUNCATE")
+    truncation_direction: Literal["left", "right"] = field("right", "The end of the text that `truncate` cuts off.")
+
+
+@dataclass(kw_only=True)
+class EmbeddingRequest(VectorRequest):
+    """What `Embedder` honours, with the names that `InferenceClient.feature_extraction` sends."""
 
     text: str = field(
         help="The text to embed, or to compare `sentences` with.", bare=True, aliases=("source_sentence",)
     )
+    normalize: bool = False
     sentences: list[str] | None = field(None, "If given, the reply is how like `text` each of these is.")
-    prompt_name: str | None = field(None, "The prompt and the route that `text` takes, such as `query`.")
     sentences_prompt_name: str | None = field(
-        None, "The same for `sentences`; empty for the default. Unset: `document` beside a `query`, else as `text`."
+        None, "`prompt_name` for `sentences`; empty for the default. Unset: `document` beside a `query`, else the same."
     )
-    dimensions: int | None = field(None, "Keep only the first so many numbers of each vector.", ge=1)
-    normalize: bool = field(
-        False, "Scale each vector to length 1, after `dimensions`. Many models do so by themselves."
-    )
-    truncate: bool = field(False, "Cut a text that the model cannot read whole. False refuses it.", env="TRUNCATE")
-    truncation_direction: Literal["left", "right"] = field("right", "The end of the text that `truncate` cuts off.")
     details: bool = field(False, "Reply with `{embedding, tokens, warnings}`, in place of the bare vector.")
     encoding_format: Literal["float"] = field("float", "Vectors are always sent as numbers.")
 

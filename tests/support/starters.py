@@ -18,7 +18,7 @@ from handlerkit.workspace.scaffold import init_workspace
 from . import cli
 from .serving import serving
 
-STARTER_MODULES = ("handler", "interface", "model", "tasks")  # Every copy has its own.
+STARTER_MODULES = ("handler", "interface", "model", "tasks", "images")  # Every copy has its own.
 
 
 def new_handler(folder, model):
@@ -63,7 +63,7 @@ def served(folder):
 
 
 def example(task):
-    return json.loads((TEMPLATES / f"pipeline/examples/{task}.json").read_text())
+    return json.loads(next(TEMPLATES.glob(f"*/examples/{task}.json")).read_text())
 
 
 def example_file(task):

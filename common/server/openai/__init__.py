@@ -20,6 +20,7 @@ APIS: tuple[Api[Any], ...] = (
     responses.API,
     completions.API,
     embeddings.API,
+    embeddings.TEI,
     transcriptions.API,
     tokens.TOKENIZE,
     tokens.DETOKENIZE,

@@ -266,7 +266,7 @@ def test_model_picks_a_choice_and_a_slip_gets_no_other_weights(streaming, whole)
 def test_a_route_that_is_off_names_its_method(lengths):
     assert "chat_models" in refused(ask, lengths).message
     assert "api_operations" in lengths.client.post("/tokenize", json={}).json()["error"]["message"]
-    assert lengths.client.get("/info").json()["routes"] == ["/", "/predict", "/v1/models", "/v1/embeddings"]
+    assert lengths.client.get("/info").json()["routes"] == ["/", "/predict", "/v1/models", "/v1/embeddings", "/embed"]
 
 
 def test_the_key_is_asked_for_in_openais_form():
