@@ -15,7 +15,6 @@ __all__ = ["EmbeddingRequest", "EmbeddingSettings", "TaggingRequest"]
 class EmbeddingSettings(EncoderSettings):
     """Settings of a handler that answers with `Embedder`."""
 
-    batch_size: int = field(32, "Most texts that go through the model together.", ge=1)
     max_sentences: int = field(10_000, "Most `sentences` in one item.", ge=1)
     prompts: dict[str, str] = field(
         {}, 'Prefixes by name, beside or in place of the saved ones: `{"query": "query: ", "passage": "passage: "}`.'

@@ -11,7 +11,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Router
 
 from common.errors import Fault
-from support import cli
+from support import cli, downloaded
 from support.starters import copy_starter, loaded, new_handler, served
 
 pytestmark = pytest.mark.model
@@ -130,10 +130,9 @@ def test_saved_modules_prompts_and_length_are_honoured_under_an_adapter(saved, t
         endpoint({"inputs": TEXTS[0], "truncate": False})
 
 
-def test_declared_prefixes_reach_e5(tmp_path):
-    variables = {"PROMPTS": '{"query": "query: ", "passage": "passage: "}'}
-    endpoint, model = loaded(starter(tmp_path, E5), **variables), SentenceTransformer(E5)
-    query, passages = model.encode(f"query: {TEXTS[3]}"), model.encode([f"passage: {text}" for text in TEXTS])
+def test_a_declared_prefix_replaces_one_of_e5s_own(tmp_path):
+    endpoint, model = loaded(starter(tmp_path, E5), PROMPTS='{"query": "ask: "}'), SentenceTransformer(downloaded(E5))
+    query, passages = model.encode(f"ask: {TEXTS[3]}"), model.encode([f"passage: {text}" for text in TEXTS])
 
     same(endpoint({"inputs": TEXTS[3], "prompt_name": "query"}), query)
     same(endpoint({"inputs": TEXTS[3]}), model.encode(TEXTS[3]))
