@@ -166,7 +166,15 @@ class Endpoint(Generic[SettingsT, RequestT, ItemT]):
             "settings": {spec.name.upper(): schema(spec) for spec in specs(cls.settings_type)},
             "reply": reply_keys,
             "always_list": cls.always_list,
+            "live": cls.__describe_live(),
         }
+
+    @classmethod
+    def __describe_live(cls) -> dict[str, Any] | None:
+        if cls.live is Endpoint.live:
+            return None
+        intent = "transcription" if issubclass(cls.session_type, Transcription) else "conversation"
+        return {"intent": intent, "session": {spec.name: schema(spec) for spec in specs(cls.session_type)}}
 
     def __locate(self, path: Any) -> None:
         self.folder = home.find_folder(self._homes, path)

@@ -51,6 +51,10 @@ class Sound:
 
     pcm: bytes
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.pcm, bytes) or len(self.pcm) % 2:
+            raise TypeError("Sound takes bytes, two for each sample. Make one with common.pcm.Encoder.")
+
     @property
     def seconds(self) -> float:
         return len(self.pcm) / BYTES_A_SECOND
@@ -143,13 +147,23 @@ class Call(Iterator[Incoming]):
 
     def __init__(self, events: Iterable[Incoming] = ()) -> None:
         self._events = iter(events)
+        self._is_over = False
 
     def __next__(self) -> Incoming:
-        return next(self._events)
+        event = self.poll()
+        if event is None:
+            self._is_over = True
+            raise StopIteration
+        return event
 
-    def poll(self) -> Incoming | None:
-        """The next event if it has come, for a model that goes on working while the caller sends nothing."""
-        return next(self, None)
+    def poll(self, seconds: float = 0.0) -> Incoming | None:
+        """The next event if it comes within `seconds`, for a model that works on while the caller sends nothing."""
+        return next(self._events, None)
+
+    @property
+    def is_over(self) -> bool:
+        """No event will ever come, which `poll` alone does not tell."""
+        return self._is_over
 
     @property
     def waiting_seconds(self) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.requests import Request
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -23,9 +23,10 @@ from . import metrics, openai, rules
 from .access import key_refusal
 from .bodies import releasing_shares
 from .call import HttpCall, sole_reply, text_of
-from .openai.forms import error_body as openai_error_body
 from .openapi import own_document
 from .options import HEALTH_ROUTE, LIVE_ROUTE
+from .realtime import route as realtime
+from .realtime.wire import PATH as REALTIME_PATH
 from .replies import KEEP_ALIVE, HttpError, event, event_response, http_error, json_response
 from .service import Service, service_of
 
@@ -42,6 +43,7 @@ def create_app(service: Service) -> Starlette:
         Route("/info", _info),
         Route("/openapi.json", _openapi),
         *openai.ROUTES,
+        *realtime.ROUTES,
     ]
     # The last is for a bug in a route. Starlette raises that one again, so it is logged.
     handlers = dict.fromkeys((HttpError, Refusal, HTTPException, Exception), _on_error)
@@ -165,7 +167,11 @@ async def _info(request: Request) -> Response:
     abilities = service.queue.abilities
     openai_paths, _ = openai.describe(service)
     routes = ["/", "/predict", *openai_paths]
-    offer = {"streams": abilities.streams, "concurrent": abilities.concurrent, "routes": routes}
+    live = None
+    if abilities.live:
+        routes.append(REALTIME_PATH)
+        live = service.handler.describe()["live"]
+    offer = {"streams": abilities.streams, "concurrent": abilities.concurrent, "live": live, "routes": routes}
     return json_response({"server": "handlerkit", "name": service.name} | offer)
 
 
@@ -181,12 +187,10 @@ async def _openapi(request: Request) -> Response:
     return json_response(document)
 
 
-async def _on_error(request: Request, raised: Exception) -> Response:
+async def _on_error(request: HTTPConnection, raised: Exception) -> Response:
     error = _as_http_error(request, raised)
-    if openai.owns(request.scope["path"]):
-        response = json_response(openai_error_body(error), error.status)
-    else:
-        response = json_response(service_of(request).error_body(request, error), error.status)
+    body = openai.error_body_on(request.scope["path"], error) or service_of(request).error_body(request, error)
+    response = json_response(body, error.status)
     response.headers.update(error.headers)
     if isinstance(raised, HTTPException):
         response.headers.update(raised.headers or {})
@@ -195,11 +199,11 @@ async def _on_error(request: Request, raised: Exception) -> Response:
     return response
 
 
-def _as_http_error(request: Request, raised: Exception) -> HttpError:
+def _as_http_error(request: HTTPConnection, raised: Exception) -> HttpError:
     if isinstance(raised, HttpError):
         return raised
     if isinstance(raised, HTTPException):
-        problem = f"{raised.detail}: {request.method} {show(request.scope['path'])}."
+        problem = f"{raised.detail}: {request.scope['method']} {show(request.scope['path'])}."
         return HttpError(raised.status_code, problem, "/openapi.json lists the routes.", kind="no-route")
     return http_error(raised)
 
@@ -219,5 +223,5 @@ class _Gate:
         app = self._app
         error = key_refusal(scope, self._service.settings.api_key)
         if error:
-            app = await _on_error(Request(scope), error)
+            app = await _on_error(HTTPConnection(scope), error)
         await app(scope, receive, send_and_count)

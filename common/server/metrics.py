@@ -35,6 +35,9 @@ class Metrics:
         self._adapter_latency = Histogram("request_seconds", "To the whole reply.", buckets=SECONDS, **by_adapter)
         self._adapter_first = Histogram("first_token_seconds", "To the first piece.", buckets=SECONDS, **by_adapter)
         self._adapter_requests = Counter("adapter_requests", "By how they ended.", ["adapter", "outcome"], **ours)
+        self.calls = Counter("calls", "Live calls, by how they ended.", ["outcome"], **ours)
+        self.open_calls = Gauge("calls_open", "Live calls that hold a place.", **ours)
+        self.call_seconds = Counter("call_seconds", "How long the calls that have ended lasted.", **ours)
         self._usage = {"prompt_tokens": 0, "completion_tokens": 0}
         ProcessCollector(registry=registry)
         registry.register(self)

@@ -30,6 +30,11 @@ class ServerSettings:
     access_log: bool = field(True, "Log a line for each request.")
     max_bodies_mb: float = field(512.0, "Most megabytes of large bodies held at once. The next gets 429.", gt=0, le=1e6)
     max_json_values: int = field(1_000_000, "Most values in a JSON body, keys included.", ge=1)
+    max_calls: int = field(8, "Most live calls at one time. A handler may hold fewer.", ge=1, le=1024)
+    max_call_seconds: float = field(3600.0, "Longest live call.", gt=0)
+    max_idle_seconds: float = field(120.0, "Longest that a call may send nothing, or read nothing.", gt=0, le=86_400)
+    max_message_mb: float = field(16.0, "Largest message of a call.", gt=0, le=1000)
+    max_waiting_seconds: float = field(30.0, "Most sound that waits in a call, each way. Its sender then waits.", gt=0)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

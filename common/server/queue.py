@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import orjson
 
@@ -16,6 +16,7 @@ from ..errors import Busy
 from ..hosting import logs, private
 from ..hosting.call import Prepared, Runner, stop_after
 from ..hosting.child import Picture
+from ..hosting.parser import Parser
 from ..hosting.worker import is_image, to_json
 from ..media import ImageSettings
 from . import raw_image
@@ -24,6 +25,7 @@ from .call import HttpCall
 from .metrics import Metrics
 from .options import ServerSettings
 from .replies import HttpError, client_left, http_error
+from .turn import Turn
 
 log = logging.getLogger("handlerkit")
 
@@ -35,6 +37,7 @@ class Abilities:
     concurrent: bool
     gathers: bool
     streams: bool
+    live: bool = False
 
     @classmethod
     def of(cls, handler_class: type) -> Self:
@@ -43,7 +46,18 @@ class Abilities:
             concurrent = False
         if not issubclass(handler_class, Endpoint):
             return cls(concurrent, gathers=False, streams=False)
-        return cls(concurrent, not concurrent and _can_gather(handler_class), _stream_is_current(handler_class))
+        gathers = not concurrent and _can_gather(handler_class)
+        live = _overrides(handler_class, "live") and not issubclass(handler_class, private.Forwarder)
+        return cls(concurrent, gathers, _stream_is_current(handler_class), live)
+
+
+class OpenCall(Protocol):
+    """A live call, which has a thread of its own."""
+
+    started: float | None  # When the handler began its present step.
+
+    @property
+    def is_over(self) -> bool: ...
 
 
 class Queue:
@@ -55,6 +69,7 @@ class Queue:
         self.operations: dict[str, Runner] = {}  # By path.
         if isinstance(self._runner, Runner):  # Else the model is in another process.
             self.operations = {path: Runner(handler, limits, each) for path, each in handler.api_operations().items()}
+        self.session_parser = Parser(handler.session_type, limits) if self.abilities.live else None
         self._time_limit: float = limits.request_time_limit
         self.stuck_after = stop_after(limits.request_time_limit)
         self.max_batch_items: int = limits.max_batch_items
@@ -62,6 +77,8 @@ class Queue:
         self.waiting: dict[HttpCall, Hashable] = {}  # In order of arrival, each with its batch key.
         self.running: set[HttpCall] = set()
         self._arrival = threading.Condition()  # It guards both.
+        self.calls: set[OpenCall] = set()
+        self.turn = Turn(shared=self.abilities.concurrent)
         self.threads = settings.max_concurrent_requests if self.abilities.concurrent else 1
         # A hand-written handler may be slow by design, and the private runtime ends an overdue call by itself.
         self.awaits_late_replies = self.threads == 1 and not isinstance(self._runner, Runner)
@@ -106,7 +123,8 @@ class Queue:
     def stuck_threads(self) -> int:
         """How many have been on one call for longer than any should take."""
         with self._arrival:
-            return sum(self.is_overdue(call.started) for call in self.running)
+            working: list[HttpCall | OpenCall] = [*self.running, *self.calls]
+        return sum(self.is_overdue(call.started) for call in working)
 
     def is_overdue(self, started: float | None) -> bool:
         return started is not None and time.monotonic() - started > self.stuck_after
@@ -158,10 +176,14 @@ class Queue:
         return batch
 
     def _answer(self, batch: list[HttpCall]) -> None:
-        if len(batch) == 1:
-            self._answer_alone(batch[0])
-        else:
-            self._answer_together(batch)
+        self.turn.take()
+        try:
+            if len(batch) == 1:
+                self._answer_alone(batch[0])
+            else:
+                self._answer_together(batch)
+        finally:
+            self.turn.give_up()
 
     def _answer_alone(self, call: HttpCall) -> None:
         call.started = time.monotonic()

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import orjson
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response, StreamingResponse
 
 from .. import machine
@@ -59,7 +59,7 @@ def client_left() -> HttpError:
     return HttpError(CLIENT_LEFT, "The client has left.", kind="abandoned")
 
 
-def wants_crash(request: Request) -> bool:
+def wants_crash(request: HTTPConnection) -> bool:
     """The playground asks where a bug is. Only `handlerkit serve` tells."""
     return "x-handlerkit-debug" in request.headers
 

@@ -1,6 +1,8 @@
 """The server's process. HTTP has a thread of its own, since some handlers can load only on the main one."""
 
 import argparse
+import asyncio
+import functools
 import gc
 import logging
 import os
@@ -10,7 +12,7 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -21,9 +23,11 @@ from ..errors import Fault
 from ..hosting import logs, worker
 from ..manifest import load_manifest
 from . import options
-from .access import guard_hosts, identify_and_log
+from .access import guard_hosts
 from .access_log import AccessLog, put_ids_in_errors
 from .app import create_app
+from .identify import identify_and_log
+from .realtime.transport import ImpatientWebSocket
 from .service import Service
 
 log = logging.getLogger("handlerkit")
@@ -59,6 +63,32 @@ def make_service(name: str, summary: str, args: argparse.Namespace) -> Service:
     return Service(name, settings, summary=summary, max_body_bytes=round(args.max_body_mb * 1e6))
 
 
+class HttpServer(uvicorn.Server):
+    def __init__(self, service: Service, app: ASGIApp) -> None:
+        self._service, settings = service, service.settings
+        websocket: Any = functools.partial(ImpatientWebSocket, patience=settings.max_idle_seconds)
+        config = uvicorn.Config(
+            identify_and_log(app, AccessLog(enabled=settings.access_log)),
+            log_config=None,
+            log_level="warning",
+            access_log=False,  # It would show query strings, which are request content.
+            lifespan="off",
+            proxy_headers=False,
+            timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+            ws=websocket,
+            ws_max_size=round(2 * settings.max_message_mb * 1e6),  # Up to this, the route can say what is wrong.
+            ws_ping_timeout=None,  # A pong may wait behind sound. The pings still keep a proxy from closing.
+            ws_per_message_deflate=False,
+        )
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn would cut each live call off. Those end by themselves, once the service is stopping."""
+        while self._service.stopping and self._service.open_sockets:
+            await asyncio.sleep(0.05)
+        await super().shutdown(sockets)
+
+
 class Process:
     """It answers from the moment that it is made. The first signal drains it, and the second ends it at once."""
 
@@ -68,17 +98,7 @@ class Process:
         logs.enable_logging()
         log.propagate = not log.handlers  # Or a handler's `basicConfig` would double every line.
         put_ids_in_errors()
-        config = uvicorn.Config(
-            identify_and_log(guard_hosts(app, listener, args), AccessLog(enabled=service.settings.access_log)),
-            log_config=None,
-            log_level="warning",
-            access_log=False,  # It would show query strings, which are request content.
-            lifespan="off",
-            ws="none",
-            proxy_headers=False,
-            timeout_keep_alive=IDLE_CONNECTION_SECONDS,
-        )
-        self._server = uvicorn.Server(config)
+        self._server = HttpServer(service, guard_hosts(app, listener, args, keyed=bool(service.settings.api_key)))
         self._http = threading.Thread(target=self._server.run, args=([listener],), name="http", daemon=True)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._stop)

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from starlette.requests import Request
+from starlette.requests import HTTPConnection, Request
 
 from ..engines.meter import METERS
 from ..fields import specs
@@ -31,12 +31,14 @@ class Service:
         self.metrics = Metrics()
         self.locate: Locate | None = None  # `handlerkit serve` sets it, to tell the playground where a bug is.
         self.stopping = False
+        self.open_sockets = 0  # Those of live calls, until each is closed.
         self._bodies = Bodies(settings, max_body_bytes)
         self._queue: Queue | None = None
         self._watchers: set[asyncio.Task[None]] = set()  # The event loop keeps no task alive.
 
     def open(self, handler: Any) -> None:
-        self._queue = Queue(handler, self.settings, self.metrics)
+        self._queue = queue = Queue(handler, self.settings, self.metrics)
+        self.metrics.open_calls.set_function(lambda: len(queue.calls))
 
     @property
     def queue(self) -> Queue:
@@ -75,6 +77,11 @@ class Service:
         if self._queue is not None and not self.stopping:
             self.require_health()
 
+    def require_step(self, started: float | None) -> None:
+        """For a live call, whose handler began its present step at `started`, or waits."""
+        if self._require_working().is_overdue(started):
+            raise self._stuck()
+
     async def read(self, request: Request, *, is_json: bool = True) -> bytes:
         """The body, which is safe to parse. None is read that could not be queued."""
         self._require_working().require_room()
@@ -89,7 +96,7 @@ class Service:
         await call.begin_stream()
         return call
 
-    def error_body(self, request: Request, error: HttpError) -> dict[str, Any]:
+    def error_body(self, request: HTTPConnection, error: HttpError) -> dict[str, Any]:
         body: dict[str, Any] = {"error": str(error), "kind": error.kind}
         if self.locate and error.crash and wants_crash(request):
             body["crash"] = self.locate(error.crash)
@@ -150,6 +157,6 @@ def _credential(request: Request) -> str:
     return hashlib.sha256(ascii(sent).encode()).hexdigest()
 
 
-def service_of(request: Request) -> Service:
+def service_of(request: HTTPConnection) -> Service:
     service: Service = request.app.state.service
     return service

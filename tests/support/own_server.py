@@ -9,13 +9,11 @@ from urllib.parse import urlsplit
 
 import httpx2
 import openai
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from common.server import options
-from common.server.access import identify_and_log
-from common.server.access_log import AccessLog
 from common.server.app import create_app
+from common.server.run import HttpServer
 from common.server.service import Service
 
 from .serving import eventually
@@ -59,9 +57,8 @@ def own_server(handler, *, max_body_bytes=options.MAX_BODY_BYTES, **settings):
     service = Service("test", options.ServerSettings(**settings), max_body_bytes=max_body_bytes)
     if handler is not None:
         service.open(handler)
-    app = identify_and_log(create_app(service), AccessLog(enabled=service.settings.access_log))
-    config = uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=1)
-    server = uvicorn.Server(config)
+    server = HttpServer(service, create_app(service))
+    server.config.timeout_graceful_shutdown = 1
     with options.listen("127.0.0.1", 0) as listener:
         url = options.url(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -33,11 +33,6 @@ ROUTES = [
 ]
 
 
-def owns(path: str) -> bool:
-    """Whether an error on this path has OpenAI's form."""
-    return path.startswith("/v1/") or any(api.path == path for api in APIS)
-
-
 def error_body_on(path: str, error: HttpError) -> dict[str, Any] | None:
     """The error as the clients of this path's API read it. None for a path of our own."""
     for api in APIS:

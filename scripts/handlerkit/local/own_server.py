@@ -6,8 +6,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ..common.hosting.child import Process, Stopped, pack
-from ..common.server.access import identify_and_log
 from ..common.server.access_log import AccessLog
+from ..common.server.identify import identify_and_log
 from ..workspace import Handler
 from .platform_server import serve_in_thread
 from .playground import Served, playground_app

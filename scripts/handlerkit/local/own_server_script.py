@@ -40,7 +40,7 @@ class _Front:
         self._served = served
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        while self._served.loading and scope["method"] == "POST":
+        while self._served.loading and scope.get("method") == "POST":
             await asyncio.sleep(POLL_SECONDS)
         if self._served.error or scope["path"].startswith("/playground"):
             await self._playground(scope, receive, send)

@@ -13,8 +13,9 @@ import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import ASGIApp
+from starlette.websockets import WebSocket
 
 from .. import output
 from ..common import env
@@ -22,6 +23,7 @@ from ..common.hosting.call import stop_after
 from ..common.server import rules
 from ..common.server.access import guard_hosts
 from ..common.server.options import MAX_BODY_BYTES
+from ..common.server.realtime import wire
 from ..common.server.replies import HttpError, json_response, read_body, wants_crash
 from ..errors import RequestFailed
 from ..workspace import Handler
@@ -187,8 +189,14 @@ def create_app(
         *(Route(path, health) for path in ("/", "/health")),
         *(Route(path, predict, methods=["POST"]) for path in ("/", "/predict")),
         Route("/metrics", metrics),
+        WebSocketRoute(wire.PATH, _refuse_call),
     ]
     return Starlette(routes=routes)
+
+
+async def _refuse_call(socket: WebSocket) -> None:
+    fix = 'Serve it with `--server handlerkit`, and deploy it with server = "handlerkit" under [deploy].'
+    await wire.turn_away(socket, HttpError(404, "The platform's server holds no live calls.", fix, kind="no-route"))
 
 
 class _Call:
