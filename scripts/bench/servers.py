@@ -1,4 +1,4 @@
-"""Handlers behind `handlerkit serve`, and llama.cpp's server."""
+"""Handlers behind `handlerkit serve`, and the servers that they are compared with."""
 
 import os
 import re
@@ -70,7 +70,7 @@ class Fleet(ExitStack):
         """llama.cpp, if there is a command for it."""
         if not self.llama_cpp:
             return {}
-        return self._share({name: _llama_server(f"{self.llama_cpp} {LLAMA_CPP_FLAGS} {flags}")})
+        return self._share({name: peer_server(f"{self.llama_cpp} {LLAMA_CPP_FLAGS} {flags}")})
 
     def _share(self, wanted: Mapping[str, AbstractContextManager[Server]]) -> dict[str, Server]:
         self._running |= start(self, {name: each for name, each in wanted.items() if name not in self._running})
@@ -104,11 +104,12 @@ def served(folder: Path, variables: Mapping[str, str], server: str = "handlerkit
 
 
 @contextmanager
-def _llama_server(command: str) -> Iterator[Server]:
+def peer_server(command: str) -> Iterator[Server]:
+    """One that takes --host and --port, and has /health."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    with _running([*shlex.split(command), "--host", "127.0.0.1", "--port", str(port)]) as (process, log):
+    with _running([*shlex.split(command), "--host", "127.0.0.1", "--port", str(port)], heard=False) as (process, log):
 
         def is_ready() -> bool:
             assert process.poll() is None, f"{command} did not start:\n{log.read_text()}"
@@ -122,11 +123,13 @@ def _llama_server(command: str) -> Iterator[Server]:
 
 
 @contextmanager
-def _running(command: list[str], **options: Any) -> Iterator[tuple[subprocess.Popen[str], Path]]:
-    """A process, and its log."""
+def _running(command: list[str], *, heard: bool = True, **options: Any) -> Iterator[tuple[subprocess.Popen[str], Path]]:
+    """A process, and its log. Unless its output is `heard`, that goes to the log too: a full pipe would stop it."""
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, **options) as process,
+        subprocess.Popen(
+            command, stdout=subprocess.PIPE if heard else log, stderr=log, text=True, **options
+        ) as process,
     ):
         try:
             yield process, Path(log.name)
