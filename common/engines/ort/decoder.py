@@ -6,15 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ... import machine
 from ..engine import Prompt, Unsupported
 from ..prefixes import BLOCK, Prefixes
 from . import llama, lora
 from .cache import load_graphs
-from .graph import Session, require_plain
+from .graph import Session, require_memory, require_plain
 from .slots import SLOTS, Slots
-
-PEAK_BYTES = 5  # What a conversion takes at its peak, on top of the loaded model, for each parameter.
 
 
 class DecoderEngine:
@@ -30,7 +27,7 @@ class DecoderEngine:
             require_plain(model)
         if precision == "exact" and model.dtype != torch.float32:
             raise Unsupported(f"it is in {model.dtype}, and `exact` means float32.")
-        _require_memory(model)
+        require_memory(model.num_parameters(), 2 * lora.table_bytes(model))
         config = model.config
         tensors = 2 * config.num_hidden_layers
         self._slots = Slots(tensors, config.num_key_value_heads, llama.head_width(model), llama.positions(model))
@@ -127,10 +124,3 @@ def _compact_copy(weight: torch.Tensor) -> torch.Tensor:
         if all(torch.equal(rows.to(dtype).to(rows.dtype), rows) for rows in weight.split(1024)):
             return weight.to(dtype, copy=True)
     return weight.clone()
-
-
-def _require_memory(model: Any) -> None:
-    needed = model.num_parameters() * PEAK_BYTES + 2 * lora.table_bytes(model)
-    free = machine.free_memory()
-    if needed > free:
-        raise Unsupported(f"converting it takes {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free.")

@@ -2,9 +2,10 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 
-from ...machine import cpu_threads
+from ... import machine
 from ..engine import Unsupported
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read at import, and reporting is on by default.
@@ -26,6 +27,7 @@ Branch = Callable[[], list[Value]]
 
 FUSED_DOMAIN = "com.microsoft"
 FUSED_OPERATORS = {
+    "DynamicQuantizeMatMul",
     "FastGelu",
     "FusedMatMul",
     "Gelu",
@@ -35,6 +37,7 @@ FUSED_OPERATORS = {
     "QuickGelu",
 }
 LARGEST_INLINE_CONSTANT = 4096  # In elements. The optimiser must be able to read shapes and axes.
+PEAK_BYTES = 5  # What a conversion takes at its peak, on top of the loaded model, for each parameter.
 
 
 @dataclass
@@ -126,9 +129,11 @@ def _floats(names: Sequence[Value]) -> list[onnx.ValueInfoProto]:
 class Session:
     """A graph that is ready to be called with its inputs in order. It keeps its own copy of the weights."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, optimize: bool = True) -> None:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = cpu_threads()
+        options.intra_op_num_threads = self._threads = machine.cpu_threads()
+        if not optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_mem_pattern = False  # It would keep a plan for every shape that it has seen.
         options.add_session_config_entry("session.force_spinning_stop", "1")  # The next graph needs the cores.
         options.add_session_config_entry("session.set_denormal_as_zero", "1")  # For its own threads.
@@ -154,6 +159,32 @@ class Session:
     def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
         with _without_denormals():
             return self.session.run(None, dict(zip(self.names, inputs, strict=True)))
+
+    def run_each(self, runs: Iterable[Sequence[np.ndarray]]) -> Iterator[np.ndarray]:
+        """The first output for each set of inputs. Give the largest first.
+
+        Each thread takes a run of its own, which is faster than sharing every operator of one. They are the session's
+        threads, so one that has no run helps the others, and there are never more of them than cores.
+        """
+        waiting = iter(runs)
+        while wave := list(itertools.islice(waiting, self._threads)):
+            with ExitStack() as started:
+                others = [started.enter_context(self._in_background(inputs)) for inputs in wave[1:]]
+                first = self(*wave[0])
+            for inputs, outputs in zip(wave, [first, *others], strict=True):
+                yield (outputs or self(*inputs))[0]  # One that failed has no outputs, and raises its error here.
+
+    @contextmanager
+    def _in_background(self, inputs: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
+        """Leaving waits for the run, which reads `inputs` in place, and fills the list."""
+        outputs: list[np.ndarray] = []
+        done: SimpleQueue[list[np.ndarray]] = SimpleQueue()
+        # A callback written in Python could lose the GIL to a thread that then ends the session, and so waits for it.
+        self.session.run_async(None, dict(zip(self.names, inputs, strict=True)), done.put, None)
+        try:
+            yield outputs
+        finally:
+            outputs += done.get()
 
     def run_in_place(self, inputs: Sequence[np.ndarray], state: np.ndarray) -> np.ndarray:
         """The first output. Each array of `state` follows the inputs, and is also the next of the outputs."""
@@ -199,6 +230,13 @@ def require_on_cpu(model: Any) -> None:
         raise Unsupported(f"it is on {', '.join(sorted(devices))}.")
     if getattr(model, "is_quantized", False):
         raise Unsupported("it is already quantised.")
+
+
+def require_memory(parameters: int, other_bytes: int = 0) -> None:
+    needed = parameters * PEAK_BYTES + other_bytes
+    free = machine.free_memory()
+    if needed > free:
+        raise Unsupported(f"converting it takes {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free.")
 
 
 def as_array(weight: torch.Tensor) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Linear layers on integer kernels: weights have a scale a row, and activations a scale a token."""
+"""Linear layers on integer kernels: weights have a scale a row, and activations a scale a token or a run."""
 
 import math
 
@@ -34,6 +34,29 @@ def linears(add: GraphWriter, hidden: Value, weights: list[torch.Tensor]) -> lis
     ]
 
 
+def linear_by_run(add: GraphWriter, hidden: Value, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Value:
+    """One operator, with one scale for all of `hidden`. So a run must hold one text, and no channel may be huge."""
+    integers, scales = quantize(weight)
+    return add("DynamicQuantizeMatMul", hidden, integers.T, scales, None, bias)
+
+
+def smoothing(sample: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A scale and a shift for each channel, such that `(hidden - shift) / scale` and `weight * scale` both round well.
+
+    This is SmoothQuant, centred. Nothing is clipped, so a text unlike the sample only rounds more coarsely.
+    """
+    shift = sample.mean(0)
+    reach = (sample - shift).abs().amax(0)
+    strength = weight.square().mean(0).sqrt()
+    return (_floored(reach) / _floored(strength)).sqrt(), shift
+
+
+def mean_error(sample: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """What rounding the weight takes from an average token's product. Pooling would not average that away."""
+    integers, scales = quantize(weight)
+    return (weight - integers * scales[:, None]) @ sample.mean(0)
+
+
 def rotate(add: GraphWriter, hidden: Value, weights: list[torch.Tensor]) -> tuple[Value, list[torch.Tensor]]:
     """Operands with the same product, in which a huge channel is spread over its block and no longer sets the scale."""
     width = weights[0].shape[1]
@@ -51,6 +74,11 @@ def quantize(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     pairs = weight[:, :-1:2] + weight[:, 1::2]
     scales = torch.cat([weight, pairs], 1).abs_().amax(1).clamp_min(1e-12) / 127
     return (weight / scales[:, None]).round_().to(torch.int8), scales
+
+
+def _floored(sizes: torch.Tensor) -> torch.Tensor:
+    """Or a channel that is next to dead would get an extreme scale."""
+    return sizes.clamp_min(sizes.mean() / 10 + 1e-12)
 
 
 def _hadamard(size: int) -> torch.Tensor:
