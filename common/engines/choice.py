@@ -18,7 +18,7 @@ Convert = Callable[[Any, DecoderSettings], Engine]
 
 
 def start_decoder(stack: Stack, settings: DecoderSettings, convert: Convert | None = None) -> Scheduler:
-    """For a model other than a Llama, `convert` builds its ONNX Runtime engine, or raises `Unsupported`."""
+    """For a model other than a Llama or a T5, `convert` builds its ONNX Runtime engine, or raises `Unsupported`."""
     reason = "ENGINE is torch."
     if settings.engine == "auto":
         try:
@@ -34,7 +34,13 @@ def start_decoder(stack: Stack, settings: DecoderSettings, convert: Convert | No
 
 
 def _convert_decoder(stack: Stack, settings: DecoderSettings) -> Engine:
-    from .ort import llama  # A handler for a GPU may leave ONNX Runtime out.
+    # These imports come late, since a handler for a GPU may leave ONNX Runtime out.
+    if stack.model.config.is_encoder_decoder:
+        from .ort.t5 import T5Engine
+
+        return T5Engine(stack.model, int8=settings.precision == "int8")
+
+    from .ort import llama
     from .ort.decoder import DecoderEngine
     from .ort.lora import Adapters
 

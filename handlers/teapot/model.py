@@ -11,8 +11,6 @@ from common import vocab
 from common.allowance import Allowance
 from common.endpoint import Reply
 from common.engines.choice import start_decoder
-from common.engines.engine import Engine
-from common.env import DecoderSettings
 from common.errors import Fault, Refusal
 from common.fields import show
 from common.generate import Completion, FinishReason, Job
@@ -49,7 +47,7 @@ class Teapot:
         self.settings, self.tokenizer = settings, stack.tokenizer
         self.reading = Allowance(CHARS_AT_ONCE)
         self.prompter = Prompter(stack.tokenizer, settings.max_input_tokens)
-        self.generate = start_decoder(stack, settings, _convert_t5).generate
+        self.generate = start_decoder(stack, settings).generate
         # The first run allocates buffers and reads any weights that are only mapped, which no client should wait for.
         self.generate([Job(GenerationRequest(max_new_tokens=2), self.prompter.encode("Warm up. " * 4))])
 
@@ -213,9 +211,3 @@ def _tokenizer_faults(stack: Stack) -> list[Fault]:
         else:
             faults += vocab.sentencepiece_faults(pieces.id_to_piece(list(range(len(pieces)))), tokens)
     return faults
-
-
-def _convert_t5(model: Any, settings: DecoderSettings) -> Engine:
-    from t5.engine import T5Engine  # Only here, so that ENGINE=torch imports no ONNX Runtime.
-
-    return T5Engine(model, int8=settings.precision == "int8")

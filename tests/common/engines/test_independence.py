@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from common.engines.eager.engine import TorchEngine
 from common.engines.ort.decoder import DecoderEngine
+from common.engines.ort.t5 import T5Engine
 from common.generate import Job
 from common.manifest import Adapter, Model
 from common.request import GenerationRequest
@@ -17,7 +18,6 @@ from common.stack import load_stack
 from support import stacks
 from support.engines import decoder, random_ids, scheduler_of
 from support.tiny import t5
-from t5.engine import T5Engine
 
 pytestmark = pytest.mark.slow
 

@@ -1,10 +1,10 @@
 import pytest
 import transformers
 
+from common.engines.ort.t5 import T5Engine
 from support.engines import scheduler_of, written
 from support.generation_configs import HONOURED, IGNORED, honoured_case
 from support.tiny import jobs, reference_ids, t5
-from t5.engine import T5Engine
 
 
 @pytest.fixture(autouse=True)

@@ -1,12 +1,15 @@
-"""T5's encoder and one decoder step as ONNX graphs."""
+"""T5's encoder and one decoder step as ONNX graphs.
+
+In int8, only the linear layers are rounded. Attention, norms and the residual stream stay in float32.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from common.engines.ort import int8
-from common.engines.ort.graph import Graph, GraphWriter, Value
+from . import int8
+from .graph import Graph, GraphWriter, Value
 
 ACTIVATIONS: dict[str, Callable[[GraphWriter, Value], Value]] = {
     "relu": lambda add, x: add("Relu", x),

@@ -9,11 +9,10 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from transformers.models.t5.modeling_t5 import T5Attention
 
-from common.engines.engine import Prompt, Unsupported
-from common.engines.ort.cache import load_graphs
-from common.engines.ort.graph import Session, as_array, require_plain
-
-from .conversion import ACTIVATIONS, build_graphs
+from ..engine import Prompt, Unsupported
+from .cache import load_graphs
+from .graph import Session, as_array, require_plain
+from .t5_graphs import ACTIVATIONS, build_graphs
 
 HIDDEN = np.finfo(np.float32).min
 
