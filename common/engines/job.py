@@ -37,6 +37,7 @@ class Job:
     min_tokens: int = 0  # No end-of-text token comes before this many.
     ignore_eos: bool = False  # An end-of-text token is written like any other, unless it completes `format`.
     prompt_logprobs: int | None = None  # Like `logprobs`, for the prompt's tokens.
+    forced_first: int | None = None  # The first token to write, such as a language's, in place of the checkpoint's.
     # A `Responder` sets these two.
     format: "Constraint | None" = None
     detokenizer: "Callable[[], Detokenizer] | None" = None
@@ -44,6 +45,12 @@ class Job:
     @property
     def most_tokens(self) -> int:
         return len(self.prompt_ids) + self.request.max_new_tokens
+
+    def note_time_limit(self) -> None:
+        request = self.request
+        if not request.progress.timed_out:  # Several jobs may share a request.
+            request.warnings.append("Generation was cut at the time limit (REQUEST_TIME_LIMIT).")
+        request.progress.timed_out = True
 
 
 @dataclass

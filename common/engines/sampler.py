@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 
@@ -13,6 +14,8 @@ from .token_rules import TokenRules
 
 class Sampler:
     def __init__(self, job: Job, ends: Collection[int], rules: TokenRules) -> None:
+        if job.forced_first is not None:
+            rules = replace(rules, forced_first=job.forced_first)
         self._job, self._ends, self._rules = job, list(ends), rules
         self._counts: Counter[int] = Counter()
         self._generator: torch.Generator | None = None

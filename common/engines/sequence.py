@@ -83,7 +83,8 @@ class Sequence(Prompt):
 
     def is_over(self) -> bool:
         if not self._cancelled and not self.finish_reason and time.monotonic() > self.job.request.deadline:
-            self._time_out()
+            self.finish_reason = "time_limit"
+            self.job.note_time_limit()
         return self._cancelled or self.finish_reason is not None
 
     def leave_queue(self) -> bool:
@@ -201,13 +202,6 @@ class Sequence(Prompt):
         if len(self.output) >= self.job.request.max_new_tokens:
             return "length"
         return None
-
-    def _time_out(self) -> None:
-        self.finish_reason = "time_limit"
-        request = self.job.request
-        if not request.progress.timed_out:  # Several jobs may share a request.
-            request.warnings.append("Generation was cut at the time limit (REQUEST_TIME_LIMIT).")
-        request.progress.timed_out = True
 
     @functools.cached_property
     def _completion(self) -> Completion:

@@ -63,7 +63,8 @@ class TextStream:
         """Empty while a character is incomplete. The token that ends it gets all of it."""
         self._waiting.append(token)
         text = self._speller.spell(self._waiting, self._after)
-        if text.endswith(INCOMPLETE) and len(self._waiting) < MOST_WAITING:
+        is_unsettled = text.endswith(INCOMPLETE) or not text  # Marian shows a space only once a word follows it.
+        if is_unsettled and len(self._waiting) < MOST_WAITING:
             return ""
         self._after, self._waiting = self._waiting, []
         return text

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -188,9 +189,15 @@ class TorchEngine:
     @contextmanager
     def _checking(self, prompt: Prompt) -> Iterator[None]:
         """A prompt, or even a chunk, may be one call of many seconds, so check for cancellation before each layer."""
+        thread = threading.current_thread()
+
+        def check(*_: Any) -> None:
+            if threading.current_thread() is thread:  # A beam search may be running the same layers.
+                prompt.check()
+
         with ExitStack() as hooks:
             for layer in self._layers:
-                hooks.enter_context(layer.register_forward_pre_hook(lambda *_: prompt.check()))
+                hooks.enter_context(layer.register_forward_pre_hook(check))
             yield
 
     @contextmanager

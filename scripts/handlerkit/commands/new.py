@@ -30,6 +30,7 @@ from ..workspace.tasks import (
     TRANSLATE,
     Task,
     is_reranker,
+    is_summarizer,
     pick_task,
     require_runnable_modules,
 )
@@ -114,6 +115,8 @@ def _task_of(model: Trained, chosen: str | None) -> Task:
             return _task_of(model, RANK)
         output.note(f"It gives one score for a text. If it ranks documents for a query, add `--task {RANK}`.")
     if not chosen and task.name == TEXT_TO_TEXT:
+        if is_summarizer(model.plan):
+            return _task_of(model, SUMMARIZE)
         output.note(f"For a client's `{SUMMARIZE}` or `{TRANSLATE}`, with the model's prefix, give that as --task.")
     require_runnable_modules(model.plan, task.name)
     return task

@@ -18,7 +18,7 @@ from ..container.instances import Instance
 from . import sampling_defaults
 from .handlers import Handler
 from .lock import runtime_recipe
-from .tasks import CHAT, Task
+from .tasks import CHAT, TRANSLATE, Task, example_languages
 from .trained import Trained
 
 ADAPTER_VARIABLE = "ADAPTER"
@@ -51,6 +51,8 @@ class Starter:
             (folder / runtime.LOCK).write_bytes(runtime_recipe(Handler(folder)).resolve().encode())
         self._drop_other_examples(folder / "examples")
         self._name_adapters(folder / "examples")
+        if self.task.name == TRANSLATE:
+            _add_parameters(folder / f"examples/{TRANSLATE}.json", example_languages(self.model.plan))
         interface = folder / "interface.py"
         interface.write_bytes(sampling_defaults.add_to_interface(read_text(interface), self.defaults).encode())
         for name, source in self.model.files_to_copy().items():
@@ -106,9 +108,7 @@ class Starter:
     def _name_adapters(self, examples: Path) -> None:
         """Where there is a choice, a request that names no adapter is refused."""
         for path, name in zip(sorted(examples.glob("*.json")), itertools.cycle(self._choices)):
-            body = json.loads(read_text(path))
-            body["parameters"] = {"adapter": name, **body.get("parameters", {})}
-            path.write_text(json.dumps(body, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+            _add_parameters(path, {"adapter": name})
 
     def _drop_other_examples(self, examples: Path) -> None:
         """The other starters have examples for each of their tasks, named after it."""
@@ -117,3 +117,9 @@ class Starter:
         for path in examples.iterdir():
             if not path.name.startswith(self.task.name):
                 path.unlink()
+
+
+def _add_parameters(example: Path, parameters: dict[str, str]) -> None:
+    body = json.loads(read_text(example))
+    body["parameters"] = parameters | body.get("parameters", {})
+    example.write_text(json.dumps(body, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

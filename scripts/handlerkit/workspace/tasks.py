@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.loading import sentence_modules
+from ..common.source import Source
 from ..common.sources import Plan
 from ..errors import Failure
 
@@ -14,7 +15,10 @@ CLASSIFY, ZERO_SHOT = "text-classification", "zero-shot-classification"
 RANK, ANSWER = "text-ranking", "question-answering"
 SUMMARIZE, TRANSLATE, TEXT_TO_TEXT = "summarization", "translation", "text2text-generation"
 SEQ2SEQ = (SUMMARIZE, TRANSLATE, TEXT_TO_TEXT)
+ASKED_OF_MEDIA = ("blip", "layoutlm", "lxmert", "tapas", "vilt", "visual_bert")  # Or of tables. By `model_type`.
 RERANKERS_NAME = re.compile(r"rerank|cross-?encoder", re.IGNORECASE)
+# The original T5 was trained on its prefixes. Its fine-tunes only inherit them in config.json.
+SUMMARIZERS_NAME = re.compile(r"summar|^(google-t5/)?t5-(small|base|large|3b|11b)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ TASKS = [
         "pipeline",
         "AutoModelForQuestionAnswering",
         "distilbert/distilbert-base-cased-distilled-squad",
-        ("QuestionAnswering",),
+        ("QuestionAnswering", "QuestionAnsweringSimple"),
     ),
     Task(
         SUMMARIZE,
@@ -55,7 +59,7 @@ TASKS = [
         TRANSLATE,
         "seq2seq",
         "AutoModelForSeq2SeqLM",
-        "google-t5/t5-small",
+        None,  # Another model would not know its languages.
         ("MarianMTModel", "MBartForConditionalGeneration", "M2M100ForConditionalGeneration"),
     ),
     Task(
@@ -123,8 +127,12 @@ def is_reranker(plan: Plan) -> bool:
         return False
     if any("sbert_ce_default_activation_function" in config or "sentence_transformers" in config for config in configs):
         return True
-    names = [Path(part.location).name if part.local else part.location for part in plan.parts]
-    return any(map(RERANKERS_NAME.search, names))
+    return any(RERANKERS_NAME.search(_name(part)) for part in plan.parts)
+
+
+def is_summarizer(plan: Plan) -> bool:
+    """Of a text-to-text model, whose files do not say what it was trained for."""
+    return bool(SUMMARIZERS_NAME.search(_name(plan.parts[-1])))
 
 
 def require_runnable_modules(plan: Plan, task: str | None) -> None:
@@ -134,6 +142,27 @@ def require_runnable_modules(plan: Plan, task: str | None) -> None:
     classifies = task in sentence_modules.TASKS[sentence_modules.CROSS_ENCODER]
     if source and (embeds or (classifies and source is plan.parts[-1])):
         sentence_modules.require_runnable(source, task)
+
+
+def example_languages(plan: Plan) -> dict[str, str]:
+    """A request's languages, in this model's own codes. Empty where it has one pair."""
+    config = plan.base.read_json("config.json")
+    pairs = [key for key in config.get("task_specific_params") or () if key.startswith(f"{TRANSLATE}_")]
+    kind = config.get("model_type")
+    if kind == "marian":
+        targets = [token.strip("<>") for token in plan.tokenizer.optional_json("vocab.json") if token.startswith(">>")]
+        return {"tgt_lang": targets[0]} if len(targets) > 1 else {}
+    if len(pairs) == 1:
+        return {}
+    if kind == "mbart":
+        return {"src_lang": "en_XX", "tgt_lang": "de_DE"}
+    if kind == "m2m_100" and "vocab.json" not in plan.tokenizer.files:  # NLLB.
+        return {"src_lang": "eng_Latn", "tgt_lang": "deu_Latn"}
+    return {"src_lang": "en", "tgt_lang": "de"} if pairs or kind == "m2m_100" else {}
+
+
+def _name(part: Source) -> str:
+    return Path(part.location).name if part.local else part.location
 
 
 def _architecture(config: dict[str, Any], adapter: dict[str, Any]) -> str:
@@ -152,6 +181,8 @@ def _implied_name(
         return ZERO_SHOT if any(label.startswith("entail") for label in labels) else CLASSIFY
     if has_modules:
         return FEATURES
+    if name == ANSWER and config.get("model_type", "").startswith(ASKED_OF_MEDIA):
+        return None
     if name in SEQ2SEQ:
         return _only_saved_task(config) or name
     if adapter.get("task_type") == "SEQ_2_SEQ_LM" and name != SPEECH:  # The base may have been saved with no head.

@@ -103,6 +103,7 @@ def test_the_task_comes_from_the_files(architecture, more, task, auto_class):
     ("config", "fix"),
     [
         ({"architectures": ["Qwen3VLForConditionalGeneration"], "vision_config": {}}, "--from vision_chat"),
+        ({"architectures": ["ViltForQuestionAnswering"], "model_type": "vilt"}, "--task"),
         ({"architectures": ["Dinov2Model"]}, "--task"),
         ({}, "--task"),
     ],
