@@ -18,6 +18,8 @@ def row_faults(vocab: Mapping[str, int], rows: int, config_size: int | None = No
     """Every token id needs an embedding row. Spare rows are fine: stock T5 has 32,128 for 32,100 tokens."""
     faults = []
     beyond = sorted((index, token) for token, index in vocab.items() if index >= rows)
+    if beyond == [(rows, "<mask>")]:  # As in bart-large-cnn, which dropped it. `LiteralText` keeps it out of any text.
+        beyond = []
     if beyond:
         highest_id, first_token = beyond[-1][0], beyond[0][1]
         problem = (
