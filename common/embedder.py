@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import machine
-from .encoder import convert_encoder
+from .encoder import convert_encoder, graph_of
 from .encoder_request import EmbeddingRequest, EmbeddingSettings, VectorRequest
 from .endpoint import Operation, Reply
 from .engines.sentences import TOKENIZER_OPTIONS, Features, Modules, Prompt, fastest, normalized
@@ -90,7 +90,7 @@ class Embedder:
         log.info("Prompts and routes: %s", self._names())
 
         self._frames = {prompt: self._engine.frame(prompt) for prompt in self._prompts.values()}
-        self._engine = fastest(self._model, None, set(self._frames))
+        self._engine = fastest(self._model, graph_of(stack), set(self._frames))
         self._turns = Turns(self._run, tokens_per_pass(stack.model), settings.batch_size)
 
     def embed_query(self, text: str, request: Request | None = None, *, truncate: bool = False) -> np.ndarray:

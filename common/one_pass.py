@@ -18,7 +18,7 @@ __all__ = ["Turns", "fit_tokenizer", "in_batches", "require_fit", "require_time_
 UNSTATED = 10**9  # A tokenizer with no limit reports one far above this.
 DEFAULT_LIMIT = 8192  # For a model that states none, since attention's cost still grows with the square.
 FREE_PADDING = 16  # Tokens. This much padding costs less than another forward pass.
-CPU_PASS_TOKENS = 512  # A CPU is no faster on more, and every other request waits for the pass.
+PASS_TOKENS_A_CORE = 512  # More would keep the cores a little busier, but every other request waits for the pass.
 GPU_PASS_TOKENS = 16_384
 TRUNCATE = Spec(name="truncate", type=bool, default=False)
 
@@ -92,7 +92,9 @@ def require_time_for_any(requests: Iterable[Request], work: str) -> None:
 
 def tokens_per_pass(model: Any) -> int:
     """The `most_tokens` that suits the model's device."""
-    return CPU_PASS_TOKENS if model.device.type == "cpu" else GPU_PASS_TOKENS
+    if model.device.type == "cpu":
+        return PASS_TOKENS_A_CORE * machine.cpu_threads()
+    return GPU_PASS_TOKENS
 
 
 def in_batches(items: Sequence[T], run: Callable[[list[T]], Sequence[Any]], size: int) -> list[Any]:

@@ -82,6 +82,8 @@ def _transformer(stack: _Stack, load: Callable[..., Any], saved_options: list[Pa
     _take_options(stack.tokenizer, transformer)
     transformer.model, transformer.processor = stack.model, stack.tokenizer
     stack.model.config.use_cache = False
+    if any("hidden_states" in (each["method_output_name"] or ()) for each in transformer.modality_config.values()):
+        stack.model.config.output_hidden_states = True  # It reads an inner layer, so it must stay on torch.
     # Or a model that also sees images would open a text that looks like a link or a path.
     textual = [modality for modality in transformer.modalities if modality in ("text", "message")]
     transformer.input_formatter.supported_modalities = textual

@@ -11,6 +11,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm,
 
 from common.embedder import Embedder
 from common.encoder_request import EmbeddingRequest, EmbeddingSettings
+from common.engines.sentences import PooledGraph
 from common.errors import Fault, Refusal
 from common.manifest import Model
 from common.stack import load_stack
@@ -27,9 +28,10 @@ TEMPLATE = "{% for each in messages %}{{ each.role }} says that {{ each.content 
 def saved(tmp_path):
     """Saves MiniLM's encoder under other modules, and gives the library's reading of that folder."""
 
-    def save(*later, transformer=None, **options):
+    def save(*later, transformer=None, pooling=None, **options):
         torch.manual_seed(0)
-        model = SentenceTransformer(modules=[transformer or Transformer(MINI), Pooling(384), *later], **options)
+        modules = [transformer or Transformer(MINI), pooling or Pooling(384), *later]
+        model = SentenceTransformer(modules=modules, **options)
         model.save(str(tmp_path), create_model_card=False)
         return SentenceTransformer(str(tmp_path))
 
@@ -37,9 +39,13 @@ def saved(tmp_path):
     shutil.rmtree(tmp_path)
 
 
-def load(folder, **settings):
+def embedder_of(folder, **settings):
     stack = load_stack(Model(auto_class="AutoModel", device_map="cpu"), folder, {})
-    embedder = Embedder(stack, EmbeddingSettings(**settings))
+    return Embedder(stack, EmbeddingSettings(**settings))
+
+
+def load(folder, **settings):
+    embedder = embedder_of(folder, **settings)
     return lambda text=TEXT, **fields: embedder.answer([embedder.prepare(EmbeddingRequest(text=text, **fields))])[0]
 
 
@@ -135,6 +141,31 @@ def test_a_very_long_text_is_never_tokenised_whole(saved, tmp_path, monkeypatch)
     left = ask(text, truncate=True, truncation_direction="left", details=True)
     same(left["embedding"], model.encode("w x y z"))
     assert "from at least" in left["warnings"][0] and 10_000 < max(lengths) < 20_000
+
+
+@pytest.mark.parametrize(
+    ("mode", "include_prompt", "engine", "skips_torch"),
+    [
+        ("mean", True, "auto", True),
+        ("cls", True, "auto", True),
+        ("mean", False, "auto", False),
+        (("max", "weightedmean", "lasttoken"), True, "auto", False),
+        (("mean", "cls", "lasttoken"), False, "torch", False),
+    ],
+)
+def test_each_pooling_is_the_librarys_in_a_batch(saved, tmp_path, mode, include_prompt, engine, skips_torch):
+    pooling = Pooling(384, mode, include_prompt)
+    model = saved(Normalize(), pooling=pooling, prompts={"query": "Ask: "}, truncate_dim=99 if skips_torch else None)
+    embedder, texts = embedder_of(tmp_path, engine=engine), [TEXT, *OTHERS, ""]
+    same(embedder.embed_documents(texts), model.encode_document(texts))
+    same(embedder.embed_query(TEXT), model.encode_query(TEXT))
+    assert isinstance(embedder._engine, PooledGraph) == skips_torch
+
+
+def test_a_model_that_reads_an_inner_layer_gets_it(saved, tmp_path):
+    inner = {"text": {"method": "forward", "method_output_name": ["hidden_states", 2]}}
+    model = saved(transformer=Transformer(MINI, modality_config=inner, module_output_name="token_embeddings"))
+    same(load(tmp_path)(), model.encode(TEXT))
 
 
 def test_an_older_models_lower_casing_is_kept(saved, tmp_path):
