@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from transformers.models.bert.tokenization_bert_legacy import BertTokenizerLegacy
 
 from common.encoder_request import TaggingRequest
+from common.env import EncoderSettings
 from common.source import Source
 from common.stack import Stack
 from common.tagger import Tagger
@@ -18,6 +19,7 @@ from support.tokenised import watch_tokenizers
 
 pytestmark = pytest.mark.model
 
+ON_TORCH = EncoderSettings(engine="torch")
 NER = "dslim/bert-base-NER"
 SLOW, UNCASED = "slow", "distilbert/distilbert-base-uncased"
 TOKENIZERS = [NER, SLOW, UNCASED, "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
@@ -39,7 +41,7 @@ def model():
 class ByRule:
     """Gives each token the label that `rule` gives its id."""
 
-    device, base_model = "cpu", None
+    device, base_model = torch.device("cpu"), torch.nn.Identity()
 
     def __init__(self, labels, rule):
         self.config = transformers.BertConfig(id2label=dict(enumerate(labels)), pad_token_id=None)
@@ -53,7 +55,7 @@ class ByRule:
 
 def tag(model, name, text, limit=512, **fields):
     tokenizer(name).model_max_length = model.limit = limit
-    tagger = Tagger(Stack(model, tokenizer(name), None), 8)
+    tagger = Tagger(Stack(model, tokenizer(name), None), ON_TORCH)
     found = tagger.answer([tagger.prepare(TaggingRequest(text=text, **fields))])[0]
     assert all(each["word"] == text[each["start"] : each["end"]] for each in found)
     return found
@@ -128,13 +130,14 @@ def test_windows_change_nothing_for_a_model_that_needs_no_context(name, text, st
 
 
 def test_a_batch_is_tokenised_a_part_at_a_time(monkeypatch):
-    monkeypatch.setattr("common.tagger.CHARS_AT_ONCE", 6)
+    monkeypatch.setattr("common.windows.TOKENS_AT_ONCE", 6)
     lengths, seen = watch_tokenizers(monkeypatch), []
     rule = ByRule(["O", "B-X"], lambda token: seen.append(len(lengths)) or "B-X")
     tokenizer(NER).model_max_length = rule.limit = 512
-    tagger = Tagger(Stack(rule, tokenizer(NER), None), 8)
+    tagger = Tagger(Stack(rule, tokenizer(NER), None), ON_TORCH)
     texts = ["a b", "c d", "e f g h", "i"]
     items = [tagger.prepare(TaggingRequest(text=text)) for text in texts]
     lengths.clear()
+    seen.clear()
     assert [" ".join(each["word"] for each in reply) for reply in tagger.answer(items)] == texts
     assert sorted(set(seen)) == [2, 3, 4]  # The texts that had been tokenised at each run of the model.

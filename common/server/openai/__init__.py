@@ -12,7 +12,7 @@ from ..openapi import ERRORS, REF, Schema
 from ..replies import HttpError
 from ..rules import JSON
 from ..service import Service
-from . import chat, completions, embeddings, models, responses, tokens, transcriptions
+from . import chat, completions, embeddings, models, rerank, responses, tokens, transcriptions
 from .forms import Api, error_body
 
 APIS: tuple[Api[Any], ...] = (
@@ -22,6 +22,7 @@ APIS: tuple[Api[Any], ...] = (
     embeddings.API,
     embeddings.TEI,
     transcriptions.API,
+    *rerank.APIS,
     tokens.TOKENIZE,
     tokens.DETOKENIZE,
     tokens.INFO,

@@ -1,7 +1,11 @@
 """The pipeline starter on real weights, through InferenceClient and HTTP, against transformers' own pipeline."""
 
 import io
+import json
 import math
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
@@ -9,10 +13,12 @@ import torch
 from huggingface_hub.errors import BadRequestError
 from PIL import Image
 from sentence_transformers import CrossEncoder
-from transformers import BertConfig, BertForSequenceClassification, pipeline
+from transformers import BertConfig, BertForSequenceClassification, BertForTokenClassification, pipeline
 
 from common.errors import Fault
-from support import downloaded
+from handlerkit.workspace import find_handler
+from handlerkit.workspace.scaffold import init_workspace
+from support import cli, downloaded
 from support.media import b64, image_file
 from support.stacks import saved
 from support.starters import close_to, copy_starter, example, example_file, fields, loaded, new_handler, served
@@ -25,10 +31,14 @@ SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 class Served:
+    @classmethod
+    def make(cls, folder):
+        return new_handler(folder, cls.model)
+
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, tmp_path_factory):
-        handler = new_handler(tmp_path_factory.mktemp("mine"), cls.model)
+        handler = cls.make(tmp_path_factory.mktemp("mine"))
         assert (handler.manifest.model.task, handler.manifest.model.auto_class) == (cls.task, cls.auto_class)
         with served(handler.folder) as running:
             yield running
@@ -80,6 +90,12 @@ class TestTextClassification(Served):
 class TestReranker(Served):
     task, model, auto_class = "text-classification", "cross-encoder/ms-marco-MiniLM-L6-v2", SEQUENCES
 
+    @classmethod
+    def make(cls, folder):
+        init_workspace(folder)
+        assert cli("new", "mine", "--model", cls.model, "--task", cls.task, cwd=folder).returncode == 0
+        return find_handler("mine", folder)
+
     def test_pairs_score_as_in_sentence_transformers(self, server):
         passages = ["Bees make honey.", "The train is late. " * 200]
         pairs = [{"text": "What do bees make?", "text_pair": each} for each in passages]
@@ -123,6 +139,29 @@ class TestTokenClassification(Served):
         assert "at most 256" in refusal(server, self.text, stride=511)
         assert "'PERSON'" in refusal(server, self.text, ignore_labels=["PERSON"])
         assert post(server, self.text, truncate=True) == post(server, self.text)
+
+
+class TestQuestionAnswering(Served):
+    """tests/common/test_reader.py has more of the reference's values."""
+
+    task, auto_class = "question-answering", "AutoModelForQuestionAnswering"
+    model = "distilbert/distilbert-base-cased-distilled-squad"
+    question, context = example(task)["inputs"].values()
+
+    def test_the_client(self, server):
+        found = fields(server.client.question_answering(self.question, self.context))
+        assert found == close_to({"answer": "London", "score": 0.99223, "start": 65, "end": 71})
+
+    def test_all_the_clients_parameters(self, server):
+        options = {"align_to_words": False, "handle_impossible_answer": True, "top_k": 2, "max_answer_len": 4}
+        options |= {"doc_stride": 16, "max_question_len": 20, "max_seq_len": 64}
+        context = "It rained all day. " * 120 + self.context
+        best, second = server.client.question_answering(self.question, context, **options)
+        assert best.answer == context[best.start : best.end] == "London" and best.score > second.score
+
+    def test_a_batch_names_the_item_that_it_refuses(self, server):
+        contexts = [{"context": self.context}, {"context": " "}]
+        assert refusal(server, contexts, question=self.question).startswith("inputs[1]: context is blank")
 
 
 class TestZeroShotClassification(Served):
@@ -185,6 +224,56 @@ def test_a_very_long_text_is_never_tokenised_whole(tmp_path, monkeypatch, task, 
         with pytest.raises(Fault, match="hypothesis_template makes"):
             handler({"inputs": "Hi", "hypothesis_template": "{}" + " " * 600_000, **more})
     assert 10_000 < max(lengths) < 20_000
+
+
+def tiny_tagger(folder):
+    config = BertConfig(hidden_size=12, num_hidden_layers=1, intermediate_size=4, id2label={0: "B-X", 1: "B-Y"})
+    saved(BertForTokenClassification(config), folder / "model")
+    task, auto_class = TestTokenClassification.task, TestTokenClassification.auto_class
+    return copy_starter("pipeline", folder / "handler", folder / "model", task, auto_class)
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_it_warms_up_from_its_examples_whatever_fields_were_added(tmp_path, caplog):
+    folder = tiny_tagger(tmp_path)
+    edit(folder / "interface.py", "(TaggingRequest):", '(TaggingRequest):\n    tenant: str = field(help="Who asks.")')
+    assert loaded(folder)({"inputs": "Hi", "tenant": "north"})
+    assert "examples/token-classification.json is refused: tenant is missing" in caplog.text
+
+    (folder / "examples/a-broken.json").write_text("{")
+    (folder / "examples/with-tenant.jsonl").write_text(2 * (json.dumps({"inputs": "Hi", "tenant": "north"}) + "\n"))
+    edit(folder / "model.py", "return self.task.answer(items)", "raise KeyError(items[0].tenant)")
+    with pytest.raises(KeyError, match="north"):
+        loaded(folder)
+
+
+def test_a_model_that_fails_stops_the_start_with_no_example(tmp_path, monkeypatch):
+    folder = tiny_tagger(tmp_path)
+    (folder / "examples/token-classification.json").unlink()
+    monkeypatch.setattr(BertForTokenClassification, "forward", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        loaded(folder)
+
+
+def test_a_short_text_passes_a_long_one_and_gets_its_own_reply(tmp_path):
+    handler = loaded(tiny_tagger(tmp_path))
+    alone, lengths, begun = handler({"inputs": "Hi"}), [], threading.Event()
+
+    def note(_, arguments, inputs):
+        lengths.append(inputs["input_ids"].shape[1])
+        begun.set()
+        time.sleep(0.05 if min(lengths) > 10 else 0)  # The long text is slow until the short one has had its turn.
+
+    handler.model.task._runner.model.register_forward_pre_hook(note, with_kwargs=True)
+    with ThreadPoolExecutor(1) as pool:
+        long = pool.submit(handler, {"inputs": "word " * 8000})
+        assert begun.wait(60) and handler({"inputs": "Hi"}) == close_to(alone)
+        assert len(long.result()) == 8000
+    assert handler.concurrent and lengths[-1] > 10
 
 
 class TestImageClassification(Served):
