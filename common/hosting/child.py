@@ -38,6 +38,18 @@ class Picture(str):
         return Image.open(io.BytesIO(base64.b64decode(self)))
 
 
+class Recording(str):
+    """A sound file in a reply. As text it is base64, which is what goes in JSON."""
+
+    media_type: str
+
+    @classmethod
+    def of(cls, file: bytes) -> Self:
+        recording = cls(base64.b64encode(file).decode())
+        recording.media_type = str(worker.sound_type(file))
+        return recording
+
+
 class Process:
     """A new interpreter that calls functions by name, one at a time. It ends when this process does.
 
@@ -97,7 +109,7 @@ class Process:
                 answer = worker.receive(self._replies)
             except (EOFError, OSError, ValueError):
                 raise self._death() from None
-        return _unpack(json.loads(answer))
+        return _unpack(json.loads(answer, object_hook=_restore_sound))
 
     def close(self) -> None:
         self.popen.kill()
@@ -135,6 +147,7 @@ class Child:
 
     A process that dies, or takes longer than `timeout` seconds, fails that one request and is started again.
     `setup` is a script, a function's name and its arguments, which each process calls before it loads the handler.
+    With `carries_sound`, a reply may hold a sound file's bytes, which the platform's server would refuse.
     """
 
     def __init__(
@@ -144,6 +157,7 @@ class Child:
         environ: Mapping[str, str],
         *,
         setup: tuple[Any, ...] = (),
+        carries_sound: bool = False,
         **options: Any,
     ) -> None:
         self.environ = dict(environ)
@@ -152,7 +166,7 @@ class Child:
         self.busy_since: float | None = None
         self.down: str | None = None  # Why the last `ping` failed.
         self._options = options
-        self._load_arguments = (str(folder), str(model_path), setup)
+        self._load_arguments = (str(folder), str(model_path), setup, carries_sound)
         self._lock = threading.Lock()  # Held for a whole call.
         self._closed = False
         self._spawn()
@@ -241,6 +255,12 @@ def pack(script: Path | None, name: str, *arguments: Any) -> Message:
         problem = f"The body cannot be passed to the handler ({type(error).__name__})."
         raise Refusal(problem, "Send JSON values of ordinary depth, bytes or whole images.") from None
     return message
+
+
+def _restore_sound(value: dict[str, Any]) -> Any:
+    if worker.SOUND_KEY in value:
+        return base64.b64decode(value[worker.SOUND_KEY])
+    return value
 
 
 def _unpack(answer: dict[str, Any]) -> Any:

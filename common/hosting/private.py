@@ -78,4 +78,4 @@ def start(folder: Path, model_path: Path, cache: str | None) -> Child:
     if os.environ.get("PYTHONPATH"):
         search.append(os.environ["PYTHONPATH"])
     environ = {**os.environ, "HANDLER_RUNTIME": "host", "PYTHONPATH": os.pathsep.join(search)}
-    return Child(folder, model_path, environ)
+    return Child(folder, model_path, environ, carries_sound=True)

@@ -15,6 +15,7 @@ import math
 import os
 import pickle
 import queue
+import re
 import signal
 import sys
 import threading
@@ -27,6 +28,15 @@ from typing import IO, Any
 
 MODULE_NAME = "handler.EndpointHandler"
 CANCEL = b"cancel"  # The one message that is not a call: nobody waits for the request under way.
+SOUND_KEY = "\ud800"  # Of the object that stands for a sound file in the pipe. No valid text can be taken for it.
+SOUND_SIGNATURES = {
+    rb"RIFF....WAVE": "audio/wav",
+    rb"fLaC": "audio/flac",
+    rb"OggS": "audio/ogg",
+    rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]": "audio/mpeg",
+    rb"\x1a\x45\xdf\xa3": "audio/webm",
+    rb"....ftypM4A": "audio/m4a",
+}
 
 
 def send(pipe: IO[bytes], message: bytes) -> None:
@@ -48,22 +58,42 @@ def is_image(value: Any) -> bool:
     return pillow is not None and isinstance(value, pillow.Image)
 
 
-def to_json(value: Any) -> Any:
-    """What the platform's serialiser makes of a reply. It refuses the same things."""
+def sound_type(value: Any) -> str | None:
+    """The media type of bytes that are a sound file."""
+    if isinstance(value, bytes | bytearray):
+        for signature, name in SOUND_SIGNATURES.items():
+            if re.match(signature, value, re.DOTALL):
+                return name
+    return None
+
+
+def _refuse_sound(_: bytes) -> Any:
+    raise TypeError(
+        "The reply holds a sound as bytes, which the platform's server cannot send. "
+        'Set server = "handlerkit" under [deploy] in endpoint.toml, or return it as base64.'
+    )
+
+
+def _pipe_sound(file: bytes) -> dict[str, str]:
+    return {SOUND_KEY: base64.b64encode(file).decode()}
+
+
+def to_json(value: Any, on_sound: Callable[[bytes], Any] = _refuse_sound) -> Any:
+    """What the platform's serialiser makes of a reply. It refuses the same things, unless `on_sound` takes one."""
     if isinstance(value, float):  # First, since a vector has hundreds.
         return float(value) if math.isfinite(value) else None
     if isinstance(value, enum.Enum):
-        return to_json(value.value)
+        return to_json(value.value, on_sound)
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, list | tuple):
-        return [to_json(item) for item in value]
+        return [to_json(item, on_sound) for item in value]
     if isinstance(value, dict):
         if not all(isinstance(key, str) for key in value):
             raise TypeError("The reply has a key that is not a string, which the server cannot send. Use str keys.")
-        return {key: to_json(item) for key, item in value.items()}
+        return {key: to_json(item, on_sound) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
-        return {each.name: to_json(getattr(value, each.name)) for each in dataclasses.fields(value)}
+        return {each.name: to_json(getattr(value, each.name), on_sound) for each in dataclasses.fields(value)}
     if type(value).__module__ == "numpy":
         return to_json(value.tolist())
     if isinstance(value, datetime.date | datetime.time):
@@ -74,9 +104,11 @@ def to_json(value: Any) -> Any:
         png = io.BytesIO()
         value.save(png, format="PNG")
         return base64.b64encode(png.getvalue()).decode()
+    if sound_type(value):
+        return on_sound(value)
     raise TypeError(
         f"The reply holds a value of type {type(value).__name__}, which the server cannot send. "
-        "Return lists, dicts, strings and numbers; use base64 for bytes."
+        "Return lists, dicts, strings and numbers; use base64 for bytes that are not a whole sound file."
     )
 
 
@@ -119,9 +151,11 @@ class Session:
 
     handler: Any = None
     runner: Any = None  # What an `Endpoint` offers its host. A hand-written handler has none.
+    carries_sound = False
 
-    def load(self, folder: str, model_path: str, setup: tuple[Any, ...]) -> float | None:
+    def load(self, folder: str, model_path: str, setup: tuple[Any, ...], carries_sound: bool) -> float | None:
         """Returns the handler's time limit, if it has one."""
+        self.carries_sound = carries_sound
         if setup:
             script, name, *arguments = setup
             getattr(_import_script(str(script)), name)(*arguments)
@@ -166,7 +200,8 @@ def _answer_next(session: Session, inbox: "queue.SimpleQueue[bytes]", replies: I
         arguments = pickle.load(message)  # Only now, since the script may be what makes their classes importable.
         message.close()  # It is as large as the body.
         result = getattr(owner, name)(*arguments)
-        answer = json.dumps({"reply": to_json(result), "picture": is_image(result)})
+        reply = to_json(result, _pipe_sound if session.carries_sound else _refuse_sound)
+        answer = json.dumps({"reply": reply, "picture": is_image(result)})
     except Exception as error:
         if not (session.runner or isinstance(error, ValueError)):  # An `Endpoint` logs its own, without the request.
             traceback.print_exception(error)

@@ -19,7 +19,7 @@ from ..fields import show
 from ..hosting.parser import asks_to_stream
 from ..hosting.worker import MODULE_NAME
 from ..piece import Piece
-from . import metrics, openai, rules
+from . import metrics, openai, rules, sound_reply
 from .access import key_refusal
 from .bodies import releasing_shares
 from .call import HttpCall, sole_reply, text_of
@@ -69,7 +69,7 @@ async def _predict(request: Request) -> Response:
     accept = request.headers.get("accept", "")
     if accept in rules.IMAGE_TYPES:
         return Response(await asyncio.to_thread(rules.encode_image, reply, accept), media_type=accept)
-    return json_response(reply)
+    return sound_reply.as_file(reply, accept) or json_response(reply)
 
 
 async def _read_payload(request: Request) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..engines.meter import METERS
 from ..hosting.call import Call, Runner
+from ..hosting.child import Recording
 from ..hosting.worker import to_json
 from ..piece import Piece
 from ..request import Request
@@ -114,7 +115,7 @@ class HttpCall(Call):
 
     def _append(self, piece: Any) -> None:
         if isinstance(piece, dict):
-            piece = to_json(piece)
+            piece = to_json(piece, Recording.of)
         elif not isinstance(piece, Piece):
             raise TypeError(f"stream yielded a value of type {type(piece).__name__}. Yield a str, a Piece or a dict.")
         self._pieces.append(piece)

@@ -15,7 +15,7 @@ from ..endpoint import Endpoint
 from ..errors import Busy
 from ..hosting import logs, private
 from ..hosting.call import Prepared, Runner, stop_after
-from ..hosting.child import Picture
+from ..hosting.child import Picture, Recording
 from ..hosting.parser import Parser
 from ..hosting.worker import is_image, to_json
 from ..media import ImageSettings
@@ -243,7 +243,7 @@ class Queue:
 
     def _send(self, call: HttpCall, reply: Any) -> None:
         try:
-            plain = to_json(reply)
+            plain = to_json(reply, Recording.of)
         except TypeError as error:
             log.error("%s", error)
             self._finish(call, error=HttpError(500, str(error), kind="bad-reply"))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from .. import output
+from ..common.hosting.worker import SOUND_SIGNATURES
 from ..common.server import rules
 from ..errors import Failure, RequestFailed, UsageError
 from ..workspace.request_file import Line
@@ -29,12 +30,7 @@ SIGNATURES = {
     rb"\xff\xd8\xff": "image/jpeg",
     rb"GIF8": "image/gif",
     rb"RIFF....WEBP": "image/webp",
-    rb"RIFF....WAVE": "audio/wav",
-    rb"fLaC": "audio/flac",
-    rb"OggS": "audio/ogg",
-    rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]": "audio/mpeg",
-    rb"\x1a\x45\xdf\xa3": "audio/webm",
-    rb"....ftypM4A": "audio/m4a",
+    **SOUND_SIGNATURES,
 }
 NO_BODY: Any = ...  # The request is the file itself. Unlike `object()`, this is still itself after pickling.
 

@@ -15,6 +15,7 @@ from typing import Any, Self, TextIO
 from tqdm import tqdm
 
 from .. import output
+from ..common.hosting.worker import sound_type
 from ..errors import Failure, UsageError
 from ..redact import escape_json
 from ..workspace import outputs
@@ -177,9 +178,17 @@ def _without_audio(reply: Any) -> str:
     """The same before and after `--save-audio`."""
     if isinstance(reply, list):
         return json.dumps([_without_audio(item) for item in reply])
+    reply = _keyed(reply)
     if isinstance(reply, dict):
         reply = {key: value for key, value in reply.items() if key not in (*AUDIO_KEYS, SAVED_KEY)}
     return json.dumps(reply)
+
+
+def _keyed(reply: Any) -> Any:
+    """A reply that is nothing but a sound, in the form of one that holds it."""
+    if isinstance(reply, str) and sound_type(decode_base64(reply)):
+        return {AUDIO_KEYS[0]: reply}
+    return reply
 
 
 def _begin(journal: Journal, args: argparse.Namespace, target: Target) -> None:
@@ -235,11 +244,14 @@ class _AudioSaver:
 
     def warn_if_unused(self) -> None:
         if self._path and not self._saved:
-            output.note(f"warning: no reply had base64 in {' or '.join(AUDIO_KEYS)}, so no audio was saved.")
+            output.note(f"warning: no reply was a sound or had base64 in {' or '.join(AUDIO_KEYS)}, so none was saved.")
 
-    def _save(self, item: Any, tag: str) -> Any:
-        if self._path is None or not isinstance(item, dict):
-            return item
+    def _save(self, reply: Any, tag: str) -> Any:
+        if self._path is None:
+            return reply
+        item = _keyed(reply)
+        if not isinstance(item, dict):
+            return reply
         for key in AUDIO_KEYS:
             data = isinstance(item.get(key), str) and decode_base64(item[key])
             if not data:

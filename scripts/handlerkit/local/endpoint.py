@@ -9,7 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from ..common.hosting.child import Child, pack
+from ..common.hosting.child import Child, Recording, pack
+from ..common.hosting.worker import to_json
 from ..common.server import rules
 from ..errors import RequestFailed
 from ..workspace import Handler
@@ -48,7 +49,8 @@ class Running:
 class LocalEndpoint(Running):
     """Stages the bundle and loads it in a child process. Call it with a request body, or `post` raw bytes.
 
-    `repo` is a folder whose files stand beside the bundle's, as the weights in its Hub repo would.
+    `repo` is a folder whose files stand beside the bundle's, as the weights in its Hub repo would. A reply may hold
+    sound, as base64, if the manifest deploys with the handlerkit server and it is not `as_platform`.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class LocalEndpoint(Running):
         variables: Mapping[str, str] | None = None,
         repo: str | Path | None = None,
         python: str = sys.executable,
+        as_platform: bool = False,
     ) -> None:
         self.handler = handler
         with ExitStack() as cleanup:
@@ -69,10 +72,10 @@ class LocalEndpoint(Running):
             if repo:
                 _link_beside(Path(repo), self.folder)
             python = os.path.abspath(shutil.which(python) or python)
+            options: dict[str, Any] = {"python": python, "log": staged.log.descriptor, "cwd": staged.cwd}
+            carries_sound = not as_platform and handler.manifest.deploy.server == "handlerkit"
             try:
-                self.child = Child(
-                    self.folder, self.folder, staged.environ, python=python, log=staged.log.descriptor, cwd=staged.cwd
-                )
+                self.child = Child(self.folder, self.folder, staged.environ, carries_sound=carries_sound, **options)
             except (ValueError, RuntimeError) as error:
                 raise staged.start_failure(error) from error
             cleanup.callback(self.child.close)
@@ -81,7 +84,7 @@ class LocalEndpoint(Running):
     def post(self, body: bytes, content_type: str | None, query: Mapping[str, str] | None = None) -> Any:
         try:
             message = pack(None, "answer", rules.admit(body, content_type, query))
-            return self.child.ask(message)
+            return to_json(self.child.ask(message), Recording.of)
         except (ValueError, RuntimeError) as error:
             problem, fix = self._staged.explain(error)
             place = self._staged.place_of(error)

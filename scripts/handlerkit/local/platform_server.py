@@ -47,7 +47,7 @@ class PlatformServer:
         self._pinging = threading.Lock()
 
     def load(self, handler: Handler) -> None:
-        self._endpoint = LocalEndpoint(handler, demo=self._served.demo)
+        self._endpoint = LocalEndpoint(handler, demo=self._served.demo, as_platform=True)
 
     def resume(self) -> None:
         if self._served.version == 1:  # Until then, clients wait in the socket's backlog.
