@@ -4,7 +4,7 @@ import base64
 import struct
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -29,10 +29,19 @@ class EmbeddingForm(Form):
 
 
 class TeiForm(Form):
-    ignored: ClassVar = ("model",)
-    neutral: ClassVar = {"parameters": [{}]}
+    ignored: ClassVar = ("model", "options")  # The serverless API's, which LangChain sends to any address.
+    neutral: ClassVar = {"encoding_format": ["float"]}
 
     inputs: Texts = Field(description="a text, or a list of texts. Token ids might be another tokenizer's")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_parameters(cls, sent: Any) -> Any:
+        """Some clients nest the fields, as they do for other tasks."""
+        match sent:
+            case {"parameters": dict(parameters), **others}:
+                return parameters | others
+        return sent
 
 
 async def embed_for_openai(service: Service, request: Request, form: EmbeddingForm) -> Response:
