@@ -75,17 +75,17 @@ class Model:
         names = [adapter.name for adapter in self.adapters]
         for name in names:
             if names.count(name) > 1:
-                raise Fault(f"model.adapters has the name {name!r} twice.", "Give each adapter its own.")
+                raise Fault(f"A model's adapters have the name {name!r} twice.", "Give each adapter its own.")
         for pattern in self.ignore_keys:
             try:
                 re.compile(pattern)
             except re.error as error:
-                raise Fault(f"model.ignore_keys has {pattern!r}, which is invalid: {error}.", "Correct it.") from None
+                raise Fault(f"ignore_keys has {pattern!r}, which is invalid: {error}.", "Correct it.") from None
         for pattern, replacement in self.renames.items():
             try:
                 re.sub(pattern, replacement, "")
             except re.error as error:
-                problem = f"model.renames has the rule {pattern!r}, which is invalid: {error}."
+                problem = f"renames has the rule {pattern!r}, which is invalid: {error}."
                 raise Fault(problem, "Correct the regular expression or its replacement.") from None
 
     @property

@@ -14,7 +14,6 @@ from .generation.detokenizer import Detokenizer, Speller
 from .literal import LiteralText, clip
 from .one_pass import UNSTATED, position_limit, require_fit
 from .piece import Piece
-from .request import GenerationRequest
 from .seq2seq_request import OPTIONS, TEXT_KEYS, Seq2SeqRequest, Seq2SeqSettings
 from .stack import Stack
 
@@ -63,18 +62,17 @@ class Seq2Seq:
         self._tokenizer, self._literal, self._speller = tokenizer, LiteralText(tokenizer), Speller(tokenizer)
         self._cues = Cues(tokenizer, stack.plan.base.read_json("config.json"), generation)
         self._forced_end = generation.forced_eos_token_id
+        generation.forced_eos_token_id = None  # `prepare` applies it, so the scheduler need not log it as unread.
         self._saved = [_take_options(generation)]
         self._saved += [adapter.source.optional_json("generation_config.json") for adapter in stack.plan.adapters]
         self._always_searches = any(getattr(generation, key) not in (None, off) for key, off in UNSCHEDULED.items())
         self._beams = BeamSearch(model)
         self._scheduler = start_decoder(stack, settings)
-        # A broken model then stops the start, and no request pays for loading kernels.
-        self._scheduler.generate([Job(GenerationRequest(max_new_tokens=2), tokenizer.encode("Hello"))])
 
     def prepare(self, request: Seq2SeqRequest) -> Task:
         task = self._task_of(request)
         if task == "translation":
-            cue = self._cues.for_translation(request.src_lang, request.tgt_lang, request.warnings)
+            cue = self._cues.for_translation(request.src_lang, request.tgt_lang)
         else:
             cue = self._cues.for_task(task)
         request.settle(*self._saved, cue.options)
@@ -118,21 +116,26 @@ class Seq2Seq:
         return self._reply(task, completion)
 
     def _task_of(self, request: Seq2SeqRequest) -> str:
-        if request.task or self._task == "translation" or not (request.src_lang or request.tgt_lang):
+        """SRC_LANG and TGT_LANG only fill in a translation's languages, so they turn no summary into one."""
+        if request.sent_fields.isdisjoint(("src_lang", "tgt_lang")):
             return request.task or self._task
-        if not self._cues.knows_languages:
-            problem = f"src_lang or tgt_lang is set, but this model does {self._task}, and has no choice of language."
-            raise Refusal(problem, "Leave them out.", kind="bad-language")
+        if request.task not in (None, "translation"):
+            problem = f"src_lang or tgt_lang is set, but task is {show(request.task)}."
+            raise Refusal(problem, "Leave out the languages, or the task.", kind="bad-language")
         return "translation"
 
     def _read(self, request: Seq2SeqRequest, cue: Cue) -> list[int]:
         text = clip(self._tokenizer, request.text, self._most_read)
-        label = "the text" if len(text) == len(request.text) else "the start of the text"
+        label = "the text" if len(text) == len(request.text) else f"the text, up to character {len(text):,},"
         ids = self._literal.encode_prompt(cue.prefix + self._literal.escape(text))
         added = len(cue.before) + len(cue.after)
         may_cut = request.truncation not in (False, "do_not_truncate")
         require_fit(request, label, len(ids) + added, self._most_read, truncate=may_cut)
-        return [*cue.before, *ids[: self._most_read - added], *cue.after]
+        ids = ids[: self._most_read - added]
+        unknown = ids.count(self._tokenizer.unk_token_id)
+        if unknown:
+            request.warnings.append(f"In {unknown} place(s), the model's vocabulary lacks the text's characters.")
+        return [*cue.before, *ids, *cue.after]
 
     def _search(self, task: Task) -> Completion:
         completion = self._beams.run(task.job, **task.search)

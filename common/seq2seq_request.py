@@ -54,7 +54,7 @@ class Seq2SeqRequest(GenerationRequest):
 
     text: str = field(help="The text to read. The task's prefix, if the checkpoint has one, is added.", bare=True)
     task: Literal["summarization", "translation", "text2text-generation"] | None = field(
-        None, "Chooses the prefix and the reply's key. Unset: `translation` beside a language, else the manifest's."
+        None, "Chooses the prefix and the reply's key. Unset: `translation` if a language is sent, else model.task."
     )
     src_lang: str | None = field(None, "The text's language, by the model's own code for it.", env="SRC_LANG")
     tgt_lang: str | None = field(None, "The language to translate to.", env="TGT_LANG")

@@ -21,7 +21,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 MAX_ADAPTER_CHAIN = 8
 VARIABLES = ("BASE_MODEL", "ADAPTER_BASE_MODEL", "TOKENIZER")  # Of [model]. Those of [models.NAME] begin with NAME_.
 VARIABLE_IN_TEXT = re.compile(rf"\b({'|'.join(VARIABLES)})\b")
-TABLE_IN_TEXT = re.compile(rf"\bmodel(?=]|\.({'|'.join(key.name for key in dataclasses.fields(manifest.Model))})\b)")
+MODEL_KEYS = "|".join(key.name for key in dataclasses.fields(manifest.Model))
+TABLE_IN_TEXT = re.compile(rf"(?<![\w./])model(?=]|\.({MODEL_KEYS})\b)")
 UNDECLARED = "adapter"  # The name of an adapter that the manifest does not declare.
 MERGE_UNSTATED = "merge-unstated"
 ADAPTER_BESIDE = "adapter-beside-weights"
@@ -75,7 +76,7 @@ def plan_stack(
     """Reads file lists and configs, and downloads no weights. `repo` is the handler's own repo.
 
     A variable that `settings` declares is taken from there, and any other from `environ`. BASE_MODEL and its kin, and
-    weights that merely lie in `repo`, count only for the manifest's `[model]`.
+    weights that merely lie in `repo`, count only for the manifest's `[model]`. `[models.NAME]` has NAME_BASE_MODEL.
     """
     machine.require_usable_gpu(model.device_map)
     with naming_in_errors(model):
@@ -118,10 +119,13 @@ def declared_variables(model: manifest.Model, settings: env.Settings | None) -> 
 def worded_for(model: manifest.Model, problem: str, fix: str) -> tuple[str, str]:
     """Messages are written for `[model]`. Following one about a named model would change the wrong one."""
     table = f"models.{model.name}"
-    if not model.name or problem.startswith(table):
+    if not model.name:
         return problem, fix
+    problem = TABLE_IN_TEXT.sub(table, problem)
+    if not problem.startswith(table):
+        problem = f"{table}: {problem}"
     fix = VARIABLE_IN_TEXT.sub(rf"{model.name.upper()}_\1", fix)
-    return f"{table}: {problem}", TABLE_IN_TEXT.sub(table, fix)
+    return problem, TABLE_IN_TEXT.sub(table, fix)
 
 
 @contextmanager

@@ -40,15 +40,11 @@ class Cues:
         self._languages = {token.strip("_"): tokenizer.convert_tokens_to_ids(token) for token in tokens}
         self._start, self._forced = generation.decoder_start_token_id, generation.forced_bos_token_id
 
-    @property
-    def knows_languages(self) -> bool:
-        return bool(self._languages or self._pairs or self._marian_targets)
-
     def for_task(self, task: str) -> Cue:
         options = self._saved.get(task, {})
         return replace(self._plain, prefix=options.get("prefix", self._plain.prefix), options=options)
 
-    def for_translation(self, source: str | None, target: str | None, warnings: list[str]) -> Cue:
+    def for_translation(self, source: str | None, target: str | None) -> Cue:
         cue = self.for_task("translation")
         if self._languages:
             return self._with_language_tokens(cue, source, target)
@@ -58,8 +54,8 @@ class Cues:
             return replace(cue, prefix=f">>{_known('tgt_lang', target, self._marian_targets)}<< ")
         own_source, own_target = (getattr(self._tokenizer, name, None) for name in ("source_lang", "target_lang"))
         if source not in (None, own_source) or target not in (None, own_target):
-            pair = f"{own_source} to {own_target}" if own_target else "one pair of languages"
-            warnings.append(f"Ignored src_lang and tgt_lang, since this model translates only {pair}.")
+            ability = f"translates only {own_source} to {own_target}" if own_target else "has no choice of language"
+            raise _bad_pair(source, target, ability, "Leave them out.")
         return cue
 
     def _saved_pair(self, source: str | None, target: str | None) -> str:
@@ -71,8 +67,7 @@ class Cues:
         if len(fitting) == 1:
             return fitting[0]
         pairs = ", ".join(self._pairs).replace("_to_", " to ")
-        problem = f"src_lang is {show(source)} and tgt_lang is {show(target)}, but the model translates {pairs}."
-        raise Refusal(problem, "Send one of those pairs, or set SRC_LANG and TGT_LANG.", kind="bad-language")
+        raise _bad_pair(source, target, f"translates {pairs}", "Send one of those pairs, or set SRC_LANG and TGT_LANG.")
 
     def _with_language_tokens(self, cue: Cue, source: str | None, target: str | None) -> Cue:
         """A tokenizer always has a source language, but only a model that was tuned on one pair means it."""
@@ -99,6 +94,11 @@ def _special_tokens_around_text(tokenizer: Any) -> tuple[list[int], list[int]]:
     whole = tokenizer.encode("a")
     start = whole.index(text[0])
     return whole[:start], whole[start + len(text) :]
+
+
+def _bad_pair(source: str | None, target: str | None, ability: str, fix: str) -> Refusal:
+    problem = f"src_lang is {show(source)} and tgt_lang is {show(target)}, but the model {ability}."
+    return Refusal(problem, fix, kind="bad-language")
 
 
 def _known(name: str, code: str | None, codes: Collection[str]) -> str:

@@ -112,8 +112,17 @@ def test_marian_with_several_targets(tmp_path):
 def test_marian_with_one_pair(marian):
     _, seq2seq = marian
     assert not prepare(seq2seq, src_lang="en", tgt_lang="de").request.warnings
-    assert "only en to de" in prepare(seq2seq, src_lang="en", tgt_lang="fr").request.warnings[0]
+    with pytest.raises(Refusal, match="tgt_lang is 'fr', but the model translates only en to de"):
+        prepare(seq2seq, src_lang="en", tgt_lang="fr")
     assert 3 not in prepare(seq2seq, ">> five << fox").job.prompt_ids  # The unknown token.
+    assert "In 1 place(s)" in prepare(seq2seq, "a 東京 fox").request.warnings[0]
+
+
+def test_only_a_language_that_is_sent_makes_a_translation(marian):
+    _, seq2seq = marian
+    assert prepare(seq2seq, environ={"TGT_LANG": "de"}, task="summarization").key == "summary_text"
+    with pytest.raises(Refusal, match="but task is 'summarization'"):
+        prepare(seq2seq, tgt_lang="de", task="summarization")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The pipeline and embeddings starters on the container's torch, and the detector, which needs its torchvision."""
+"""The starters on the container's torch, and the detector, which needs its torchvision. test_handlers.py has chat."""
 
 import io
 import json
@@ -14,6 +14,7 @@ from PIL import Image
 from handlerkit.local.platform_server import create_app
 from handlerkit.local.rehearsal.session import Rehearsal
 from handlerkit.workspace import Handler
+from handlerkit.workspace.packaged import TEMPLATES
 from support import cli
 from support.media import b64, image_file
 from support.starters import close_to, example_file, fields, new_handler
@@ -21,6 +22,13 @@ from support.starters import close_to, example_file, fields, new_handler
 pytestmark = [pytest.mark.container, pytest.mark.model]
 
 DETR = "facebook/detr-resnet-50"
+MODELS = {
+    "embeddings": "sentence-transformers/all-MiniLM-L6-v2",
+    "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "seq2seq": "google-t5/t5-small",
+    "speech": "openai/whisper-tiny",
+}
+OTHER_STARTERS = {path.parent.name for path in TEMPLATES.glob("*/handler.py")} - {"starter", "pipeline"}
 DETECT = """
 import json, sys, transformers
 print(json.dumps(transformers.pipeline("object-detection", sys.argv[1])(sys.argv[2])))
@@ -54,9 +62,12 @@ def test_object_detection(container, tmp_path):
     assert "stop sign" in [each["label"] for each in found]
 
 
-@pytest.mark.parametrize("model", ["openai/whisper-tiny", "sentence-transformers/all-MiniLM-L6-v2"])
-def test_the_lock_as_it_is_answers_the_examples(tmp_path, model):
-    result = cli("rehearse", new_handler(tmp_path, model).folder)
+@pytest.mark.parametrize("starter", sorted(OTHER_STARTERS))
+def test_the_lock_as_it_is_answers_the_examples(tmp_path, starter):
+    folder = new_handler(tmp_path, MODELS[starter]).folder
+    assert (folder / "handler.py").read_bytes() == (TEMPLATES / starter / "handler.py").read_bytes()
+
+    result = cli("rehearse", folder)
 
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Using the private runtime" in result.stderr

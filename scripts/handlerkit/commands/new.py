@@ -114,10 +114,12 @@ def _task_of(model: Trained, chosen: str | None) -> Task:
         if is_reranker(model.plan):
             return _task_of(model, RANK)
         output.note(f"It gives one score for a text. If it ranks documents for a query, add `--task {RANK}`.")
+    if not chosen and task.name in (TRANSLATE, TEXT_TO_TEXT) and is_summarizer(model.plan):
+        return _task_of(model, SUMMARIZE)
     if not chosen and task.name == TEXT_TO_TEXT:
-        if is_summarizer(model.plan):
-            return _task_of(model, SUMMARIZE)
-        output.note(f"For a client's `{SUMMARIZE}` or `{TRANSLATE}`, with the model's prefix, give that as --task.")
+        output.note(
+            f"It takes each text as a whole prompt. For `InferenceClient.{SUMMARIZE}`, add `--task {SUMMARIZE}`."
+        )
     require_runnable_modules(model.plan, task.name)
     return task
 

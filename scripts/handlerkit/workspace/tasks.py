@@ -131,7 +131,7 @@ def is_reranker(plan: Plan) -> bool:
 
 
 def is_summarizer(plan: Plan) -> bool:
-    """Of a text-to-text model, whose files do not say what it was trained for."""
+    """Of an encoder-decoder such as T5 or mBART, whose files do not say what it was trained for."""
     return bool(SUMMARIZERS_NAME.search(_name(plan.parts[-1])))
 
 
@@ -189,6 +189,8 @@ def _implied_name(
         return TEXT_TO_TEXT
     if name == FEATURES and "vocab_size" not in config:
         return None  # A bare model for images or sound.
+    if name == FEATURES and config.get("model_type") == "encoder-decoder":
+        return None  # Its class is named like a bare encoder, but it writes text.
     return name
 
 

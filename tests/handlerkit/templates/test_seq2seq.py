@@ -94,7 +94,7 @@ def test_an_open_or_unknown_pair_is_refused(server, languages):
 def test_a_long_text_is_refused_unless_a_cut_is_asked_for(server, reference):
     text, short = ARTICLE * 7, {"max_length": 8, "min_length": 8, "num_beams": 1}
     assert "the model reads 512" in server.post(text, truncation="do_not_truncate").text
-    assert "the start of the text has" in server.post(ARTICLE * 1000).text
+    assert "the text, up to character 16,384, has" in server.post(ARTICLE * 1000).text
     reply = server.hub.summarization(text, truncation="longest_first", generate_parameters=short)
     assert reply.summary_text == reference("summarization", text, truncation=True, **short)
     assert reply["usage"]["prompt_tokens"] == 512

@@ -105,6 +105,7 @@ def test_the_task_comes_from_the_files(architecture, more, task, auto_class):
         ({"architectures": ["Qwen3VLForConditionalGeneration"], "vision_config": {}}, "--from vision_chat"),
         ({"architectures": ["ViltForQuestionAnswering"], "model_type": "vilt"}, "--task"),
         ({"architectures": ["Dinov2Model"]}, "--task"),
+        ({"architectures": ["EncoderDecoderModel"], "vocab_size": 9, "model_type": "encoder-decoder"}, "--task"),
         ({}, "--task"),
     ],
 )
@@ -211,6 +212,20 @@ def test_one_label_makes_a_reranker_only_where_the_model_says_so(tool, cloud, na
     if adapter:
         cloud.hub.seed("acme/lora", adapter)
     assert _task_of(find_trained("acme/lora" if adapter else f"acme/{name}"), chosen).name == task
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "task"),
+    [
+        ("t5-grammar", "T5", "text2text-generation"),
+        ("t5-news-summary", "T5", "summarization"),
+        ("mbart-french-summarizer", "MBart", "summarization"),
+    ],
+)
+def test_its_name_makes_an_encoder_decoder_a_summarizer(tool, cloud, name, architecture, task):
+    config = json.dumps({"architectures": [f"{architecture}ForConditionalGeneration"]})
+    cloud.hub.seed(f"acme/{name}", LLAMA | TOKENIZER | {"config.json": config})
+    assert _task_of(find_trained(f"acme/{name}"), None).name == task
 
 
 def test_a_model_for_text_needs_a_tokenizer_and_the_advice_gives_it_one(tool, root, tmp_path, monkeypatch):

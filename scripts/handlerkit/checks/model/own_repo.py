@@ -19,6 +19,7 @@ from ...common.sources import variable_names
 from ...errors import Failure
 from ...workspace import Handler
 from ...workspace.environment import handler_environ
+from ...workspace.protected import home
 from ..subject import Subject
 
 
@@ -52,9 +53,10 @@ class OwnRepo:
         except (OSError, httpx2.HTTPError) as error:
             raise Unreachable(remote, f"could not be listed ({error}).", "Retry.") from error
 
-        names = set(listed) - {MODELS_LOCK, *shipped}  # The lock goes with the code, and a push replaces it.
+        on_hub = set(listed)
+        names = on_hub - {MODELS_LOCK, *shipped}  # The lock goes with the code, and a push replaces it.
         folders = {folder for model in models for folder in _folders_in_use(model, environ)}
-        wanted = [name for name in names if (posixpath.dirname(name) or ".") in folders and ".." not in name.split("/")]
+        wanted = [name for name in names if (home(name, on_hub) or ".") in folders and ".." not in name.split("/")]
         small = [name for name in wanted if any(fnmatch(name, pattern) for pattern in SMALL_FILES)]
         downloads = remote.fetch(small)
         for name in wanted:

@@ -8,13 +8,13 @@ from typing import Any
 
 from ...common import vocab
 from ...common.errors import Fault
-from ...common.loading import decoding, keys, precision
+from ...common.loading import decoding, keys, precision, sentence_modules
 from ...common.manifest import FILENAME, Model
 from ...common.source import MISSING_FILE, Source
 from ...common.sources import ADAPTER_CONFIG, Plan, PlannedAdapter, no_tokenizer, worded_for
 from ...errors import Failure
 from ...workspace import shipped
-from ...workspace.tasks import require_runnable_modules
+from ...workspace.tasks import CHAT, FEATURES, pick_task, require_runnable_modules
 from ..finding import Finding
 from ..subject import Subject
 from .architecture import model_problems, tokenizer_problems
@@ -101,12 +101,27 @@ class _Stack:
         merged_first = sorted(self.plan.adapters, key=lambda adapter: adapter.merge is False)
         adapters = map(self.check_adapter, merged_first)
         whole_stack = [self.check_head(), self.check_grown_rows(), self.check_tokenizer()]
-        return [self.check_architecture(), self.check_base(), *adapters, *whole_stack]
+        return [self.check_architecture(), self.check_class(), self.check_base(), *adapters, *whole_stack]
 
     def check_architecture(self) -> Iterator[Finding]:
         yield from model_problems(self.subject, self.plan.base, str(self.plan.base), remote_code=False)
         precision.adapters_to_merge(self.model, self.plan, self.bits)  # Raises if the base rules a merge out.
         require_runnable_modules(self.plan, self.model.task)
+
+    def check_class(self) -> Iterator[Finding]:
+        """`auto_class` is a chat model's by default, which is easy to forget for an embedder beside one."""
+        if self.model.auto_class != Model().auto_class or self.model.ignore_keys:
+            return
+        try:
+            task = pick_task(self.config, adapter={}, has_modules=False)
+        except Failure:
+            return  # Its config does not say what it is.
+        if task.name == CHAT:
+            return
+        may_be_tied = task.name == FEATURES and sentence_modules.MODULES not in self.plan.base.files
+        problem = f"model.auto_class is {self.model.auto_class}, but {self.plan.base} was saved for {task.name}."
+        fix = f'Set model.auto_class = "{task.auto_class}".'
+        yield Finding("warning" if may_be_tied else "error", "weights", FILENAME, problem, fix)
 
     def check_base(self) -> Iterator[Finding]:
         base, place = self.plan.base, str(self.plan.base)

@@ -25,6 +25,7 @@ class EndpointHandler(Endpoint[Settings, Request, "Task"]):
     reply_keys: ClassVar = {**SEQ2SEQ_REPLY, **GENERATION_REPLY}
     always_list = True  # As clients expect.
     concurrent = True  # Requests share the model. Keep nothing of one request on `self`.
+    warms_up = True
 
     def load(self, settings: Settings) -> None:
         from model import Writer  # Here, since torch and transformers may be only in the private runtime.

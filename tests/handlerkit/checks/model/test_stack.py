@@ -338,6 +338,33 @@ def test_every_named_model_is_checked(stack, monkeypatch):
     assert "(/nowhere) is neither a folder" in said(handler, offline=True)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "severity", "auto_class"),
+    [
+        ("LlamaModel", "warning", "AutoModel"),
+        ("LlamaForTokenClassification", "error", "AutoModelForTokenClassification"),
+    ],
+)
+def test_a_named_model_whose_class_was_forgotten(stack, architecture, severity, auto_class):
+    handler = stack('base = "base"\n[models.judge]\nbase = "tied"', "base", "tied")
+    edit(handler.folder / "tied/config.json", architectures=[architecture])
+    finding = said(handler, severity, offline=True)
+    assert finding.startswith("models.judge.auto_class is AutoModelForCausalLM")
+    assert finding.endswith(f'Set models.judge.auto_class = "{auto_class}".')
+
+
+@pytest.mark.parametrize("folder", [".", "embedder"])
+def test_an_embedder_that_lies_only_in_the_hub_repo_has_its_modules(stack, saved, hub, tmp_path, folder):
+    modules = [("Transformer", ""), ("Pooling", "1_Pooling")]
+    entries = [{"type": f"sentence_transformers.models.{name}", "path": path} for name, path in modules]
+    embedder = shutil.copytree(saved / "tied", tmp_path / "remote" / folder)
+    write_files(embedder, {"modules.json": json.dumps(entries), "1_Pooling/config.json": "{}"})
+    hub.seed("tester/mine", tmp_path / "remote")
+    named = f'[models.embedder]\nbase = "{folder}"\nauto_class = "AutoModel"\ntask = "feature-extraction"'
+    findings = check_handler(stack(f'base = "base"\n{named}', "base"), repo="tester/mine")
+    assert [each.severity for each in findings] == ["info"], findings
+
+
 def test_the_models_share_the_memory(stack):
     limit = llama().num_parameters() * 4 / 1e9 * 1.4
     named = '[models.judge]\nbase = "base"\ndtype = "float16"'
