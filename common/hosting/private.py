@@ -74,8 +74,5 @@ def is_needed(manifest: Manifest, settings: env.Settings) -> bool:
 def start(folder: Path, model_path: Path, cache: str | None) -> Child:
     packages = runtime.install(folder, cache)
     around_common = Path(__file__).parents[2]  # In a workspace, `common` lies outside the handler's folder.
-    search = [str(packages), str(around_common)]
-    if os.environ.get("PYTHONPATH"):
-        search.append(os.environ["PYTHONPATH"])
-    environ = {**os.environ, "HANDLER_RUNTIME": "host", "PYTHONPATH": os.pathsep.join(search)}
+    environ = runtime.hosting_environ(os.environ, packages, around_common)
     return Child(folder, model_path, environ, carries_sound=True)

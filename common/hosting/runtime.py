@@ -10,7 +10,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
 
@@ -101,6 +101,12 @@ def install(folder: Path, cache: str | None, name: str = LOCK) -> Path:
             _build(target, name, pins, startup)
     log.info("The private runtime is in %s", target)
     return target
+
+
+def hosting_environ(environ: Mapping[str, str], *folders: Path) -> dict[str, str]:
+    """For a new process that looks in `folders` first, and loads the handler itself."""
+    search = [*map(str, folders), environ.get("PYTHONPATH", "")]
+    return {**environ, "HANDLER_RUNTIME": "host", "PYTHONPATH": os.pathsep.join(filter(None, search))}
 
 
 def _is_installed(package: str) -> bool:

@@ -45,7 +45,10 @@ def main(folder: str) -> None:
     try:
         from ..run import run
     except ModuleNotFoundError as error:
-        fix = f"Unset HANDLER_RUNTIME if it is host, so that {runtime.SERVER_LOCK} is installed, or write that again."
+        fix = (
+            f"If {runtime.SERVER_LOCK} is from an earlier handlerkit, run `handlerkit lock`. "
+            "Unset HANDLER_RUNTIME if it is host, so that the lock is installed."
+        )
         sys.exit(f"error: The server needs {error.name}, which is not installed. {fix}")
     run(Path(folder), listener, args)
 
@@ -74,12 +77,9 @@ def _start_again_on_the_lock(folder: Path, listener: socket.socket) -> NoReturn:
     log.info("Answering 503 on %s until the model is ready", options.url(listener))
     with _answering_503(listener):
         packages = runtime.install(folder, None, runtime.SERVER_LOCK)
-    search = [str(packages)]
-    if os.environ.get("PYTHONPATH"):
-        search.append(os.environ["PYTHONPATH"])
-    changes = {"PYTHONPATH": os.pathsep.join(search), "HANDLER_RUNTIME": "host", LISTENER: str(listener.fileno())}
+    environ = runtime.hosting_environ(os.environ, packages) | {LISTENER: str(listener.fileno())}
     listener.set_inheritable(True)
-    os.execve(sys.executable, [sys.executable, "-u", str(folder / "server.py"), *sys.argv[1:]], os.environ | changes)
+    os.execve(sys.executable, [sys.executable, "-u", str(folder / "server.py"), *sys.argv[1:]], environ)
 
 
 class _Unavailable(BaseHTTPRequestHandler):

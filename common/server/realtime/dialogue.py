@@ -1,5 +1,6 @@
 """Translates one call: the client's events for the handler, and the handler's for the client."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ from ..replies import HttpError, http_error
 from .items import Items, Response, Utterances, new_item
 from .session import Session
 from .wire import Event, error_fields, new_id
+
+log = logging.getLogger("handlerkit")
 
 Received = Event | live.Sound | HttpError  # The last stands for a message that could not be read.
 
@@ -31,6 +34,7 @@ class Dialogue:
         self._asked: Event | None = None  # A `response.create` that has had no response yet.
         self._in_turn = False
         self._muted = False  # The turn under way was cancelled.
+        self._warned_of: set[str] = set()
         self._tool_calls: dict[str, live.ToolCall] = {}  # Those with no result yet, by id.
 
     def begin(self) -> live.Incoming:
@@ -111,6 +115,8 @@ class Dialogue:
             case _ if self._session.only_transcribes:
                 raise unsupported("type", f"{show(kind)} is an event that", "This handler only transcribes.")
             case "conversation.item.create":
+                if event.get("previous_item_id") not in (None, self._items.last_id):
+                    raise unsupported("previous_item_id", "An item before the last is something that")
                 return self._create(_value(event, "item", dict))
             case "conversation.item.truncate":
                 types = {"item_id": str, "content_index": int, "audio_end_ms": int}
@@ -128,7 +134,10 @@ class Dialogue:
 
         def acknowledge() -> None:
             self._session = session
-            self._items.tell("session.updated", session=session.document)
+            self._items.tell("session.updated", session=session.in_effect)
+            for name in sorted(session.unheeded() - self._warned_of):
+                log.warning("A call sets %s, which this handler ignores.", name)
+                self._warned_of.add(name)
 
         settings = None if session.fields() == self._session.fields() else session.settings()
         self._acknowledge = acknowledge

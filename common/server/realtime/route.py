@@ -14,7 +14,6 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from ... import live
 from ...fields import show
-from ...hosting.private import Forwarder
 from .. import access_log, rules
 from ..bodies import measure_json
 from ..options import ServerSettings
@@ -69,8 +68,6 @@ async def _admit(service: Service, intent: str | None) -> LiveCall:
     queue = service.queue
     if queue.session_parser is None:
         fix = "An `Endpoint` turns it on with the method `live`."
-        if isinstance(queue.handler, Forwarder):
-            fix = "It runs in a private runtime. Unset HANDLER_RUNTIME, or install its packages beside the server."
         raise HttpError(404, f"This handler does not answer {wire.PATH}.", fix, kind="no-route")
     session = Session.first(queue.session_parser, service.name)
     if intent not in (None, "transcription" if session.only_transcribes else "conversation"):

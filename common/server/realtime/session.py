@@ -38,7 +38,7 @@ class Session:
     """An update makes a new one, since the handler may yet refuse it."""
 
     parser: Parser
-    document: Event  # As the client is shown it.
+    document: Event  # As the client has set it.
 
     @classmethod
     def first(cls, parser: Parser, model: str) -> Self:
@@ -57,6 +57,16 @@ class Session:
     def speaks(self) -> bool:
         return "audio" in (self.document.get("output_modalities") or ["audio"])
 
+    @property
+    def in_effect(self) -> Event:
+        """What the client is shown, from which it can tell that the handler ignores a setting."""
+        return _without(self.document, self.parser.cls.ignored)
+
+    def unheeded(self) -> set[str]:
+        """The settings that the client has changed and the handler ignores."""
+        sent = _flattened(self.document)
+        return {name for name in self.parser.cls.ignored if sent.get(name) not in (None, *NEUTRAL.get(name, []))}
+
     def updated(self, changes: Event) -> Self:
         kind = self.document["type"]
         if changes.get("type", kind) != kind:
@@ -68,7 +78,7 @@ class Session:
         """Those that the handler declares. Any other is refused, unless it cannot change the result."""
         sent = _flattened(self.document)
         fields = {name: value for name, value in sent.items() if name in self.parser.known}
-        ignored = (*IGNORED, "modalities", *self.parser.cls.ignored)
+        ignored = (*IGNORED, "output_modalities", *self.parser.cls.ignored)
         if self.only_transcribes:
             ignored += IGNORED_IN_TRANSCRIPTION
         for name, value in sent.items():
@@ -108,6 +118,11 @@ def _merged(document: Event, changes: Event, depth: int = 0) -> Event:
     return merged
 
 
+def _without(group: Event, names: tuple[str, ...]) -> Event:
+    kept = {name: value for name, value in group.items() if name not in names}
+    return kept | {name: _without(kept[name], names) for name in GROUPS if kept.get(name)}
+
+
 def _flattened(group: Event) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in group.items():
@@ -120,7 +135,7 @@ def _flattened(group: Event) -> dict[str, Any]:
         elif name == "format":
             _require_format(value)
         elif name == "output_modalities":
-            flat["modalities"] = MODALITIES.parse(value, name)
+            flat[name] = MODALITIES.parse(value, name)
         elif name == "noise_reduction" and isinstance(value, dict):
             flat[name] = value.get("type")
         elif name != "type" and (name, value) != ("max_output_tokens", "inf"):

@@ -1,4 +1,4 @@
-"""uvicorn's WebSocket, mended for a client that reads nothing. It alone needs the package `websockets`."""
+"""uvicorn's WebSocket, mended for a client that reads nothing."""
 
 import asyncio
 from typing import Any
@@ -26,6 +26,12 @@ class ImpatientWebSocket(WebSocketsSansIOProtocol):
         super().resume_writing()
         if self._giving_up:
             self._giving_up.cancel()
+
+    def handle_ping(self) -> None:
+        """A pong is written even while writing is paused."""
+        super().handle_ping()
+        if self.transport.get_write_buffer_size() > self.config.ws_max_size:
+            self.transport.abort()
 
     def shutdown(self) -> None:
         super().shutdown()

@@ -10,7 +10,7 @@ from ..redact import redact
 from ..workspace import Handler
 from ..workspace.bundle import Bundle, build_bundle
 from .code.calls import check_habits, check_paths
-from .code.entry import check_entry, check_syntax
+from .code.entry import check_entry, check_live, check_syntax
 from .code.imports import check_imports
 from .code.libraries import check_libraries
 from .contents import check_examples, check_file_names
@@ -29,6 +29,7 @@ __all__ = ["Finding", "check_bundle", "check_handler", "describe", "require_pass
 CHECKS = [
     check_syntax,
     check_entry,
+    check_live,
     check_imports,
     check_libraries,
     check_paths,
@@ -43,7 +44,7 @@ CHECKS = [
     check_own_model,
     check_stack,
 ]
-_NEED_THE_MANIFEST = (check_imports, check_libraries, check_server_lock, check_own_model)
+_NEED_THE_MANIFEST = (check_live, check_imports, check_libraries, check_server_lock, check_own_model)
 
 
 def check_handler(

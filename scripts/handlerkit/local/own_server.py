@@ -5,13 +5,16 @@ import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from .. import output
+from ..common import env
+from ..common.hosting import runtime
 from ..common.hosting.child import Process, Stopped, pack
 from ..common.server.access_log import AccessLog
 from ..common.server.identify import identify_and_log
 from ..workspace import Handler
 from .platform_server import serve_in_thread
 from .playground import Served, playground_app
-from .staging import stage
+from .staging import Staged, stage
 
 SCRIPT = Path(__file__).with_name("own_server_script.py")
 
@@ -28,7 +31,7 @@ class OwnServer:
         staged = self._running.enter_context(stage(handler, demo=self._served.demo, with_server=True))
         port = self._listener.fileno()
         process = Process(
-            staged.environ,
+            _server_environ(handler, staged),
             log=staged.log.descriptor,
             cwd=staged.cwd,
             pass_fds=[port],
@@ -67,3 +70,16 @@ class OwnServer:
             if self._process and not self._served.loading:
                 self._process.popen.terminate()
                 self._process.popen.wait()
+
+
+def _server_environ(handler: Handler, staged: Staged) -> dict[str, str]:
+    """As on an endpoint, the server joins the handler on its packages, since no stream or call crosses a pipe."""
+    has_runtime = runtime.LOCK in staged.sources or handler.manifest.runtime.packages
+    if not has_runtime or env.read("HANDLER_RUNTIME", staged.environ) != "private":
+        return runtime.hosting_environ(staged.environ)
+    output.note("Using the private runtime")
+    try:
+        packages = runtime.install(staged.folder, env.read("HANDLER_CACHE", staged.environ))
+    except ValueError as error:
+        raise staged.start_failure(error) from error
+    return runtime.hosting_environ(staged.environ, packages)

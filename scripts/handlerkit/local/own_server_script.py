@@ -30,7 +30,7 @@ POLL_SECONDS = 0.05
 
 
 class _Front:
-    """Chooses between the server and the playground, and holds requests while the handler loads."""
+    """Chooses between the server and the playground, and holds requests and calls while the handler loads."""
 
     server: ASGIApp
     process: Any
@@ -40,7 +40,8 @@ class _Front:
         self._served = served
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        while self._served.loading and scope.get("method") == "POST":
+        needs_handler = scope["type"] == "websocket" or scope["method"] == "POST"
+        while needs_handler and self._served.loading:
             await asyncio.sleep(POLL_SECONDS)
         if self._served.error or scope["path"].startswith("/playground"):
             await self._playground(scope, receive, send)

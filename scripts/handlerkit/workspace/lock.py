@@ -53,7 +53,9 @@ class Recipe:
         """Why the lock must be written again, found without the network. None if it is current."""
         header, body = runtime.read_lock(self.handler.folder, self.filename)
         if header.get("inputs") != self._inputs_digest():
-            return f"{self.origin} or the container has changed since it was written"
+            changed = f"{self.origin} or the container has changed since it was written"
+            lacking = {canonicalize_name(each.name) for each in self.wanted} - {*parse_pins(body), *HOST_CHOICES[0]}
+            return f"{changed}, and it lacks {', '.join(sorted(lacking))}" if lacking else changed
         if header.get("checksum") != _digest(body):
             return "it was edited, merged or cut short after it was written"
         return None

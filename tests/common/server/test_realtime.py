@@ -114,6 +114,7 @@ def test_the_handler_gets_its_settings_first_and_at_each_change(server, caller):
         ({"audio": {"input": {"transcription": {"language": "de"}}}}, "language is 'de'"),
         ({"audio": 3}, "Send an object"),
         ({"output_modalities": ["video"]}, "'text', 'audio'"),
+        ({"modalities": ["text"]}, "modalities is ['text']"),
         ({"type": "transcription"}, "of the type 'realtime'"),
         ({"instruction": "Hi"}, "The nearest is 'instructions'"),
         ({"temperature": 3}, "at most 2"),
@@ -125,6 +126,14 @@ def test_a_setting_that_is_not_honoured_is_refused_and_changes_nothing(caller, s
     error = update(caller, **{"tools": [{"type": "function", "name": "clock"}]} | session).error
     assert told in error.message and error.event_id == "mine"
     assert update(caller).session == before
+
+
+def test_a_setting_that_the_handler_ignores_is_logged_once_and_not_shown(caller, caplog):
+    for _ in range(2):
+        shown = update(caller, audio={"input": {"noise_reduction": {"type": "far_field"}}}).session
+        assert shown.audio.input.noise_reduction is None and shown.audio.input.format.rate == 24_000
+    update(caller)
+    assert caplog.text.count("sets noise_reduction, which this handler ignores") == 1
 
 
 def test_tool_calls_share_a_response_and_each_takes_one_result(caller):
@@ -197,6 +206,7 @@ def test_a_handler_that_polls_works_on_until_an_event_comes(caller):
         ('{"type": "input_audio_buffer.append", "audio": "a?b="}', "base64"),
         ('{"type": "session.update", "session": 1}', "must be an object"),
         ('{"type": "conversation.item.create", "item": {"type": "message", "role": "user"}}', "content is missing"),
+        ('{"type": "conversation.item.create", "previous_item_id": "root"}', "before the last"),
         ('{"type": "conversation.item.truncate", "item_id": "a"}', "content_index is missing"),
         ('{"type": "response.create", "response": {"instructions": "Sing."}}', "Send it in session.update"),
     ],

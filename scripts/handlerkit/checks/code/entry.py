@@ -10,6 +10,7 @@ from ..subject import Subject
 from .reading import Function
 
 CLASS = "EndpointHandler"
+BASE = "common/endpoint.py"
 METHODS = {"__init__": 'def __init__(self, path: str = "")', "__call__": "def __call__(self, data)"}
 PASSED = {"__init__": "the model's path", "__call__": "the request"}
 
@@ -51,6 +52,19 @@ def check_entry(subject: Subject) -> Iterator[Finding]:
     if {"__future__", "annotations", "dataclasses"} <= imported:
         problem = "A dataclass under `from __future__ import annotations` crashes hf-serve, the server's successor."
         yield Finding("warning", "entry", ENTRY, problem, "Remove that import from handler.py.")
+
+
+def check_live(subject: Subject) -> Iterator[Finding]:
+    """No warning, since a starter that has the method may well be deployed for its requests alone."""
+    if "handlerkit" in subject.manifest.servers or not subject.bundle.handler_uses(BASE):
+        return
+    for file, cls in filter(None, _lineage(subject, ENTRY, CLASS, set())):
+        method = _binding(cls, "live")
+        if isinstance(method, Function) and file != BASE:
+            problem = f"It holds live calls, but the server {subject.manifest.deploy.server!r} has no /v1/realtime."
+            fix = 'To deploy those, set server = "handlerkit" under [deploy], and run `handlerkit lock`.'
+            yield Finding("info", "live", f"{file}:{method.lineno}", problem, fix)
+            return
 
 
 def _is_utf8(source: bytes) -> bool:
