@@ -5,10 +5,11 @@ from typing import Any, ClassVar, Literal
 
 from .env import ModelSettings
 from .fields import field
+from .live import Transcription
 from .media import MediaSettings
 from .request import Request
 
-__all__ = ["SpeechRequest", "SpeechSettings"]
+__all__ = ["SpeechRequest", "SpeechSession", "SpeechSettings"]
 
 
 @dataclass(kw_only=True)
@@ -27,7 +28,13 @@ class WhisperOptions:
 
 
 @dataclass(kw_only=True)
-class SpeechRequest(Request):
+class _Prompted(Request):
+    prompt: str = field("", "For Whisper: names to spell right, or the text that came before. Up to 223 tokens.")
+    truncate: bool = field(False, "Read only the end of a prompt that is too long. False refuses it.", env="TRUNCATE")
+
+
+@dataclass(kw_only=True)
+class SpeechRequest(_Prompted):
     """What `Transcriber` honours, with the names that `InferenceClient.automatic_speech_recognition` sends."""
 
     refuses_stream: ClassVar[bool] = True
@@ -46,3 +53,17 @@ class SpeechRequest(Request):
         "and `num_beams` (1).",
         aliases=("generate_kwargs",),
     )
+
+
+@dataclass(kw_only=True)
+class SpeechSession(_Prompted, Transcription):
+    """What `transcribe_live` honours. The server fills these from the `session` of OpenAI's Realtime API."""
+
+    # Clients send these unasked. A `semantic_vad` is taken as a `server_vad`, and Whisper is best on unfiltered sound.
+    ignored: ClassVar[tuple[str, ...]] = ("eagerness", "noise_reduction")
+
+    language: str | None = field(None, "For Whisper, such as `fr` or `pt-BR`. Unset: detected in each utterance.")
+    detect_turns: bool = field(True, "A pause ends an utterance. If false, only a commit does.")
+    threshold: float = field(0.35, "The voice detector's probability above which a sound is speech.", ge=0, le=1)
+    prefix_padding_ms: int = field(500, "How much of the sound before the speech is heard with it.", ge=0, le=10_000)
+    silence_duration_ms: int = field(500, "How long a pause ends an utterance.", ge=0)

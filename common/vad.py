@@ -22,14 +22,14 @@ CONTEXT = 64  # Samples of the frame before, which the model reads too.
 BLOCK = 512  # Frames in one run of the model.
 STATE = (1, 1, 128)
 
-# The model misses quiet speech, and speech in loud noise. So each frame is scaled by the peak of the second around it.
+# The model misses quiet speech, and speech in loud noise. So each frame is scaled by the last second's peak.
 LEVEL = 0.15
 LEVEL_FRAMES = 31
 LEAST_PEAK = 1e-4
 
 # Below Silero's own thresholds, since a word that is missed is lost. A click gives fewer likely frames than a word.
-POSSIBLE = 0.15
 LIKELY = 0.35
+POSSIBLE_SHARE = 3 / 7  # Speech lasts while its probability is over this share of the threshold.
 LEAST_LIKELY_FRAMES = 3
 
 
@@ -64,39 +64,76 @@ class VoiceDetector:
 
     def find_speech(self, samples: Samples, rate: int, check_time: Callable[[], None] = no_deadline) -> list[Span]:
         """The stretches of speech, in order. `check_time` is called as it works, and stops it by raising."""
-        if not samples.size:
-            return []
-        duration = len(samples) / rate
         if rate != RATE:
             samples = soxr.resample(samples, rate, RATE)
-        chances = self._chances(_levelled_frames(samples), check_time)
-        edges = np.flatnonzero(np.diff(chances > POSSIBLE, prepend=False, append=False))
-        spans = []
-        for first, after in edges.reshape(-1, 2).tolist():
-            if np.count_nonzero(chances[first:after] > LIKELY) >= LEAST_LIKELY_FRAMES:
-                start = max(first - 1, 0)  # The model takes a frame to notice.
-                end = min(after * FRAME / RATE, duration)
-                spans.append(Span(start * FRAME / RATE, end, float(chances[first:after].max())))
-        return spans
-
-    def _chances(self, frames: Samples, check_time: Callable[[], None]) -> Samples:
-        """The probability of speech in each frame."""
-        contexts = np.pad(frames[:-1, -CONTEXT:], ((1, 0), (0, 0)))
-        hidden = cell = np.zeros(STATE, np.float32)
-        blocks = []
-        for at in range(0, len(frames), BLOCK):
+        stream = self.stream()
+        for at in range(0, len(samples), BLOCK * FRAME):
             check_time()
-            block = np.hstack([contexts[at : at + BLOCK], frames[at : at + BLOCK]])
-            inputs = {"input": block, "h": hidden, "c": cell}
-            chances, hidden, cell = self._session.run(["speech_probs", "hn", "cn"], inputs)
-            blocks.append(chances.ravel())
-        return np.concatenate(blocks)
+            stream.push(samples[at : at + BLOCK * FRAME])
+        return stream.speech
+
+    def stream(self) -> "SpeechStream":
+        return SpeechStream(self._session)
 
 
-def _levelled_frames(samples: Samples) -> Samples:
-    frames = np.pad(samples.astype(np.float32, copy=False), (0, FRAME - len(samples) % FRAME)).reshape(-1, FRAME)
-    frames -= frames.mean(axis=1, keepdims=True)  # A constant offset is no sound, and would hide a quiet one's peak.
-    peaks = np.pad(np.abs(frames).max(axis=1), LEVEL_FRAMES)
-    nearby = sliding_window_view(peaks, 2 * LEVEL_FRAMES + 1).max(axis=1, keepdims=True)
-    frames *= LEVEL / np.maximum(nearby, LEAST_PEAK)
-    return frames
+class SpeechStream:
+    """Finds the speech in one sound at `RATE`, as it comes. No frame waits for a later one to be judged."""
+
+    def __init__(self, session: onnxruntime.InferenceSession) -> None:
+        self.threshold = LIKELY
+        self.speech: list[Span] = []  # The last grows while it goes on. The others may be removed.
+        self.time = 0.0  # How much has been judged.
+        self._session = session
+        self._frames = 0
+        self._rest = np.empty(0, np.float32)  # Short of a frame.
+        self._peaks = np.zeros(LEVEL_FRAMES, np.float32)
+        self._context = np.zeros((1, CONTEXT), np.float32)
+        self._hidden = self._cell = np.zeros(STATE, np.float32)
+        self._run: Span | None = None  # Of possible speech, up to now.
+        self._likely_frames = 0  # In that.
+
+    @property
+    def undecided_since(self) -> float:
+        """The start of a sound that may yet turn out to be speech, or else `time`."""
+        if self._run and self._likely_frames < LEAST_LIKELY_FRAMES:
+            return self._run.start
+        return self.time
+
+    def push(self, samples: Samples) -> None:
+        samples = np.concatenate([self._rest, samples], dtype=np.float32)
+        whole, self._rest = np.split(samples, [len(samples) // FRAME * FRAME])
+        if whole.size:
+            for chance in self._chances(self._levelled(whole.reshape(-1, FRAME))):
+                self._judge(chance)
+
+    def _levelled(self, frames: Samples) -> Samples:
+        frames = frames - frames.mean(axis=1, keepdims=True)  # An offset would hide a quiet sound's peak.
+        peaks = np.concatenate([self._peaks, np.abs(frames).max(axis=1)])
+        self._peaks = peaks[-LEVEL_FRAMES:]
+        recent = sliding_window_view(peaks, LEVEL_FRAMES + 1).max(axis=1, keepdims=True)
+        return frames * (LEVEL / np.maximum(recent, LEAST_PEAK))
+
+    def _chances(self, frames: Samples) -> list[float]:
+        """The probability of speech in each frame."""
+        contexts = np.vstack([self._context, frames[:-1, -CONTEXT:]])
+        self._context = frames[-1:, -CONTEXT:]
+        inputs = {"input": np.hstack([contexts, frames]), "h": self._hidden, "c": self._cell}
+        chances, self._hidden, self._cell = self._session.run(["speech_probs", "hn", "cn"], inputs)
+        return chances.ravel().tolist()
+
+    def _judge(self, chance: float) -> None:
+        self._frames += 1
+        self.time = self._frames * FRAME / RATE
+        if chance <= self.threshold * POSSIBLE_SHARE:
+            self._run, self._likely_frames = None, 0
+            return
+        if not self._run:
+            start = max(self._frames - 2, 0) * FRAME / RATE  # The model takes a frame to notice.
+            self._run = Span(start, self.time, chance)
+        self._run = Span(self._run.start, self.time, max(self._run.chance, chance))
+        if self._likely_frames >= LEAST_LIKELY_FRAMES:
+            self.speech[-1] = self._run
+        elif chance > self.threshold:
+            self._likely_frames += 1
+            if self._likely_frames == LEAST_LIKELY_FRAMES:
+                self.speech.append(self._run)

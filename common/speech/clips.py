@@ -1,7 +1,7 @@
 """Cuts a sound into clips that a model hears in one pass, and puts the model's times back on the speech."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,21 @@ LONG_PAUSE = 2.0  # Ends a clip. Whisper makes up words in a longer one, or stop
 SHORT_PAUSE = 0.1  # Unbroken speech is cut at its quietest stretch of this length.
 LEAST_CUE = 0.02
 QUIET_PEAK = 0.1  # Whisper mishears a clip that is quieter, so that one is amplified to this.
+SURE_OF_SPEECH = 0.9  # The detector's probability.
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to hear a clip. All but `timestamps` and `vad_filter` are for Whisper."""
+
+    timestamps: bool | Literal["word"] = False
+    vad_filter: bool = True
+    language: str | None = None
+    task: str | None = None
+    num_beams: int = 1
+    prompt: str = ""
+    truncate: bool = False  # The prompt.
+    earlier_language: str | None = None  # The one that was last detected in a live call.
 
 
 class Cue(NamedTuple):
@@ -30,6 +45,7 @@ class Heard:
 
     text: str
     cues: list[Cue] = field(default_factory=list)
+    language: str | None = None
     stopped_early: bool = False
 
 
@@ -40,6 +56,11 @@ class Clip:
     span: Span
     speech: list[Span]
 
+    @classmethod
+    def whole(cls, sound: Samples, rate: int) -> "Clip":
+        span = Span(0, len(sound) / rate)
+        return cls(sound, rate, span, [span])
+
     @property
     def samples(self) -> Samples:
         samples = self.span.of(self.sound, self.rate)
@@ -47,6 +68,10 @@ class Clip:
         if 0 < peak < QUIET_PEAK:
             return samples / peak * QUIET_PEAK
         return samples
+
+    @property
+    def is_surely_speech(self) -> bool:
+        return any(span.chance >= SURE_OF_SPEECH for span in self.speech)
 
     def divided(self, longest: float) -> list["Clip"]:
         """Its speech, in clips that are cut at pauses and last at most `longest` before their margins."""
@@ -112,6 +137,17 @@ class Clip:
 def cut_into_clips(sound: Samples, rate: int, speech: list[Span]) -> list[Clip]:
     whole = Clip(sound, rate, Span(0, len(sound) / rate), speech)
     return whole.divided(WINDOW - 2 * MARGIN)
+
+
+def opening_of(clips: list[Clip]) -> Clip:
+    """The first speech of a recording, up to the window's length, without the pauses between its clips."""
+    rate = clips[0].rate
+    most = round(WINDOW * rate)
+    sound = np.empty(0, np.float32)
+    for clip in [clip for clip in clips if clip.is_surely_speech] or clips:
+        if len(sound) < most:
+            sound = np.concatenate([sound, clip.samples])[:most]
+    return Clip.whole(sound, rate)
 
 
 def _may_join(group: list[Span], span: Span, longest: float) -> bool:

@@ -45,6 +45,15 @@ def test_speech_is_found_where_it_is(detector, sound, end, rate):
     assert (spans[0].start, spans[-1].end) == pytest.approx((20, end), abs=0.3)
 
 
+@pytest.mark.parametrize("size", [100, 512, 7_001])
+def test_a_stream_finds_what_is_found_in_the_whole(detector, size):
+    sound = placed(SPEECH, [1, 15], 20) + hiss(20, 0.01)
+    stream = detector.stream()
+    for at in range(0, len(sound), size):
+        stream.push(sound[at : at + size])
+    assert stream.speech and stream.speech == [pytest.approx(span) for span in detector.find_speech(sound, 16_000)]
+
+
 def test_the_deadline_stops_it_midway(detector):
     with pytest.raises(Refusal):
         detector.find_speech(hiss(60, 0.1), 16_000, time_runs_out(after=2))

@@ -6,6 +6,7 @@ import json
 import struct
 import sys
 import zlib
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -13,9 +14,10 @@ import pillow_heif
 import pytest
 from PIL import ExifTags, Image, ImageDraw, ImageFont
 
+from common import pcm
 from common.audio import decode_audio
 from common.errors import Refusal
-from support import ROOT, import_file
+from support import ROOT, downloaded, import_file
 
 pillow_heif.register_heif_opener()
 
@@ -32,6 +34,21 @@ def speech():
     """A synthetic voice that says one sentence, which has "morning" in it, in 2.9 s."""
     example = ROOT / "scripts/handlerkit/templates/speech/examples/automatic-speech-recognition.json"
     return decode_audio(json.loads(example.read_text())["inputs"], 16_000, max_seconds=9)
+
+
+def speech_stack(name):
+    """What a `Transcriber` needs of a Whisper's stack."""
+    import transformers
+
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(downloaded(name))
+    processor = transformers.AutoProcessor.from_pretrained(downloaded(name))
+    return SimpleNamespace(model=model, processor=processor, tokenizer=processor.tokenizer)
+
+
+def live_pcm(samples):
+    """Samples at 16 kHz, as a live call carries them."""
+    encoder = pcm.Encoder(16_000)
+    return encoder.encode(samples).pcm + encoder.flush().pcm
 
 
 def hiss(seconds, level):

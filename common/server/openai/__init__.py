@@ -22,6 +22,7 @@ APIS: tuple[Api[Any], ...] = (
     embeddings.API,
     embeddings.TEI,
     transcriptions.API,
+    transcriptions.TRANSLATIONS,
     *rerank.APIS,
     tokens.TOKENIZE,
     tokens.DETOKENIZE,

@@ -1,8 +1,9 @@
-"""/v1/audio/transcriptions, with its subtitles."""
+"""/v1/audio/transcriptions and /v1/audio/translations, with their subtitles."""
 
 import asyncio
 import html
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, StrictBytes, StrictStr
@@ -11,10 +12,12 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from ...piece import Piece
 from .. import rules
-from ..replies import HttpError, json_response
+from ..call import HttpCall
+from ..replies import KEEP_ALIVE, HttpError, event, event_response, json_response
 from ..service import Service
-from .forms import ANY_CASE, Api, BadParameter, Form, bad_reply
+from .forms import ANY_CASE, Api, BadParameter, Form, bad_reply, error_body
 
 Format = Annotated[Literal["json", "text", "srt", "vtt", "verbose_json"], ANY_CASE]
 Granularity = Annotated[Literal["segment", "word"], ANY_CASE]
@@ -28,9 +31,10 @@ class TranscriptionForm(Form):
     timestamp_granularities: list[Granularity] | Granularity = Field(
         [], description="segment, word or both", serialization_alias="timestamp_granularities[]"
     )
+    stream: bool = Field(False, description="true or false")
     model: Any = None  # It cannot change the reply.
 
-    neutral: ClassVar = {"temperature": ["0", "0.0"], "prompt": [""], "stream": ["false"]}
+    neutral: ClassVar = {"temperature": ["0", "0.0"], "prompt": [""]}
     content_type: ClassVar = "multipart/form-data"
 
     @classmethod
@@ -67,14 +71,30 @@ class Cue(NamedTuple):
 
 
 async def transcribe(service: Service, request: Request, form: TranscriptionForm) -> Response:
+    return await _answer(service, request, form, service.handler.transcription_inputs, {"task": "transcribe"})
+
+
+async def translate(service: Service, request: Request, form: TranscriptionForm) -> Response:
+    known = {"task": "translate", "language": "english"}  # Here `language` is the text's, and not the speech's.
+    return await _answer(service, request, form, service.handler.translation_inputs, known)
+
+
+async def _answer(
+    service: Service, request: Request, form: TranscriptionForm, make_inputs: Callable[..., Any], known: dict[str, str]
+) -> Response:
+    """`known` is what `verbose_json` says whatever the reply."""
     granularities = _granularities(form)
-    fields = form.handler_fields(service.field_names())
     timestamps = [_TIMESTAMPS[each] for each in granularities] or [False]
-    inputs = [service.handler.transcription_inputs(form.file, form.language, each) for each in timestamps]
-    replies = await service.answer(request, {"inputs": inputs, "parameters": fields})
+    inputs = [make_inputs(form.file, form.language, each) for each in timestamps]
+    body = {"inputs": inputs, "parameters": form.handler_fields(service.field_names())}
+    if form.stream and granularities:
+        problem = f"The format {form.response_format!r} cannot be streamed."
+        raise BadParameter("stream", problem, "Leave stream out, or send response_format=json.")
+    if form.stream:
+        return event_response(_events(await service.stream(request, body)))
+    replies = await service.answer(request, body)
 
     text = _text(replies)
-    _require_no_warning(replies)
     if form.response_format == "json":
         return json_response({"text": text})
     if form.response_format == "text":
@@ -84,7 +104,26 @@ async def transcribe(service: Service, request: Request, form: TranscriptionForm
         return PlainTextResponse(_srt(timed["segment"]))
     if form.response_format == "vtt":
         return PlainTextResponse(_vtt(timed["segment"]))
-    return json_response(_verbose(text, replies[0], timed))
+    return json_response(_verbose(text, replies[0], timed) | known)
+
+
+async def _events(call: HttpCall) -> AsyncIterator[str]:
+    """The deltas join to the whole text. A handler with no `stream` gives it as one."""
+    sent = ""
+    try:
+        async for pieces in call.pieces():
+            delta = "".join(piece.text for piece in pieces if isinstance(piece, Piece))
+            if not sent:
+                delta = delta.lstrip()
+            sent += delta
+            yield event({"type": "transcript.text.delta", "delta": delta}) if delta else KEEP_ALIVE
+        text = _text(call.reply)
+    except HttpError as error:
+        yield event(error_body(error))
+        return
+    if text and not sent:
+        yield event({"type": "transcript.text.delta", "delta": text})
+    yield event({"type": "transcript.text.done", "text": text})
 
 
 API = Api(
@@ -94,7 +133,10 @@ API = Api(
     answer=transcribe,
     summary="Transcribe a sound",
     reply_keys=("text",),
-    other_replies=("text/plain",),
+    other_replies=("text/plain", "text/event-stream"),
+)
+TRANSLATIONS = replace(
+    API, path="/v1/audio/translations", method="translation_inputs", answer=translate, summary="Translate into English"
 )
 
 
@@ -113,8 +155,9 @@ def _granularities(form: TranscriptionForm) -> list[str]:
 def _text(replies: Any) -> str:
     match replies:
         case [{"text": str(text)}, *_]:
+            _require_no_warning(replies)
             return text.strip()
-    raise bad_reply(API.path, "text")
+    raise bad_reply("a transcript", "text")
 
 
 def _require_no_warning(replies: list[dict[str, Any]]) -> None:
@@ -129,11 +172,11 @@ def _cues(reply: dict[str, Any]) -> list[Cue]:
     try:
         return [Cue(chunk["text"], *chunk["timestamp"]) for chunk in reply["chunks"]]
     except (KeyError, TypeError):
-        raise bad_reply(API.path, "chunks of {text, timestamp: [start, end]}") from None
+        raise bad_reply("a transcript", "chunks of {text, timestamp: [start, end]}") from None
 
 
 def _verbose(text: str, reply: dict[str, Any], timed: dict[str, list[Cue]]) -> dict[str, Any]:
-    verbose = {"task": "transcribe", "text": text, "duration": reply.get("duration"), "language": reply.get("language")}
+    verbose = {"text": text, "duration": reply.get("duration"), "language": reply.get("language")}
     if "segment" in timed:
         verbose["segments"] = [{"id": index, **cue._asdict()} for index, cue in enumerate(timed["segment"])]
     if "word" in timed:

@@ -1,6 +1,8 @@
-"""The pipeline starter's speech recognition on real weights, through HTTP, InferenceClient and the openai client."""
+"""The speech starter on real weights, through HTTP, InferenceClient and the openai client."""
 
 import re
+import threading
+import time
 from typing import ClassVar
 
 import httpx2
@@ -10,8 +12,9 @@ import pytest
 from huggingface_hub import InferenceClient
 from transformers import pipeline
 
-from support import downloaded
-from support.media import b64, hiss, placed, sound_file, speech, tone
+from support import ROOT, downloaded
+from support.calls import calling
+from support.media import b64, hiss, live_pcm, placed, sound_file, speech, tone
 from support.own_server import openai_client
 from support.serving import serving
 from support.starters import example, fields, new_handler
@@ -120,6 +123,22 @@ class Hears:
         times = re.findall(r"00:00:(\S+) --> 00:00:(\S+)", text.replace(",", "."))
         assert_on_the_speech([(float(start), float(end)) for start, end in times], [29])
 
+    def test_the_deltas_of_a_stream_join_to_its_text(self, server):
+        file = wav(placed(SPEECH, [0, 8], 12))
+        *deltas, done = server.openai.audio.transcriptions.create(model="default", file=file, stream=True)
+        assert {each.type for each in deltas} == {"transcript.text.delta"} and done.type == "transcript.text.done"
+        assert "".join(each.delta for each in deltas) == done.text and sayings(done.text) == 2
+
+    def test_a_live_call_whose_client_commits(self, server, said):
+        heard = {"transcription": {"language": "en"}, "turn_detection": None, "noise_reduction": {"type": "near_field"}}
+        with calling(server.url, intent="transcription") as caller:
+            caller.send("session.update", session={"type": "transcription", "audio": {"input": heard}})
+            caller.speak(live_pcm(SPEECH))
+            caller.send("input_audio_buffer.commit")
+            events = caller.until("conversation.item.input_audio_transcription.completed")
+        assert words(events[-1].transcript)[-4:] == words(said)[-4:] and sayings(events[-1].transcript) == 1
+        assert not any("speech_started" in event.type for event in events)
+
     def test_half_a_file_is_refused(self, server):
         half = wav(SPEECH)[:90_000]
         assert "cut short" in refusal(server, b64(half))
@@ -175,6 +194,42 @@ class TestWhisper(Hears):
         assert [word.word for word in timed.words] == timed.text.split()
         assert_on_the_speech([(word.start, word.end) for word in timed.words], [29])
 
+    def test_a_prompt_from_the_openai_client(self, server):
+        create = server.openai.audio.transcriptions.create
+        assert create(model="default", file=wav(SPEECH), prompt="well hello there").text.startswith("good morning")
+        with pytest.raises(openai.BadRequestError, match="223 tokens"):
+            create(model="default", file=wav(SPEECH), prompt="a " * 300, stream=True)
+
+    def test_a_translation_is_in_english(self, server):
+        """Told that the speech is German, Whisper writes German unless it is asked to translate."""
+        sent = {"model": "default", "file": wav(SPEECH), "extra_body": {"language": "de"}}
+        assert "morgen" in words(server.openai.audio.transcriptions.create(**sent).text)
+        translated = server.openai.audio.translations.create(**sent, response_format="verbose_json")
+        assert "morning" in words(translated.segments[0].text) and translated.language == "english"
+
+    def test_the_manuals_call_prints_each_sentence_before_the_recording_ends(self, server, tmp_path, monkeypatch):
+        """The sender's last pause lasts until both are printed, however slow the machine is."""
+        blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/media.md").read_text(), re.DOTALL)
+        (code,) = [block for block in blocks if "talk.wav" in block]
+        samples = np.frombuffer(live_pcm(placed(SPEECH[:16_000], [0.5], 7) + placed(SPEECH[20_000:], [3], 7)), "<i2")
+        (tmp_path / "talk.wav").write_bytes(sound_file(samples / 32_768, 24_000))
+        log, pauses, printed = [], [], threading.Semaphore(0)
+
+        def sleep(seconds):
+            pauses.append(seconds)
+            if sum(pauses) == pytest.approx(7):
+                assert printed.acquire(timeout=120) and printed.acquire(timeout=120)
+                log.append("the end")
+
+        def show(text):
+            log.append(words(text))
+            printed.release()
+
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(time, "sleep", sleep)
+        exec(re.sub(r"://[\w.]+:\d+", server.url.removeprefix("http"), code), {"print": show})
+        assert log[:3] == [["good", "morning"], ["how", "are", "you", "today"], "the end"]
+
     def test_without_the_filter_the_model_hears_everything(self, server):
         assert hear(server, np.zeros(80_000), vad_filter=False)["text"]
 
@@ -196,6 +251,12 @@ class TestCTC(Hears):
         unbroken = np.tile(SPEECH[:-4_000], 13)
         assert len(unbroken) > 30 * 16_000
         assert sayings(hear(server, unbroken)["text"]) == 13
+
+    def test_a_prompt_and_a_translation_are_refused(self, server):
+        with pytest.raises(openai.BadRequestError, match="prompt is for Whisper"):
+            server.openai.audio.transcriptions.create(model="default", file=wav(SPEECH), prompt="Hello")
+        with pytest.raises(openai.BadRequestError, match="cannot translate"):
+            server.openai.audio.translations.create(model="default", file=wav(SPEECH))
 
     def test_a_language_is_refused(self, server):
         assert "Whisper" in refusal(server, b64(wav(SPEECH)), generation_parameters={"language": "fr"})

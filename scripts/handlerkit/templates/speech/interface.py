@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from common.speech_request import SpeechRequest, SpeechSettings
+from common.speech_request import SpeechRequest, SpeechSession, SpeechSettings
 
 
 @dataclass(kw_only=True)
@@ -13,3 +13,8 @@ class Settings(SpeechSettings):
 @dataclass(kw_only=True)
 class Request(SpeechRequest):
     """One item. Each field that you add here is validated, documented and shown in the playground."""
+
+
+@dataclass(kw_only=True)
+class Session(SpeechSession):
+    """The settings of a live call."""

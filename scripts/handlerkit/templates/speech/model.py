@@ -1,8 +1,11 @@
-"""The inference. Change the request in `prepare`, and the replies in `answer`."""
+"""The inference. Change the request in `prepare`, and the replies in `answer`, `stream` and `live`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
-from common.endpoint import Reply
+from common.endpoint import Pieces, Reply
+from common.live import Call, Outgoing
+from common.live_transcriber import transcribe_live
 from common.manifest import Manifest, Model
 from common.stack import load_stack
 from common.transcriber import Recording, Transcriber
@@ -19,3 +22,9 @@ class Listener:
 
     def answer(self, recordings: list[Recording]) -> list[Reply]:
         return self.transcriber.answer(recordings)
+
+    def stream(self, recording: Recording) -> Pieces:
+        return self.transcriber.stream(recording)
+
+    def live(self, call: Call) -> Iterator[Outgoing]:
+        return transcribe_live(self.transcriber, call)
