@@ -26,6 +26,7 @@ from handlerkit.workspace import Handler, find_handler
 EXPECTED = ("generate_random_number", {"min": 1, "max": 50})
 RESULT = {"result": 37}
 MAX_ROUNDS = 8
+SHOWN = ("input_transcript", "generated_text", "tool_calls", "finish_reason", "usage", "warnings")
 
 
 def main() -> int:
@@ -74,7 +75,7 @@ def converse(endpoint: Any, inputs: dict[str, Any]) -> list[dict[str, Any]]:
         started = time.monotonic()
         reply = endpoint({"inputs": inputs})
         replies.append(reply)
-        shown = {key: reply[key] for key in ("generated_text", "tool_calls", "finish_reason", "usage", "warnings")}
+        shown = {key: reply[key] for key in SHOWN}
         output.json_result(shown | {"seconds": round(time.monotonic() - started, 1)}, one_line=True)
         if not reply["continuation"]:
             break

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from nemo.collections.asr.modules import RNNTDecoder, RNNTJoint
 from nemo.collections.speechlm2.models.duplex_ear_tts import DuplexEARTTS
 from nemo.collections.speechlm2.modules.perception import AudioPerceptionModule
 from omegaconf import DictConfig
@@ -15,6 +16,7 @@ from transformers import NemotronHConfig, NemotronHModel
 from voice.tool_protocol import INSTRUCTIONS, TOOL_PROMPT
 
 WIDTH = 32
+BLANK_SCORE = 0.3
 SPECIAL = ["<unk>", "<s>", "</s>", *(f"<SPECIAL_{index}>" for index in range(3, 23))]
 EOS, PAD, START_OF_CALL, END_OF_CALL = 2, 12, 20, 21
 ROLES = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<SPECIAL_12>"}
@@ -68,6 +70,15 @@ PERCEPTION = {
         "d_model": WIDTH,
     },
     "output_dim": WIDTH,
+}
+PIECES = ["<unk>", "\u2581", *(f"\u2581{word}" for word in ("one", "two", "three", "four", "five")), "th", "."]
+RECOGNISER: dict[str, Any] = {
+    "decoder_config": {"prednet": {"pred_hidden": 8, "pred_rnn_layers": 2}, "vocab_size": len(PIECES)},
+    "joint_config": {
+        "jointnet": {"joint_hidden": WIDTH, "activation": "relu", "encoder_hidden": WIDTH, "pred_hidden": 8},
+        "num_classes": len(PIECES),
+        "vocabulary": PIECES,
+    },
 }
 TRANSFORMER = {
     "hidden_size": WIDTH,
@@ -130,7 +141,7 @@ def build(folder: Path) -> dict[str, str]:
     stt = {**ROLES, "pretrained_llm": str(llm), "duplex_function_channel_weight": 2.0, "perception": PERCEPTION}
     speech = {"model": SPEECH | {"pretrained_lm_name": str(llm)}, "data": RATES | {"audio_prompt_duration": 3.0}}
     model = {"stt": {"model": stt}, "speech_generation": speech, "inference_speaker_name": "Aria"}
-    _write_json(checkpoint / "config.json", {"model": model, "data": RATES})
+    _write_json(checkpoint / "config.json", {"model": model, "data": RATES, "_rnnt_merge_info": RECOGNISER})
     weights = _stt_weights(llm, tokenizer) | _speech_weights(speech)
     save_file({name: tensor.contiguous() for name, tensor in weights.items()}, checkpoint / "model.safetensors")
     return {"BASE_MODEL": str(checkpoint), "LLM_REPO": str(llm)}
@@ -152,7 +163,8 @@ def _stt_weights(llm: Path, tokenizer: Any) -> dict[str, torch.Tensor]:
     stt.llm = NemotronHModel(NemotronHConfig.from_pretrained(llm))
     stt.embed_tokens = stt.llm.embeddings
     del stt.llm.embeddings
-    stt.rnnt_joint = torch.nn.Linear(2, 2)  # The published file has such tensors, and they go unused.
+    with torch.random.fork_rng(devices=[]):  # So that the recogniser has no bearing on the other weights.
+        stt.rnnt_decoder, stt.rnnt_joint = _recogniser(stt.perception.eval())
 
     # A head never picks a row of zeros. So the text is whole words in turns, and no call starts.
     text_head, function_head = torch.randn(2, tokenizer.get_vocab_size(), WIDTH)
@@ -164,6 +176,21 @@ def _stt_weights(llm: Path, tokenizer: Any) -> dict[str, torch.Tensor]:
     function_head[[START_OF_CALL, END_OF_CALL]] = 0
     heads = {"stt_model.lm_head.weight": text_head.clone(), "stt_model.function_head.weight": function_head.clone()}
     return stt.state_dict(prefix="stt_model.") | heads
+
+
+@torch.no_grad()
+def _recogniser(perception: Any) -> tuple[Any, Any]:
+    """It writes nonsense while there is sound, and nothing in silence."""
+    decoder, joint = RNNTDecoder(**RECOGNISER["decoder_config"]), RNNTJoint(**RECOGNISER["joint_config"])
+    second = {"input_signal": torch.zeros(1, 16_000), "input_signal_length": torch.tensor([16_000])}
+    silence = perception(**second, return_encoder_emb=True)[2][0, -2]
+    joint.enc.bias.copy_(-joint.enc.weight @ silence)
+    joint.pred.weight *= 2
+    scores = joint.joint_net[-1]
+    scores.bias.zero_()
+    scores.weight[decoder.blank_idx] = 0
+    scores.bias[decoder.blank_idx] = BLANK_SCORE
+    return decoder, joint
 
 
 def _speech_weights(speech: dict[str, Any]) -> dict[str, torch.Tensor]:

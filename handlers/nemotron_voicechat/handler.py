@@ -1,5 +1,7 @@
-"""One spoken exchange with NVIDIA's full-duplex VoiceChat model: speech in; speech, text and tool calls out.
+"""Talk with NVIDIA's full-duplex VoiceChat model: speech in; speech, text and tool calls out.
 
+- On the bundle's own server, `/v1/realtime` holds a live call, in which the model listens while it speaks.
+- A request is one exchange, from a recording.
 - The model hears and speaks in 80 ms frames. The reply's audio starts when the recording starts, so it is silent while
   the model listens. Silence is added after the recording until the model has answered.
 - After a tool call, send the same audio with the `continuation` and `tool_results`, to any replica. That reply holds
@@ -9,15 +11,16 @@
 """
 
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 sys.path.insert(0, str(Path(__file__).parent))  # hf-serve does not do this for us.
 
 from common.endpoint import Endpoint, Reply
+from common.live import Call, Outgoing
 from common.manifest import Manifest
-from interface import Request, Settings
+from interface import Request, Session, Settings
 
 if TYPE_CHECKING:
     from common.source import Source
@@ -25,8 +28,11 @@ if TYPE_CHECKING:
 
 
 class EndpointHandler(Endpoint[Settings, Request, "Task"]):
+    session_type = Session
+    max_calls = 1  # Calls would take turns frame by frame, so each would slow the others.
     reply_keys: ClassVar = {
         "generated_text": "What the model said, one line a turn. Empty if `modalities` leaves text out.",
+        "input_transcript": "What the caller said, in all rounds so far. Null if the checkpoint has no recogniser.",
         "audio_base64": "The model's side of the call, frame by frame. Null if `modalities` leaves audio out.",
         "audio_format": "The `response_format`.",
         "sample_rate_hz": "The audio's rate.",
@@ -58,3 +64,6 @@ class EndpointHandler(Endpoint[Settings, Request, "Task"]):
 
     def stream(self, task: "Task") -> Generator[dict[str, Any], None, Reply]:
         return self.model.stream(task)
+
+    def live(self, call: Call) -> Iterator[Outgoing]:
+        return self.model.live(call)

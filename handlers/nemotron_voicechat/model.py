@@ -3,25 +3,27 @@
 import dataclasses
 import logging
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
 from omegaconf.errors import OmegaConfBaseException
 
 from channel_projector import Event
 from common.endpoint import Reply
 from common.errors import Refusal
+from common.live import Call, Outgoing
 from common.manifest import Manifest, Model
 from common.request import GenerationRequest
 from interface import Request, Settings
 from voice.checkpoint import Network
 from voice.config import VoiceConfig
 from voice.encoding import encode_audio
-from voice.events import EventFeed, condense, tool_calls, transcript
-from voice.frame_loop import Exchange, Parts, Stop
+from voice.events import EventFeed, condense, join_speech, tool_calls, transcript
+from voice.frame_loop import Exchange, Parts
 from voice.hearing import Hearing
+from voice.live_call import LiveCall
+from voice.recording import Round, Stop
 from voice.sources import checkpoint_source, llm_source
 from voice.speech import Voice
 from voice.task import Task, prepare_task
@@ -58,55 +60,61 @@ class VoiceChat:
         self.fingerprint = network.load(checkpoint.file("model.safetensors"), device, llm_dtype)
         self.parts = Parts(config, vocabulary, hearing, network.stt_model, Voice(network.tts_model, config.speaker))
         self.settings = settings
+        if not self.parts.transcribes:
+            log.warning("The checkpoint has no recogniser, so clients get no transcript and no speech_started.")
         self._warm_up()
 
     def prepare(self, request: Request) -> Task:
         return prepare_task(request, self.parts, self.fingerprint, self.settings)
 
     def respond(self, task: Task) -> Reply:
-        exchange = self._begin(task)
-        return self.reply(task, exchange, exchange.run(task.frame_limit))
+        current = Round(self.parts, task)
+        return self._reply(current, current.run())
 
     def stream(self, task: Task) -> Generator[Event, None, Reply]:
         """Each frame's events as soon as it is made, and then what `respond` gives."""
         _require_seamless(task.request)
-        exchange = self._begin(task)
-        feed = EventFeed(task, exchange, with_audio=True)
+        current = Round(self.parts, task)
+        feed = EventFeed(current, with_audio=True)
         stop = None
         while stop is None:
-            stop = exchange.advance(task.frame_limit)
+            stop = current.advance()
             yield from feed.take(stop)
-        return self.reply(task, exchange, stop)
+        return self._reply(current, stop)
 
-    def reply(self, task: Task, exchange: Exchange, stop: Stop) -> Reply:
+    def live(self, call: Call) -> Iterator[Outgoing]:
+        return LiveCall(self.parts, self.settings, call).run()
+
+    def _reply(self, current: Round, stop: Stop) -> Reply:
         """The reply covers only the frames after those in the task's continuation."""
-        request = task.request
+        task, request, frames = current.task, current.task.request, current.frames
         first = len(task.state.text_ids)
-        if stop == "time_limit" and len(exchange.text_ids) <= first:
+        if stop == "time_limit" and len(frames) <= first:
             problem = "REQUEST_TIME_LIMIT passed before the first frame of the reply."
             raise Refusal(problem, "Send less, or raise that limit.", kind="time-limit")
         rate = self.parts.voice.sample_rate
-        events = condense(EventFeed(task, exchange, with_audio=False).take(stop))
+        events = condense(EventFeed(current, with_audio=False).take(stop))
         calls = tool_calls(events)
         notes = [event["error"] for event in events if "error" in event]
         if stop in CUT_BY:
             notes.append(f"The exchange reached {CUT_BY[stop]} before the model had finished.")
         audio = continuation = None
         if "audio" in request.modalities:
-            samples = np.concatenate([np.empty(0, np.float32), *exchange.audio[first:]])
-            audio = encode_audio(samples, rate, request.response_format, request.speed)
+            audio = encode_audio(join_speech(frames[first:]), rate, request.response_format, request.speed)
         finish_reason = FINISH_REASONS.get(stop, stop)
         if stop == "call" and not calls:
             finish_reason = "invalid_tool_call"
         if stop == "call" and calls:
             continuation = dataclasses.replace(
                 task.state,
-                text_ids=exchange.text_ids,
-                function_ids=exchange.function_ids,
+                text_ids=[frame.text_id for frame in frames],
+                function_ids=[frame.function_id for frame in frames],
                 call_ids=[call["id"] for call in calls],
             ).encode(self.settings.continuation_key)
+        heard = "".join(frame.transcript for frame in frames).strip()
         return {
             "generated_text": transcript(events),
+            "input_transcript": heard if self.parts.transcribes else None,
             "audio_base64": audio,
             "audio_format": request.response_format,
             "sample_rate_hz": rate,
@@ -116,28 +124,19 @@ class VoiceChat:
             "finish_reason": finish_reason,
             "usage": {
                 "prompt_tokens": len(task.prompt),
-                "completion_tokens": exchange.written,
+                "completion_tokens": current.written,
                 "first_frame": first,
-                "frames": len(exchange.text_ids[first:]),
+                "frames": len(frames[first:]),
             },
             "warnings": notes,
         }
 
-    def _begin(self, task: Task) -> Exchange:
-        request, state = task.request, task.state
-        speak = "audio" in request.modalities
-        exchange = Exchange(self.parts, request, task.prompt, task.sound.get(), state.seed, speak=speak)
-        if task.result:
-            exchange.replay(state.text_ids, state.function_ids)
-            exchange.answer(task.result)
-        return exchange
-
     def _warm_up(self) -> None:
         """Parts that load but do not work together should stop start-up, not the first request."""
         ids = self.parts.vocabulary.ids
-        silence = np.zeros(self.parts.hearing.frame_samples, np.float32)
-        exchange = Exchange(self.parts, GenerationRequest(), [ids.bos, ids.eos], silence, seed=0, speak=True)
-        exchange.run(frame_limit=2)
+        exchange = Exchange(self.parts, GenerationRequest(), [ids.bos, ids.eos], seed=0)
+        for _ in range(2):
+            exchange.step()
 
 
 def _require_seamless(request: Request) -> None:

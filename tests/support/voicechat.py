@@ -31,14 +31,21 @@ def start(variables, repo=""):
 def steered(endpoint, script):
     """`script` lists the id of each frame for "text" and for "function". After a list's end, it is the pad.
 
+    Under "caller", if it is there, it maps frames to the piece that the recogniser writes in them.
     Yields a list that fills with a sum of each frame's scores, which shows any difference in the model's state.
     """
-    parts, now, trace = endpoint.model.parts, {}, []
-    hear = parts.hearing.frames
+    from voice.hearing import Ear
 
-    def counted(samples):
-        for now["frame"], embedding in enumerate(hear(samples)):
-            yield embedding
+    parts, now, trace = endpoint.model.parts, {}, []
+    encode = Ear.encode
+
+    def counted(ear):
+        now.update(frame=ear.frames, piece=script.get("caller", {}).get(ear.frames))
+        return encode(ear)
+
+    def dictate(head, hidden, scores):
+        piece = now.pop("piece", None)
+        scores[..., parts.stt.rnnt_joint.vocabulary.index(piece.replace(" ", "\u2581")) if piece else -1] = 1e4
 
     def follow(ids):
         def hook(head, hidden, scores):
@@ -52,7 +59,9 @@ def steered(endpoint, script):
         return hook
 
     with ExitStack() as cleanup:
-        cleanup.enter_context(mock.patch.object(parts.hearing, "frames", counted))
+        cleanup.enter_context(mock.patch.object(Ear, "encode", counted))
+        if "caller" in script:
+            cleanup.enter_context(parts.stt.rnnt_joint.joint_net.register_forward_hook(dictate))
         for channel, head in (("text", parts.stt.lm_head), ("function", parts.stt.function_head)):
             cleanup.enter_context(head.register_forward_hook(follow(script.get(channel, []))))
         yield trace

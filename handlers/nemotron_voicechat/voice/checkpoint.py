@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from nemo.collections.asr.modules import RNNTDecoder, RNNTJoint
 from nemo.collections.speechlm2.models.duplex_ear_tts import DuplexEARTTS
 from nemo.collections.speechlm2.modules.perception import AudioPerceptionModule
 from omegaconf import DictConfig
@@ -21,10 +22,10 @@ from common.errors import Fault
 from common.files import read_text
 from common.source import Source
 
-from .config import VoiceConfig
+from .config import CLASS_KEYS, VoiceConfig
 
 LLM_PREFIXES = ("stt_model.llm.", "stt_model.embed_tokens.", "stt_model.lm_head.", "stt_model.function_head.")
-UNUSED_PREFIX = "stt_model.rnnt_"  # A recogniser of the caller's words, which the exchange does not need.
+RECOGNISER_PREFIX = "stt_model.rnnt_"
 
 
 class Network(nn.Module):
@@ -41,6 +42,9 @@ class Network(nn.Module):
             del stt.llm.embeddings
             stt.lm_head = nn.Linear(llm_config.hidden_size, llm_config.vocab_size, bias=False)
             stt.function_head = nn.Linear(llm_config.hidden_size, llm_config.vocab_size, bias=False)
+            if config.recogniser:
+                stt.rnnt_decoder = RNNTDecoder(**_arguments(config.recogniser["decoder_config"]))
+                stt.rnnt_joint = RNNTJoint(**_arguments(config.recogniser["joint_config"]))
             self.tts_model = _speech_model(config, llm)
         for layer in stt.llm.layers:
             # transformers floors the time step over a prompt but not over single steps. Training had no floor.
@@ -49,24 +53,29 @@ class Network(nn.Module):
 
     def load(self, file: Path, device: torch.device, llm_dtype: torch.dtype) -> str:
         """Read one tensor at a time, straight to its device and type. Returns a fingerprint of the weights."""
-        expected = self.state_dict()
         state = {}
         fingerprint = hashlib.sha256()
         try:
             # Pages of a memory map would count against the container until the whole file had been read.
             with safe_open(file, "pt", backend="pread") as weights:
-                names = [name for name in weights.offset_keys() if not name.startswith(UNUSED_PREFIX)]
+                names = self._agree_on_recogniser(weights.offset_keys())
+                expected = self.state_dict()
                 shapes = {name: tuple(weights.get_slice(name).get_shape()) for name in names}
                 _require_fit(shapes, expected, file)
                 for name in sorted(names):
                     tensor = weights.get_tensor(name)
-                    fingerprint.update(_sample(tensor))
+                    if not name.startswith(RECOGNISER_PREFIX):  # It changes no id, so a continuation holds without it.
+                        fingerprint.update(_sample(tensor))
                     dtype = expected[name].dtype
                     if name.startswith(LLM_PREFIXES):
                         dtype = llm_dtype
                     state[name] = tensor.to(device, dtype)
         except SafetensorError as error:
             raise Fault(f"{file} is damaged or incomplete ({error}).", "Download it again.") from None
+        self.adopt(state, device)
+        return fingerprint.hexdigest()[:32]
+
+    def adopt(self, state: Mapping[str, torch.Tensor], device: torch.device) -> None:
         self.load_state_dict(state, strict=True, assign=True)  # torch's own: NeMo's would fall back to a partial load.
 
         # The encoder's position table is in no checkpoint, and was computed on the meta device.
@@ -74,13 +83,25 @@ class Network(nn.Module):
         del encoder.pos_enc.pe
         encoder.set_max_audio_length(encoder.max_audio_length)
         self.to(device).requires_grad_(False).eval()
-        return fingerprint.hexdigest()[:32]
+
+    def _agree_on_recogniser(self, names: list[str]) -> list[str]:
+        """The tensors to read. The recogniser is left out unless both the config and the file have it."""
+        others = [name for name in names if not name.startswith(RECOGNISER_PREFIX)]
+        if not hasattr(self.stt_model, "rnnt_joint"):
+            return others
+        if others == names:
+            del self.stt_model.rnnt_decoder, self.stt_model.rnnt_joint
+        return names
 
 
 class _UnloadedTTS(DuplexEARTTS):
     def get_codec_silence_frame(self) -> torch.Tensor:
         """The constructor would run the codec, which has no weights yet. The checkpoint holds the result."""
         return torch.zeros(self.cfg.codec_config.num_quantizers, dtype=torch.long)
+
+
+def _arguments(section: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in section.items() if key not in CLASS_KEYS}
 
 
 def _sample(tensor: torch.Tensor) -> bytes:

@@ -33,6 +33,7 @@ class VoiceConfig:
     stt: dict[str, Any]  # Hearing and the LLM.
     tts: dict[str, Any]  # As `DuplexEARTTS` takes it.
     speaker: str
+    recogniser: dict[str, Any]  # Of the caller's words. Empty if the checkpoint describes none.
 
     @classmethod
     def parse(cls, table: dict[str, Any]) -> "VoiceConfig":
@@ -57,7 +58,8 @@ class VoiceConfig:
         defaults = {"source_sample_rate": 16_000, "target_sample_rate": 22_050, "frame_length": 0.08}
         tts["data"] = {key: data.get(key, value) for key, value in defaults.items()} | (tts.get("data") or {})
         tts["exp_manager"] = {"explicit_log_dir": ""}  # Read on construction, and written to only in validation.
-        return cls(stt, tts, config.model.get("inference_speaker_name") or "Aria")
+        speaker = config.model.get("inference_speaker_name") or "Aria"
+        return cls(stt, tts, speaker, recogniser=table.get("_rnnt_merge_info") or {})
 
     def channel_weight(self, channel: str) -> float:
         weight = self.stt.get(f"duplex_{channel}_channel_weight")

@@ -7,28 +7,37 @@ import numpy as np
 from channel_projector import Event, Options, Projector, Samples
 
 from .encoding import encode_audio
-from .frame_loop import Exchange, Stop
-from .task import Task
+from .frame_loop import Frame, Parts
+from .recording import Round, Stop
+
+
+def open_projector(parts: Parts, name: str, options: Options) -> Projector:
+    """With one request, whose events have no `audio_data`."""
+    projector = Projector(lambda *_: "", parts.voice.sample_rate, parts.voice.frame_samples)
+    projector.configure(parts.vocabulary.ids, parts.vocabulary.token_bytes)
+    projector.begin(name, options)
+    return projector
+
+
+def join_speech(frames: Iterable[Frame]) -> Samples:
+    return np.concatenate([np.empty(0, np.float32), *(frame.speech for frame in frames)])
 
 
 class EventFeed:
     """The events that follow the task's continuation. Unless `with_audio`, their `audio_data` is empty."""
 
-    def __init__(self, task: Task, exchange: Exchange, *, with_audio: bool) -> None:
-        request, state = task.request, task.state
-        voice, vocabulary = exchange.parts.voice, exchange.parts.vocabulary
-        self._exchange, self._name = exchange, task.request_id
+    def __init__(self, current: Round, *, with_audio: bool) -> None:
+        request, state = current.task.request, current.task.state
+        self._frames, self._name = current.frames, current.task.request_id
         self._with_audio = with_audio and "audio" in request.modalities
         self._first = self._next = len(state.text_ids)
-        self._projector = Projector(lambda *_: "", voice.sample_rate, voice.frame_samples)
-        self._projector.configure(vocabulary.ids, vocabulary.token_bytes)
         options = Options(
             modalities=request.modalities,
             response_format=request.response_format,
             speed=request.speed,
             tool_names={tool["name"] for tool in state.tools},
         )
-        self._projector.begin(self._name, options)
+        self._projector = open_projector(current.exchange.parts, self._name, options)
         # The client has these events. They may leave a turn or a character open.
         self._projector.push(self._name, state.text_ids, state.function_ids, self._silence(self._first))
         if self._with_audio:
@@ -36,12 +45,11 @@ class EventFeed:
 
     def take(self, stop: Stop | None) -> list[Event]:
         """The new frames' events. A `stop` also flushes pending ones, unless it only pauses for a tool call."""
-        frames = slice(self._next, None)
-        text_ids, function_ids = self._exchange.text_ids[frames], self._exchange.function_ids[frames]
-        self._next += len(text_ids)
-        audio = self._silence(len(text_ids))
-        if self._with_audio and text_ids:
-            audio = np.concatenate(self._exchange.audio[frames])
+        frames = self._frames[self._next :]
+        self._next += len(frames)
+        text_ids = [frame.text_id for frame in frames]
+        function_ids = [frame.function_id for frame in frames]
+        audio = join_speech(frames) if self._with_audio else self._silence(len(frames))
         events = self._projector.push(self._name, text_ids, function_ids, audio)
         if stop not in (None, "call") and self._next > self._first:
             events += self._projector.close(self._name)

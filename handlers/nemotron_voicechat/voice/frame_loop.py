@@ -4,8 +4,9 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
+import numpy as np
 import torch
 from transformers import DynamicCache
 
@@ -14,13 +15,12 @@ from common.generation.sampling import penalize, pick
 from common.request import GenerationRequest
 
 from .config import VoiceConfig
-from .hearing import Hearing
+from .hearing import Ear, Hearing
+from .recogniser import Dictation
 from .speech import Speech, Voice
 from .vocabulary import Vocabulary
 
 PROMPT_BLOCK = 512  # Tokens prefilled in one call, which bounds the memory that a long prompt takes.
-
-Stop = Literal["turn", "call", "frame_limit", "token_limit", "time_limit"]
 PATIENCE_FRAMES = 25  # Two seconds.
 
 
@@ -69,16 +69,31 @@ class Parts:
     config: VoiceConfig
     vocabulary: Vocabulary
     hearing: Hearing
-    stt: Any  # The LLM, its embeddings and its two heads.
+    stt: Any  # The LLM, its embeddings and its two heads, and any recogniser.
     voice: Voice
+
+    @property
+    def transcribes(self) -> bool:
+        return hasattr(self.stt, "rnnt_joint")
+
+
+@dataclass(frozen=True)
+class Frame:
+    index: int
+    text_id: int
+    function_id: int
+    given: bool  # The ids are a replay's or a tool result's, and not the model's choice.
+    is_cancelled: bool  # It belongs to a turn that the caller wants no more of.
+    transcript: str  # What it adds to the caller's words.
+    speech: Samples  # Empty if the exchange does not speak.
 
 
 class Exchange:
-    """One conversation's state. `run` goes on to the next stop, and after a call `answer` queues the result."""
+    """One conversation's state. It takes sound and tool results at any time, and keeps no frame but the latest."""
 
     @torch.inference_mode()
     def __init__(
-        self, parts: Parts, request: GenerationRequest, prompt: Sequence[int], sound: Samples, seed: int, *, speak: bool
+        self, parts: Parts, request: GenerationRequest, prompt: Sequence[int], seed: int, *, speak: bool = True
     ) -> None:
         self.parts = parts
         self.request = request
@@ -86,89 +101,99 @@ class Exchange:
         self.seed = seed
         self.ids = parts.vocabulary.ids
         self.device = parts.stt.lm_head.weight.device
-        self.text_ids: list[int] = []
-        self.function_ids: list[int] = []
-        self.audio: list[Samples] = []  # One item a frame, if it speaks.
-        self.written = 0  # Words and tokens of calls, leaving out those replayed.
-        self._heard = parts.hearing.frames(sound)
-        self._recording_ends = parts.hearing.count_frames(len(sound))
+        self.ear = Ear(parts.hearing)
+        self.floor = Floor(self.ids)
+        self.frames = 0  # Made so far.
+        self._dictation = Dictation(parts.stt.rnnt_decoder, parts.stt.rnnt_joint) if parts.transcribes else None
         self._cache = DynamicCache(config=parts.stt.llm.config)
         self._speech = Speech(parts.voice, seed) if speak else None
-        self._floor = Floor(self.ids)
+        self._has_read_prompt = False
+        self._last_ids = (self.ids.pad, self.ids.pad)
         self._words: set[int] = set()
-        self._result_ends = 0
+        self._sound_ends = self._result_ends = 0
+        self._is_cancelled = False
         self._replaying: deque[tuple[int, int]] = deque()
         self._result: deque[int] = deque()
+
+    @property
+    def input_ends(self) -> int:
+        """The first frame after all the sound and results so far."""
+        return max(self._sound_ends, self._result_ends)
+
+    @property
+    def length(self) -> int:
+        """The positions that the LLM will hold once the queued results are in."""
+        return len(self.prompt) + self.frames + len(self._result)
+
+    def hear(self, samples: Samples) -> None:
+        self.ear.feed(samples)
+        self._sound_ends = self.parts.hearing.count_frames(self.ear.samples)
 
     def replay(self, text_ids: Sequence[int], function_ids: Sequence[int]) -> None:
         """Queue an earlier request's frames. They take the same steps again, so the state is bit-identical."""
         self._replaying.extend(zip(text_ids, function_ids, strict=True))
 
     def answer(self, result: Sequence[int]) -> None:
+        """Queue a tool's result. It takes a frame for each id, after any call that the model is writing."""
         self._result.extend(result)
-        self._result_ends = len(self.text_ids) + len(self._replaying) + len(self._result)
+        self._result_ends = self.frames + len(self._replaying) + len(self._result)
 
-    def run(self, frame_limit: int) -> Stop:
-        stop = None
-        while stop is None:
-            stop = self.advance(frame_limit)
-        return stop
+    def cancel_turn(self) -> None:
+        """If the model is speaking, its next choice is the eos."""
+        self._is_cancelled = self.floor.speaking_since is not None
+
+    def has_answered(self) -> bool:
+        return not self._result and self.floor.answered(self.input_ends, self._result_ends)
+
+    def is_out_of_time(self) -> bool:
+        return time.monotonic() >= self.request.deadline
 
     @torch.inference_mode()
-    def advance(self, frame_limit: int) -> Stop | None:
-        """Make the next frame, if there is room and time for it. None means that the exchange goes on."""
-        if not self.text_ids:
-            self._prefill()
-        if len(self.text_ids) >= frame_limit:
-            return "frame_limit"
-        if self._out_of_time():
-            return "time_limit"
-        given = bool(self._replaying or self._result)
-        self._step()
-        if given:
-            return None
-        if self._floor.call_ended:
-            return "call"
-        if self._floor.answered(max(self._recording_ends, self._result_ends), self._result_ends):
-            return "turn"
-        if self.written >= self.request.max_new_tokens:
-            return "token_limit"
-        return None
-
-    def _prefill(self) -> None:
-        """The prompt's tokens stand in for audio, with both channels at pad."""
+    def read_prompt(self) -> None:
+        """Only once, and only until the deadline. Its tokens stand in for audio, with both channels at pad."""
+        if self._has_read_prompt:
+            return
+        self._has_read_prompt = True
         for block in torch.tensor(self.prompt, device=self.device).split(PROMPT_BLOCK):
-            if self._out_of_time():
+            if self.is_out_of_time():
                 return
             self._think(self.parts.stt.embed_tokens(block), self.ids.pad, self.ids.pad)
         for _ in self.prompt[1:]:  # NeMo also steps the speech model through the prompt, from its second token.
-            if self._speech is None or self._out_of_time():
+            if self._speech is None or self.is_out_of_time():
                 return
             self._speech.skip(self.ids.pad)
 
-    def _step(self) -> None:
-        last_text, last_function = self.ids.pad, self.ids.pad
-        if self.text_ids:
-            last_text, last_function = self.text_ids[-1], self.function_ids[-1]
-        hidden = self._think(next(self._heard)[None], last_text, last_function)
-        if self._replaying:
-            text_id, function_id = self._replaying.popleft()
-        elif self._result:
-            text_id, function_id = self.ids.pad, self._result.popleft()
-        else:
-            text_id = self._choose_text(hidden)
-            function_id = int(self.parts.stt.function_head(hidden).argmax())
-            if self._is_word(text_id):
-                self.written += 1
-            if self._floor.in_call and self._is_word(function_id):
-                self.written += 1
-        if self._is_word(text_id):
+    @torch.inference_mode()
+    def step(self) -> Frame:
+        """Make the next frame. Where its sound has not come, the model hears silence."""
+        self.read_prompt()
+        encoded = self.ear.encode()
+        transcript = self._dictation.write(encoded) if self._dictation else ""
+        hidden = self._think(self.parts.hearing.perception.proj(encoded[None]), *self._last_ids)
+        given = self._given_ids()
+        text_id, function_id = self._last_ids = given or self._choose_ids(hidden)
+        is_word = self.parts.vocabulary.is_word(text_id)
+        if is_word:
             self._words.add(text_id)
-        self._floor.advance(text_id, function_id, is_word=self._is_word(text_id))
-        self.text_ids.append(text_id)
-        self.function_ids.append(function_id)
-        if self._speech:
-            self.audio.append(self._speech.say(text_id))
+        self.floor.advance(text_id, function_id, is_word=is_word)
+        speech = self._speech.say(text_id) if self._speech else np.empty(0, np.float32)
+        frame = Frame(self.frames, text_id, function_id, given is not None, self._is_cancelled, transcript, speech)
+        if text_id == self.ids.eos:
+            self._is_cancelled = False
+        self.frames += 1
+        return frame
+
+    def _given_ids(self) -> tuple[int, int] | None:
+        if self._replaying:
+            return self._replaying.popleft()
+        if not self._result or self.floor.in_call:
+            return None
+        self._result_ends = self.frames + len(self._result)  # A call may have held it up.
+        return self.ids.pad, self._result.popleft()
+
+    def _choose_ids(self, hidden: torch.Tensor) -> tuple[int, int]:
+        text_id = self.ids.eos if self._is_cancelled else self._choose_text(hidden)
+        return text_id, int(self.parts.stt.function_head(hidden).argmax())
 
     def _think(self, heard: torch.Tensor, text_id: int, function_id: int) -> torch.Tensor:
         stt, weight = self.parts.stt, self.parts.config.channel_weight
@@ -185,14 +210,8 @@ class Exchange:
         # Not on the pad, or the model could never fall silent.
         penalize(scores, self._words, self.request.repetition_penalty)
         # Seeded anew each frame, so that replayed frames need no draws.
-        generator = torch.Generator(self.device).manual_seed(hash((self.seed, len(self.text_ids))))
+        generator = torch.Generator(self.device).manual_seed(hash((self.seed, self.frames)))
         token = pick(scores, self.request, generator)
         if token is None:
             return self.ids.pad
         return token
-
-    def _is_word(self, token: int) -> bool:
-        return bool(self.parts.vocabulary.token_bytes(token))
-
-    def _out_of_time(self) -> bool:
-        return time.monotonic() >= self.request.deadline

@@ -1,9 +1,9 @@
-"""From the caller's samples to one embedding a frame."""
+"""From the caller's samples to one encoding a frame."""
 
-import itertools
-from collections.abc import Iterator
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from nemo.collections.asr.parts.submodules.subsampling import calc_length
 from nemo.collections.speechlm2.modules.perception import IdentityConnector
@@ -11,16 +11,11 @@ from nemo.collections.speechlm2.modules.perception import IdentityConnector
 from channel_projector import Samples
 from common.errors import Fault
 
-BLOCK_FRAMES = 64
-MARGIN_FRAMES = 4  # The spectrogram and the subsampling reach under two frames back, and part of one ahead.
+MARGIN_FRAMES = 2  # The spectrogram and the subsampling reach under two frames back.
 
 
 class Hearing:
-    """Runs the causal encoder over fixed blocks, with its cache.
-
-    That equals one pass over the whole sound, but the cost is linear, silence is encoded only if it is needed, and a
-    frame does not depend on how much follows it, which a continuation relies on.
-    """
+    """The audio encoder. It is causal, so frame by frame it gives what one pass over the whole sound does."""
 
     def __init__(self, perception: Any) -> None:
         self.perception = perception
@@ -28,11 +23,15 @@ class Hearing:
         self.featurizer = perception.preprocessor.featurizer
         self.sample_rate: int = self.featurizer.sample_rate
         self.frame_samples: int = self.featurizer.hop_length * self.encoder.subsampling_factor
+        # Frame n ends with the spectrogram's column that is centred on sample n * frame_samples, so it needs half
+        # of that column's window. NeMo counts a column only once it has the whole hop.
+        self.look_ahead: int = max(math.ceil(self.featurizer.win_length / 2), self.featurizer.hop_length)
         behind, ahead = self.encoder.att_context_size[:2]
         causal = {
             "encoder.att_context_size": behind > 0 and ahead == 0,
             "encoder.causal_downsampling": getattr(self.encoder.pre_encode, "is_causal", False),
             "encoder.conv_context_size": self.encoder.conv_context_size[1] == 0,
+            "preprocessor.exact_pad": not self.featurizer.exact_pad,
             "preprocessor.normalize": self.featurizer.normalize not in ("per_feature", "all_features"),
             "modality_adapter": isinstance(perception.modality_adapter, IdentityConnector),
         }
@@ -52,23 +51,52 @@ class Hearing:
             calc_length(columns, padding, layer._kernel_size, layer._stride, layer._ceil_mode, layer._sampling_num)
         )
 
-    def frames(self, samples: Samples) -> Iterator[torch.Tensor]:
-        """The recording's frames, then silence for as long as they are taken."""
-        sound = torch.tensor(samples, device=self.perception.proj.weight.device)
-        length = torch.tensor([BLOCK_FRAMES], device=sound.device)
-        cache = self.encoder.get_initial_cache_state(batch_size=1)
-        for first in itertools.count(0, BLOCK_FRAMES):
-            encoded, _, *cache = self.encoder.forward_internal(
-                self._subsample(sound, first), length, *cache, bypass_pre_encode=True
-            )
-            yield from self.perception.proj(encoded[0].T)
 
-    def _subsample(self, sound: torch.Tensor, first: int) -> torch.Tensor:
-        before = min(first, MARGIN_FRAMES)
-        size = (before + BLOCK_FRAMES + MARGIN_FRAMES) * self.frame_samples
-        window = sound[(first - before) * self.frame_samples :][:size]
-        window = torch.nn.functional.pad(window, (0, size - len(window)))
-        length = torch.tensor([size], device=sound.device)
-        mels, columns = self.perception.preprocessor(input_signal=window[None], length=length)
-        features, _ = self.encoder.pre_encode(x=mels.transpose(1, 2), lengths=columns)
-        return features[:, before : before + BLOCK_FRAMES]
+class Ear:
+    """One exchange's hearing. Each frame is computed from the same window, however the sound was cut into pieces."""
+
+    def __init__(self, hearing: Hearing) -> None:
+        self.hearing = hearing
+        self.frames = 0  # Encoded so far.
+        self.samples = 0  # Fed so far, with the silence.
+        self._silence = 0
+        self._sound = np.empty(0, np.float32)  # From the start of the next frame's window.
+        self._cache = hearing.encoder.get_initial_cache_state(batch_size=1)
+
+    @property
+    def missing(self) -> int:
+        """How many more samples the next frame needs."""
+        return max(0, self.frames * self.hearing.frame_samples + self.hearing.look_ahead - self.samples)
+
+    @property
+    def seconds(self) -> float:
+        """How far the latest frame is into the caller's own sound."""
+        return max(0, (self.frames - 1) * self.hearing.frame_samples - self._silence) / self.hearing.sample_rate
+
+    def feed(self, samples: Samples) -> None:
+        self._sound = np.concatenate([self._sound, samples])
+        self.samples += len(samples)
+
+    def encode(self) -> torch.Tensor:
+        """The next frame. Silence stands in for what is missing."""
+        if self.missing:
+            self._silence += self.missing
+            self.feed(np.zeros(self.missing, np.float32))
+        features = self._subsample()
+        length = torch.tensor([1], device=features.device)
+        encoded, _, *self._cache = self.hearing.encoder.forward_internal(
+            features, length, *self._cache, bypass_pre_encode=True
+        )
+        if self.frames >= MARGIN_FRAMES:
+            self._sound = self._sound[self.hearing.frame_samples :]
+        self.frames += 1
+        return encoded[0, :, 0]
+
+    def _subsample(self) -> torch.Tensor:
+        hearing, device = self.hearing, self._cache[0].device
+        before = min(self.frames, MARGIN_FRAMES)
+        size = before * hearing.frame_samples + hearing.look_ahead
+        window = torch.tensor(self._sound[None, :size], device=device)
+        mels, columns = hearing.perception.preprocessor(input_signal=window, length=torch.tensor([size], device=device))
+        features, _ = hearing.encoder.pre_encode(x=mels.transpose(1, 2), lengths=columns)
+        return features[:, before : before + 1]

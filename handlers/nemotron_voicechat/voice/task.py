@@ -10,6 +10,7 @@ from channel_projector import Samples
 from common.audio import decode_audio
 from common.errors import Refusal
 from common.media import Decoded, media_bytes
+from common.request import GenerationRequest
 from interface import Request, Settings
 
 from . import tool_protocol
@@ -47,12 +48,10 @@ def prepare_task(request: Request, parts: Parts, fingerprint: str, settings: Set
     else:
         state = _new_state(request, digest, fingerprint)
 
-    text = tool_protocol.system_prompt(state.instructions, state.tools)
-    words = _encode([text], "instructions and tools", request, vocabulary, settings)
-    prompt = [vocabulary.ids.bos, *words, vocabulary.ids.eos]
+    prompt = encode_prompt(state.instructions, state.tools, request, vocabulary, settings)
     check_time = functools.partial(request.require_time, "Reading tool_results")
     responses = tool_protocol.tool_responses(request.tool_results or [], state.call_ids, check_time)
-    result = _encode(responses, "tool_results", request, vocabulary, settings)
+    result = encode_texts(responses, "tool_results", request, vocabulary, settings)
 
     def decode(warnings: list[str]) -> Samples:
         return decode_audio(
@@ -68,7 +67,7 @@ def prepare_task(request: Request, parts: Parts, fingerprint: str, settings: Set
 
     sound = decode(request.warnings)
     input_frames = max(parts.hearing.count_frames(len(sound)), len(state.text_ids) + len(result))
-    context = min(settings.max_context_frames, parts.stt.llm.config.max_position_embeddings)
+    context = context_frames(parts, settings)
     room = context - len(prompt) - input_frames
     if room < 0:
         timeline = "the audio and tool_results take" if result else "the audio takes"
@@ -81,7 +80,31 @@ def prepare_task(request: Request, parts: Parts, fingerprint: str, settings: Set
     return Task(request, state, Decoded(sound, sound.nbytes, lambda: decode([])), prompt, result, frame_limit)
 
 
-def _encode(texts: list[str], label: str, request: Request, vocabulary: Vocabulary, settings: Settings) -> list[int]:
+def context_frames(parts: Parts, settings: Settings) -> int:
+    return int(min(settings.max_context_frames, parts.stt.llm.config.max_position_embeddings))
+
+
+def choose_seed(request: GenerationRequest) -> int:
+    if request.seed is not None:
+        return request.seed % SEEDS
+    if request.temperature:
+        return secrets.randbelow(SEEDS)
+    return 0  # The voice always samples, and a greedy request should still be repeatable.
+
+
+def choose_instructions(sent: str | None) -> str:
+    return _unless_blank(sent) or tool_protocol.INSTRUCTIONS
+
+
+def encode_prompt(
+    instructions: str, tools: list[tool_protocol.Tool], request: GenerationRequest, vocabulary: Vocabulary, settings: Settings
+) -> list[int]:
+    text = tool_protocol.system_prompt(instructions, tools)
+    words = encode_texts([text], "instructions and tools", request, vocabulary, settings)
+    return [vocabulary.ids.bos, *words, vocabulary.ids.eos]
+
+
+def encode_texts(texts: list[str], label: str, request: GenerationRequest, vocabulary: Vocabulary, settings: Settings) -> list[int]:
     """The parser counts only strings, but numbers and empty lists are text for the model too."""
     size = sum(len(text) for text in texts)
     if size > settings.max_text_chars + OWN_TEXT_CHARS:
@@ -115,18 +138,12 @@ def _new_state(request: Request, audio: str, model: str) -> Continuation:
         request.warnings.append(
             f"tools has {len(tools)} entries. This model is usually served with {USUAL_TOOLS} at most."
         )
-    if request.seed is not None:
-        seed = request.seed % SEEDS
-    elif request.temperature:
-        seed = secrets.randbelow(SEEDS)
-    else:  # The voice always samples, and a greedy request should still be repeatable.
-        seed = 0
     return Continuation(
         model=model,
         audio=audio,
-        instructions=_instructions(request) or tool_protocol.INSTRUCTIONS,
+        instructions=choose_instructions(request.instructions),
         tools=tools,
-        seed=seed,
+        seed=choose_seed(request),
         text_ids=[],
         function_ids=[],
         call_ids=[],
@@ -139,17 +156,16 @@ def _resumed_state(request: Request, audio: str, model: str, vocab_size: int, ke
     if request.tools is not None:
         tools = _read_tools(request, request.tools)
     state = Continuation.decode(request.continuation, key)
-    state.require_match(
-        model=model, vocab_size=vocab_size, audio=audio, instructions=_instructions(request), tools=tools
-    )
+    instructions = _unless_blank(request.instructions)
+    state.require_match(model=model, vocab_size=vocab_size, audio=audio, instructions=instructions, tools=tools)
     if request.seed is not None and request.seed % SEEDS != state.seed:
         request.warnings.append("Ignored seed: an exchange keeps the one that it began with.")
     return dataclasses.replace(state, tools=_read_tools(request, state.tools), seed=state.seed % SEEDS)
 
 
-def _instructions(request: Request) -> str | None:
-    if request.instructions and request.instructions.strip():
-        return request.instructions
+def _unless_blank(text: str | None) -> str | None:
+    if text and text.strip():
+        return text
     return None
 
 

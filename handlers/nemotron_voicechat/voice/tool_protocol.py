@@ -86,14 +86,14 @@ def tool_responses(
         if "output" not in result and "content" not in result:
             raise Refusal(f"{label} has no output.", f'Send {{"call_id": "{call_id}", "output": ...}}.')
         output = result.get("output", result.get("content"))
-        blocks[call_id] = _response(output, f"{label}.output", check_time)
+        blocks[call_id] = tool_response(output, f"{label}.output", check_time)
     missing = [call_id for call_id in call_ids if call_id not in blocks]
     if missing:
         raise Refusal(f"tool_results has nothing for {', '.join(missing)}.", ONE_EACH)
     return [blocks[call_id] for call_id in call_ids]
 
 
-def _response(output: Any, label: str, check_time: CheckTime) -> str:
+def tool_response(output: Any, label: str, check_time: CheckTime = no_deadline) -> str:
     if isinstance(output, str):
         output = _json_or_text(output)
     _require_json(output, label, check_time)

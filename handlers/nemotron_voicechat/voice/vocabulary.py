@@ -55,6 +55,9 @@ class Vocabulary:
         escaped = self._literal.escape(text)
         return clip(self._wrapped, escaped, most_tokens) != escaped
 
+    def is_word(self, token: int) -> bool:
+        return bool(self.token_bytes(token))
+
     def token_bytes(self, token: int) -> bytes:
         added = self._added.get(token)
         if added is None:

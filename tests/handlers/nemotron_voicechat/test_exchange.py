@@ -88,6 +88,11 @@ def test_a_turn_gives_condensed_events_and_its_audio_once(voice):
     assert (reply["tool_calls"], reply["continuation"], reply["usage"]["completion_tokens"]) == ([], None, len(words))
 
 
+def test_the_reply_has_the_callers_words(voice):
+    with steered(voice, {"caller": {2: " one", 3: "<unk>", 5: " four", 6: "th", 9: "."}}):
+        assert voice(body(max_reply_seconds=0))["input_transcript"] == "one fourth."
+
+
 def test_a_greeting_over_the_caller_is_not_taken_for_the_answer(voice):
     greeting = [BOS, *ids(voice, "Hi"), *[PAD] * HEARD, EOS]
     reply = ask(voice, [*greeting, PAD, PAD, BOS, *ids(voice, "Yes"), EOS])
@@ -201,7 +206,7 @@ def test_the_time_limit_holds_while_the_sound_is_decoded(voice, monkeypatch):
     (request,), _ = voice.__handlerkit__.parser.parse(body())
     task = voice.prepare(request)
     request.deadline = 0
-    with mock.patch("voice.task._encode", return_value=[]), pytest.raises(Refusal, match="audio_base64") as caught:
+    with mock.patch("voice.task.encode_texts", return_value=[]), pytest.raises(Refusal, match="audio_base64") as caught:
         voice.prepare(request)
     assert caught.value.kind == "time-limit"
     with pytest.raises(Refusal, match="audio_base64"):
@@ -238,7 +243,7 @@ def test_a_call_stops_the_exchange_but_not_the_turn(first, script):
 
 
 def test_a_round_trip_across_two_processes_equals_an_unbroken_run(voice, tiny, script, first, tmp_path):
-    from voice.frame_loop import Exchange
+    from voice.recording import Round
 
     order = json.dumps({"variables": tiny, "script": script, "body": resume(first)})
     environ = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests", FOLDER]))}
@@ -246,13 +251,13 @@ def test_a_round_trip_across_two_processes_equals_an_unbroken_run(voice, tiny, s
     subprocess.run(command, input=order, text=True, env=environ, check=True)
     second, resumed_trace = json.loads((tmp_path / "reply.json").read_text())
 
-    task = voice.prepare(import_file(FOLDER / "handler.py").Request(**body(tools=TOOLS)["inputs"]))
+    task = voice.prepare(import_file(FOLDER / "handler.py").Request(**body(tools=TOOLS, max_reply_seconds=30)["inputs"]))
     with steered(voice, script) as trace:
-        exchange = Exchange(voice.model.parts, task.request, task.prompt, task.sound.get(), seed=0, speak=True)
-        assert exchange.run(999) == "call"
+        current = Round(voice.model.parts, task)
+        assert current.run() == "call"
         trace.clear()
-        exchange.answer(ids(voice, RESPONSE))
-        unbroken = voice.model.reply(task, exchange, exchange.run(999))
+        current.exchange.answer(ids(voice, RESPONSE))
+        unbroken = voice.model._reply(current, current.run())
 
     def without_audio(reply):
         return [event for event in reply["events"] if event["stage_role"] != "tts" or event["end_of_turn"]]
@@ -261,7 +266,9 @@ def test_a_round_trip_across_two_processes_equals_an_unbroken_run(voice, tiny, s
         return [(event["frame"], event.get("text"), event.get("call_id"), event.get("end_of_turn")) for event in events]
 
     forced = slice(len(script["function"]), len(script["function"]) + len(ids(voice, RESPONSE)))
-    assert (exchange.function_ids[forced], set(exchange.text_ids[forced])) == (ids(voice, RESPONSE), {PAD})
+    forced_ids = [(frame.text_id, frame.function_id) for frame in current.frames[forced]]
+    assert forced_ids == [(PAD, token) for token in ids(voice, RESPONSE)]
+    assert second["input_transcript"] == unbroken["input_transcript"]
     assert second["finish_reason"] == unbroken["finish_reason"] == "stop"
     assert second["usage"]["first_frame"] == first["usage"]["frames"]
     assert len(second["generated_text"].split()) == 20
