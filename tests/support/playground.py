@@ -1,6 +1,7 @@
 """A browser on the playground, and what a user does there."""
 
 import json
+import subprocess
 from contextlib import contextmanager
 
 from playwright.sync_api import expect
@@ -50,6 +51,19 @@ def button(page, name):
 
 def click(page, name):
     button(page, name).click()
+
+
+def write_json(page, text):
+    if page.locator("#json").is_hidden():
+        click(page, "JSON")
+    page.locator("#json").fill(text)
+
+
+def run_copied_curl(page):
+    click(page, "Copy")
+    expect(page.locator("#copy")).to_have_text("Copied")
+    command = page.evaluate("navigator.clipboard.readText()")
+    return json.loads(subprocess.run(["sh"], input=command.encode(), capture_output=True, check=True).stdout)
 
 
 def is_post(request):

@@ -114,7 +114,7 @@ def serving(folder, *options, files=None, env=None):
 
 
 @contextmanager
-def chromium():
+def chromium(*flags):
     """The machine's own, with a made-up microphone."""
     from playwright.sync_api import expect, sync_playwright
 
@@ -123,7 +123,10 @@ def chromium():
     quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
     microphone = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
     expect.set_options(timeout=60_000)
-    with sync_playwright() as driver, driver.chromium.launch(executable_path=path, args=quiet + microphone) as browser:
+    with (
+        sync_playwright() as driver,
+        driver.chromium.launch(executable_path=path, args=[*quiet, *microphone, *flags]) as browser,
+    ):
         yield browser
 
 

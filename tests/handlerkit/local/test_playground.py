@@ -1,7 +1,6 @@
 import json
 import random
 import re
-import subprocess
 import textwrap
 
 import pytest
@@ -19,8 +18,10 @@ from support.playground import (
     in_sight,
     is_post,
     paste_picture,
+    run_copied_curl,
     send,
     visiting,
+    write_json,
 )
 from support.serving import PARROT, PLAIN, chromium, serving
 
@@ -101,18 +102,6 @@ def page(visit, parrot):
 
 def unfold_parameters(page):
     page.get_by_text("Parameters", exact=True).click()
-
-
-def write_json(page, text):
-    click(page, "JSON")
-    page.locator("#json").fill(text)
-
-
-def run_copied_curl(page):
-    click(page, "Copy")
-    expect(page.locator("#copy")).to_have_text("Copied")
-    command = page.evaluate("navigator.clipboard.readText()")
-    return json.loads(subprocess.run(["sh"], input=command.encode(), capture_output=True, check=True).stdout)
 
 
 def line_of(code):
@@ -274,6 +263,37 @@ def test_a_choice_spelt_another_way_is_shown_and_default_leaves_it_out(page):
     page.get_by_label("think_mode").select_option("default")
 
     assert send(page)["parameters"] == {"mood": "KEEN"}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"inputs": {"text": "Won", "say": "Lost"}},
+        {"inputs": {"say": "Lost", "text": "Won"}},
+        {"inputs": {"say": "Won", "text": None}},
+        {"inputs": {"text": "Lost"}, "parameters": {"say": "Won"}},
+    ],
+)
+def test_of_a_field_and_its_alias_the_form_shows_the_one_that_the_handler_uses(page, body):
+    write_json(page, json.dumps(body))
+    send(page)
+    expect(page.locator(".answer")).to_have_text("Won")
+
+    click(page, "Form")
+
+    expect(page.locator("#field-text")).to_have_value("Won")
+
+
+def test_on_a_phone_the_buttons_suit_a_finger_and_a_stopped_server_stays_in_sight(visit, tmp_path):
+    with serving(tmp_path, files=FILES) as server:
+        page = visit(server, PHONE)
+        send(page)
+        heights = [each.bounding_box()["height"] for each in page.locator("button:visible").all()]
+        assert len(heights) > 8 and min(heights) >= 44
+        expect(page.locator("h1")).not_to_be_in_viewport()
+
+    expect(page.locator("#health")).to_have_text("Offline")
+    assert in_sight(page.locator("#health"))
 
 
 def test_long_numbers_keep_their_digits_both_ways(page):

@@ -1,3 +1,4 @@
+import json
 import os
 import textwrap
 
@@ -10,14 +11,17 @@ from support.playground import (
     AWKWARD,
     LAPTOP,
     PHONE,
+    button,
     click,
     drop,
     end_in_sight,
     in_sight,
     is_post,
     paste_picture,
+    run_copied_curl,
     send,
     visiting,
+    write_json,
 )
 from support.serving import chromium, serving
 
@@ -72,9 +76,13 @@ HANDLER = textwrap.dedent(
                 return self.calls(request)
             said = ""
             for word in self.words(request):
+                if word == "SOURCES ":
+                    yield {"sources": [{"text": "<b>Bees make honey.", "score": 0.5}]}
+                    continue
                 yield {"text": word} if word == "EVENT " else word
                 said += word
-            return {"generated_text": said, "usage": {"words": len(said.split())}}
+            reason = "time_limit" if "LATE" in said else "stop"
+            return {"generated_text": said, "finish_reason": reason, "usage": {"words": len(said.split())}}
 
         def words(self, request):
             if request.tools:
@@ -148,6 +156,13 @@ def start_saying(page, text):
         page.locator("#message").press("Enter")
 
 
+def start_gated(page, folder, text):
+    """The reply waits at the word GATE, until `folder` has a file named open."""
+    page.locator("#settings summary").click()
+    page.locator("#setting-gate").fill(str(folder / "open"))
+    start_saying(page, text)
+
+
 def test_a_conversation_is_held_as_text_on_a_server_that_cannot_stream(page):
     expect(page.locator("#no-streaming")).to_be_visible()
     page.locator("#settings").get_by_label("system_prompt").fill("Be brief.")
@@ -179,6 +194,118 @@ def test_a_conversation_outlives_a_page_load_can_be_edited_as_json_and_started_a
 
     click(page, "Bring back my text")
     assert send(page)["inputs"]["messages"] == [user("Hello"), model("Hi"), user("Half a")]
+
+
+def test_after_a_reply_curl_and_the_form_repeat_the_last_request_and_the_reply_is_kept(page):
+    send(page)
+    asked = say(page, "Again")
+
+    assert run_copied_curl(page)["generated_text"] == "Again "
+    assert json.loads(page.locator("#curl").text_content().split("'")[-2])["inputs"]["messages"] == asked
+    click(page, "Form")
+    page.locator("#fields summary").click()
+    page.locator("#field-system_prompt").fill("Be brief.")
+    sent = send(page)
+    assert (sent["inputs"] | sent["parameters"])["messages"] == asked
+
+    click(page, "Chat")
+    click(page, "New conversation")
+    page.reload()
+    click(page, "Bring back my text")
+    assert say(page, "More") == [*asked, model("Again "), user("More")]
+
+
+def test_a_last_message_of_the_models_that_the_user_wrote_is_sent(page):
+    messages = [user("Hello"), model("Well,")]
+    write_json(page, json.dumps({"inputs": {"messages": messages}}))
+    click(page, "Chat")
+    page.locator("#setting-system_prompt").fill("Be brief.")
+    click(page, "JSON")
+
+    assert send(page)["inputs"]["messages"] == messages
+
+
+def test_a_setting_in_force_is_in_sight_and_a_new_conversation_starts_without_it(visit, platform):
+    page = visit(platform, PHONE)
+    write_json(page, '{"inputs": "Hello", "parameters": {"gate": "/tmp", "system_prompt": "Rhyme."}}')
+    click(page, "Chat")
+    send(page)
+    assert in_sight(button(page, "gate")) and in_sight(button(page, "system_prompt"))
+    click(page, "gate")
+    expect(page.locator("#setting-gate")).to_be_focused()
+    assert in_sight(page.locator("#setting-gate"))
+
+    click(page, "New conversation")
+    page.locator("#message").fill("A joke?")
+
+    assert send(page) == {"inputs": {"messages": [user("A joke?")]}}
+    expect(page.locator("#in-force")).to_be_hidden()
+
+
+def test_a_turn_that_reaches_a_limit_says_so(visit, own):
+    page = visit(own)
+    say(page, "Too LATE")
+
+    expect(page.locator("#transcript .notice")).to_have_text("Cut short: the reply reached REQUEST_TIME_LIMIT.")
+
+
+def test_sources_that_come_before_the_text_are_shown_at_once_and_stay_above_it(visit, own, tmp_path):
+    page = visit(own)
+    start_gated(page, tmp_path, "SOURCES GATE Honey.")
+    expect(page.locator("#transcript li p")).to_have_text("<b>Bees make honey.")
+
+    (tmp_path / "open").touch()
+
+    expect(page.locator("#stop")).to_be_hidden()
+    expect(page.locator("#transcript :is(li p, .answer)")).to_have_text(["<b>Bees make honey.", "GATE Honey."])
+
+
+def test_a_stream_goes_on_behind_the_json_and_enter_draws_a_hint(visit, own, tmp_path):
+    page = visit(own)
+    start_gated(page, tmp_path, "One GATE two")
+    expect(page.locator(".answer")).to_have_text("One")
+    page.locator("#message").fill("Next")
+    page.keyboard.press("Enter")
+    expect(page.locator("#hint")).to_contain_text("The reply is still arriving")
+    for view in ["JSON", "Chat", "JSON"]:
+        click(page, view)
+        expect(button(page, view)).to_have_attribute("aria-pressed", "true")
+
+    (tmp_path / "open").touch()
+
+    expect(page.locator("#stop")).to_be_hidden()
+    expect(page.locator("#hint")).to_be_hidden()
+    messages = [user("One GATE two"), model("One GATE two "), user("Next")]
+    assert json.loads(page.locator("#json").input_value())["inputs"]["messages"] == messages
+    click(page, "Chat")
+    assert send(page)["inputs"]["messages"] == messages
+
+
+def test_a_stream_that_ends_behind_the_json_leaves_an_edit_there_alone(visit, own, tmp_path):
+    page = visit(own)
+    start_gated(page, tmp_path, "One GATE two")
+    write_json(page, '{"inputs": "Mine"}')
+    click(page, "Chat")
+    expect(page.locator("#problem")).to_contain_text("Wait for it, or stop it.")
+
+    (tmp_path / "open").touch()
+
+    expect(page.locator("#stop")).to_be_hidden()
+    expect(page.locator("#json")).to_have_value('{"inputs": "Mine"}')
+
+
+@pytest.mark.parametrize("name", ["platform", "handlerkit"])
+def test_the_conversation_stays_under_the_error_of_a_broken_edit(visit, tmp_path, name):
+    with serving(tmp_path, "--reload", "--server", name, files=FILES) as server:
+        page = visit(server)
+        send(page)
+
+        (tmp_path / "handler.py").write_text(HANDLER + "def (")
+
+        for _ in range(2):
+            expect(page.locator("#broken")).to_contain_text("handler.py")
+            expect(page.locator("#transcript .answer")).to_be_visible()
+            page.reload()
 
 
 def test_pictures_and_sound_go_in_their_message_and_stay_in_the_conversation(page):
@@ -225,6 +352,11 @@ def test_the_latest_turn_is_in_sight(visit, platform, size):
 
     assert in_sight(page.locator(".answer").last)
     assert in_sight(page.locator("#message"))
+
+    page.locator(".mine h3").first.scroll_into_view_if_needed()
+    page.reload()
+    expect(page.locator(".answer").last).to_be_in_viewport()
+    assert in_sight(page.locator(".answer").last)
 
 
 @pytest.mark.parametrize("view", ["Chat", "Form"])
@@ -339,9 +471,7 @@ def test_a_batch_or_a_cleared_box_asks_for_no_stream(visit, own):
 @pytest.mark.parametrize("size", [PHONE, LAPTOP], ids=["phone", "laptop"])
 def test_the_page_follows_a_long_stream_until_the_reader_scrolls_away(visit, own, tmp_path, size):
     page = visit(own, size)
-    page.locator("#settings summary").click()
-    page.locator("#setting-gate").fill(str(tmp_path / "open"))
-    start_saying(page, "line\n " * 60 + "middle GATE " + "line\n " * 60)
+    start_gated(page, tmp_path, "line\n " * 60 + "middle GATE " + "line\n " * 60)
     expect(page.locator(".answer")).to_contain_text("middle")
     assert end_in_sight(page.locator(".answer"))
 

@@ -7,16 +7,18 @@ from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
-from starlette.routing import BaseRoute, Mount, Route, Router
+from starlette.routing import BaseRoute, Mount, Route, Router, WebSocketRoute
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocket
 
 from ... import __version__, output
 from ...common import env
 from ...common.manifest import Server
 from ...common.server.access import key_refusal
 from ...common.server.openapi import platform_document
-from ...common.server.replies import json_response
+from ...common.server.realtime import wire
+from ...common.server.replies import HttpError, json_response
 from ...errors import Failure
 from ...workspace import Handler
 from ...workspace.request_file import read_requests
@@ -82,8 +84,13 @@ def playground_routes(served: Served) -> list[BaseRoute]:
 
 def playground_app(served: Served) -> ASGIApp:
     """The playground alone. Any other route gets a 503 that says why the handler did not start."""
+
+    async def refuse_call(socket: WebSocket) -> None:
+        await wire.turn_away(socket, HttpError(503, served.error or ""))
+
     routes = playground_routes(served)
     if served.error:
+        routes.append(WebSocketRoute(wire.PATH, refuse_call))
         routes.append(Route("/{path:path}", json_response({"error": served.error}, 503)))
     return guard_key(Router(routes), served)
 

@@ -1,10 +1,10 @@
 // A request as a conversation, for handlers that take `messages`. What is being typed ends the request: the
 // results of the model's last calls, and then the user's message.
 
-import { button, byId, element, following, notice, Problem } from "./dom.js";
+import { button, byId, element, following, notice, Problem, reveal } from "./dom.js";
 import { fileFigure } from "./files.js";
 import { Form } from "./form.js";
-import { parse, pretty } from "./json.js";
+import { parse, pretty, same } from "./json.js";
 import { mediaControl } from "./media_control.js";
 import { isBlank, joinDrafts, toDraft, toMessage } from "./messages.js";
 import { arriving, outcomeNodes, replyMessage, speechNodes } from "./reply.js";
@@ -18,6 +18,7 @@ const MAIN_SETTINGS = ["system_prompt", "tools"];
 export const canChat = ({ properties }) => "messages" in properties && types(properties.messages).includes("array");
 
 export class Chat {
+  isAnswering = false;
   #transcript = byId("transcript");
   #input = byId("message");
   #history = [];
@@ -28,10 +29,15 @@ export class Chat {
   #results;
   #settings;
   #exampleTool = button("Use an example tool", () => this.#declareExampleTool());
+  #required;
+  #stored;
   #onChange;
 
-  constructor({ properties, required }, onChange) {
+  /** `stored` is the page's Draft, which keeps the last reply while the request leaves it out. */
+  constructor({ properties, required }, stored, onChange) {
     this.#fields = properties;
+    this.#required = required;
+    this.#stored = stored;
     this.#onChange = onChange;
     this.#results = new Results(byId("results"), onChange);
     const optional = Object.keys(properties).filter((name) => !required.includes(name));
@@ -52,34 +58,56 @@ export class Chat {
     byId("settings").replaceChildren(...this.#settings.nodes);
     byId("setting-tools")?.after(this.#exampleTool);
     this.#input.oninput = onChange;
+    this.#showMessages([], { text: "", files: [] });
   }
 
   show(text) {
     const values = fieldValues(this.#fields, parse(text));
-    const messages = values.messages ?? [];
+    const { answered } = this.#stored;
+    const repeats = answered && same(values.messages, answered.slice(0, -1));
+    const messages = repeats ? answered : (values.messages ?? []);
     const prompt = values[this.#promptField] ?? "";
     if (!Array.isArray(messages)) throw new Problem("messages is not a list.");
     if (typeof prompt !== "string") throw new Problem(`${this.#promptField} is not text.`);
     messages.forEach(toDraft); // It throws before anything is changed.
     const files = this.#fileFields.flatMap((name) => values[name] ?? []);
+
+    const isShown = same(messages, this.#messages()) && !prompt && !files.length;
+    if (!isShown) this.#showMessages(messages, { text: prompt, files });
+    this.#settings.fill(values);
+    this.#showSettings();
+  }
+
+  #showMessages(messages, added) {
+    if (this.isAnswering) throw new Problem("The messages were edited while a reply arrives. Wait for it, or stop it.");
     const answered = messages.findLastIndex((message) => !Object.hasOwn(TYPED_ROLES, message.role)) + 1;
     const typedAs = (role) => messages.slice(answered).filter((message) => message.role === role);
 
     this.#results.ask(callsOf(messages[answered - 1]), typedAs("tool"));
     this.#history = messages.slice(0, answered);
     this.#transcript.replaceChildren(...this.#history.map(messageNode));
-    this.#setDraft(joinDrafts([...typedAs("user").map(toDraft), { text: prompt, files }]));
-    this.#settings.fill(values);
-    this.#offerExampleTool();
+    this.#setDraft(joinDrafts([...typedAs("user").map(toDraft), added]));
   }
 
+  /** Two frames later, since the actions, which may cover the page's foot, have their new height only then. */
+  async revealLastTurn() {
+    await new Promise(requestAnimationFrame);
+    await new Promise(requestAnimationFrame);
+    this.#transcript.lastChild?.scrollIntoView({ block: "nearest" });
+  }
+
+  /** After a reply, and until more is typed, it is the request that drew the reply. */
   text() {
-    return this.#withMessages([...this.#history, ...this.#typed()]);
+    const messages = this.#messages();
+    const body = this.#settings.body();
+    body.inputs.messages = same(messages, this.#stored.answered) ? messages.slice(0, -1) : messages;
+    return pretty(body);
   }
 
-  /** The request with the same settings, and nothing said. */
+  /** Nothing said, and only the settings that the handler requires. */
   emptyText() {
-    return this.#withMessages([]);
+    const kept = Object.entries(this.#settings.body().inputs).filter(([name]) => this.#required.includes(name));
+    return pretty({ inputs: { ...Object.fromEntries(kept), messages: [] } });
   }
 
   check() {
@@ -108,9 +136,12 @@ export class Chat {
     this.#transcript.querySelector(".unanswered")?.remove();
     this.#transcript.append(...asked, turn);
     turn.scrollIntoView({ block: "nearest" });
+    this.isAnswering = true;
+    this.#onChange();
     return {
       add: (piece) => following(turn, () => streamed.add(piece)),
       end: (outcome) => {
+        this.isAnswering = false;
         const said = replyMessage(outcome);
         following(turn, () => {
           streamed.node.replaceWith(...outcomeNodes(outcome, { brief: true }));
@@ -124,6 +155,7 @@ export class Chat {
 
   #keep(message) {
     this.#history.push(message);
+    this.#stored.answered = [...this.#history];
     this.#results.ask(callsOf(message));
     const isIdle = document.activeElement.matches("#message, #send") && isBlank(this.#draft());
     if (isIdle) this.#results.focus();
@@ -140,12 +172,17 @@ export class Chat {
   }
 
   #settingsChanged() {
-    this.#offerExampleTool();
+    this.#showSettings();
     this.#onChange();
   }
 
-  #offerExampleTool() {
-    this.#exampleTool.hidden = "tools" in this.#settings.body().inputs;
+  /** Those in force are named beside the message, since their controls may be folded or far away. */
+  #showSettings() {
+    const { inputs, parameters } = this.#settings.body();
+    const chips = Object.keys({ ...inputs, ...parameters }).map((name) => button(name, () => goToSetting(name)));
+    byId("in-force").replaceChildren(element("small", {}, "In force"), ...chips);
+    byId("in-force").hidden = !chips.length;
+    this.#exampleTool.hidden = "tools" in inputs;
   }
 
   #declareExampleTool() {
@@ -160,10 +197,8 @@ export class Chat {
     return isBlank(draft) ? results : [...results, toMessage(draft)];
   }
 
-  #withMessages(messages) {
-    const body = this.#settings.body();
-    body.inputs.messages = messages;
-    return pretty(body);
+  #messages() {
+    return [...this.#history, ...this.#typed()];
   }
 
   #draft() {
@@ -176,7 +211,13 @@ export class Chat {
   }
 }
 
-function turnNode(role, ...children) {
+function goToSetting(name) {
+  const control = byId(`setting-${name}`);
+  reveal(control.closest(".field"));
+  control.focus();
+}
+
+export function turnNode(role, ...children) {
   const speaker = element("h3", {}, Object.hasOwn(SPEAKERS, role) ? SPEAKERS[role] : role);
   const className = Object.hasOwn(TYPED_ROLES, role) ? TYPED_ROLES[role] : "turn";
   return element("div", { className }, speaker, ...children);

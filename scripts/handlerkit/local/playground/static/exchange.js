@@ -10,12 +10,13 @@ export function askingForStream(text) {
 }
 
 /**
- * Send a body, and give its outcome: `status`, `ms`, the `streamed` text and `reasoned` text, and one of `reply`,
- * `error` and `stopped`. `onPiece` gets each `{text, reasoning}` of a stream.
+ * Send a body, and give its outcome: `status`, `ms`, the `streamed` text and `reasoned` text, what the handler's other
+ * events `told`, and one of `reply`, `file`, `error` and `stopped`. `onPiece` gets each `{text, reasoning}` of a stream,
+ * or all that was `told` so far.
  */
 export async function exchange(body, { key, signal, onPiece }) {
   const started = performance.now();
-  const outcome = { status: "No reply", streamed: "", reasoned: "" };
+  const outcome = { status: "No reply", streamed: "", reasoned: "", told: {} };
   const headers = { "Content-Type": "application/json", "X-Handlerkit-Debug": "1" };
   if (key) headers.Authorization = `Bearer ${key}`;
   try {
@@ -24,6 +25,7 @@ export async function exchange(body, { key, signal, onPiece }) {
     outcome.status = `${response.status} ${response.statusText}`;
     const isStream = response.headers.get("Content-Type")?.startsWith("text/event-stream");
     const keep = (piece) => {
+      if (piece.told) return onPiece({ told: Object.assign(outcome.told, piece.told) });
       outcome.streamed += piece.text;
       outcome.reasoned += piece.reasoning;
       onPiece(piece);
@@ -45,6 +47,8 @@ export function explain({ error, crash }) {
 }
 
 async function readWhole(response) {
+  const isFile = /^(audio|image)\//.test(response.headers.get("Content-Type"));
+  if (response.ok && isFile) return { file: await response.blob() };
   const text = await response.text();
   const reply = parseIfJson(text);
   if (response.ok && reply !== undefined) return { reply };
@@ -56,6 +60,7 @@ async function readStream(response, onPiece) {
   for await (const { name, data } of events(response)) {
     if (name === "reply") return { reply: data.reply };
     if (name === "error") return { status: "Failed", error: explain(data) };
+    if (name === "handler" && !("text" in data)) onPiece({ told: data });
     const text = textOrNothing(name === "handler" ? data.text : data.token?.text);
     const reasoning = textOrNothing(data.reasoning_content);
     if (text || reasoning) onPiece({ text, reasoning });

@@ -4,9 +4,11 @@ import { byId, element, prose, say } from "./dom.js";
 import { explain } from "./exchange.js";
 import { parse } from "./json.js";
 
+export const typedKey = () => byId("key").value.trim();
+
 /** Null while the server is away, and `{ locked: true }` while it wants another key. */
 async function getJson(path) {
-  const key = byId("key").value.trim();
+  const key = typedKey();
   try {
     const response = await fetch(path, { cache: "no-store", headers: key ? { Authorization: `Bearer ${key}` } : {} });
     if (response.status === 401) return { locked: true };

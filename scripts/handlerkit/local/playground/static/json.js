@@ -38,3 +38,10 @@ export function typeOf(value) {
 }
 
 export const isObject = (value) => typeOf(value) === "object";
+
+/** Whether it was written as a float, as 1.0 is. */
+export const isFloat = (value) => typeOf(value) === "number" && /[.e]/i.test(spell(value));
+
+export const toNumber = (value) => Number(spell(value));
+
+export const same = (one, other) => JSON.stringify(one) === JSON.stringify(other);

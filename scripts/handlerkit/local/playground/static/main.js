@@ -1,11 +1,13 @@
 // The page: it follows the server, and sends the request.
 
-import { announce, byId } from "./dom.js";
+import { askedIn } from "./asked.js";
+import { showLive, toggleCall } from "./call_card.js";
+import { announce, byId, say } from "./dom.js";
 import { Draft } from "./draft.js";
 import { askingForStream, exchange } from "./exchange.js";
 import { filesRead, unfold } from "./files.js";
 import { listen } from "./gestures.js";
-import { getHandler, getStatus, showHandler, showHealth } from "./handler.js";
+import { getHandler, getStatus, showHandler, showHealth, typedKey } from "./handler.js";
 import { finishRecording, isRecording } from "./recorder.js";
 import { replyGist } from "./reply.js";
 import { beginReply, markIfOld } from "./reply_card.js";
@@ -25,7 +27,7 @@ async function finishAttaching() {
 }
 
 function send() {
-  if (underWay) return;
+  if (underWay) return say(byId("hint"), "The reply is still arriving. Wait for it, or stop it.");
   const controller = new AbortController();
   const end = request.attempt(() => sendAndShow(controller.signal)).finally(() => setUnderWay(null));
   setUnderWay({ controller, end });
@@ -37,12 +39,13 @@ async function sendAndShow(signal) {
   const text = request.chatting ? request.view.text() : request.text;
   const streams = !byId("streaming").hidden && byId("stream").checked;
   const body = unfold(streams ? askingForStream(text) : text);
+  const asked = askedIn(text, request.fields);
 
   const display = request.chatting ? request.view.begin() : beginReply(text);
   announce("Waiting for the reply");
-  const outcome = await exchange(body, { key: byId("key").value.trim(), signal, onPiece: display.add });
+  const outcome = await exchange(body, { key: typedKey(), signal, onPiece: display.add });
   const status = await getStatus(); // A request waits out a reload, so this is the version that answered.
-  display.end({ ...outcome, version: status?.version });
+  display.end({ ...outcome, asked, version: status?.version });
   const gist = outcome.error ?? replyGist(outcome);
   announce(`${outcome.status}. ${gist.slice(0, MOST_ANNOUNCED)}`);
   if (outcome.code === 401) askForKey();
@@ -65,11 +68,7 @@ function setUnderWay(sending) {
   if (document.activeElement === byId("stop")) byId("send").focus();
   byId("send").ariaDisabled = sending !== null;
   byId("stop").hidden = sending === null;
-}
-
-async function settle() {
-  await finishAttaching();
-  if (request.chatting) await stop();
+  say(byId("hint"), null);
 }
 
 function onChange() {
@@ -79,11 +78,12 @@ function onChange() {
 
 async function start(handler) {
   handlerName = handler.name;
-  request = new RequestCard(await Draft.open(handler.name), { onChange, settle });
+  request = new RequestCard(await Draft.open(handler.name), { onChange, finishAttaching, stop });
   const onFiles = (files, target) => request.attempt(() => request.view.take(files, target));
   listen({ onSend: send, onStop: stop, onFiles });
   byId("send").onclick = send;
   byId("stop").onclick = stop;
+  byId("call").onclick = () => request.attempt(() => toggleCall(typedKey(), shownVersion));
   byId("copy").onclick = () => request.attempt(() => copyCommand(request.text));
 }
 
@@ -96,6 +96,7 @@ async function showVersion(version) {
   if (underWay || isRecording()) return; // They hold on to the controls. The next poll tries again.
   shownVersion = version;
   showHandler(handler);
+  showLive(handler);
   request.build(handler);
   onChange();
 }

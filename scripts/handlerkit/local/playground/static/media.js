@@ -24,6 +24,13 @@ export const withoutDataPrefix = (text) => text.replace(/^data:[^,]*,/, "");
 
 const decode = (base64) => atob(withoutDataPrefix(base64).replaceAll("-", "+").replaceAll("_", "/"));
 
+export function bytesOf(base64) {
+  const text = decode(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
+  return bytes;
+}
+
 /** The type of a value that is media in base64, such as "image/png", else undefined. Only its start is read. */
 export function mediaType(value) {
   if (typeof value !== "string" || value.length < SHORTEST) return undefined;
@@ -40,10 +47,7 @@ export function mediaUrl(base64) {
   const type = mediaType(base64);
   if (!type) return null;
   try {
-    const text = decode(base64);
-    const bytes = new Uint8Array(text.length);
-    for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
-    return URL.createObjectURL(new Blob([bytes], { type }));
+    return URL.createObjectURL(new Blob([bytesOf(base64)], { type }));
   } catch {
     return null;
   }

@@ -12,19 +12,23 @@ import { mainFields } from "./schema.js";
 const VIEWS = ["chat", "form", "json"];
 
 export class RequestCard {
+  fields = {}; // The handler's, by name.
   #views = {};
   #shown = "json";
   #examples = new Map(); // By button, its request.
   #builtFrom;
   #draft;
   #onChange;
-  #settle;
+  #finishAttaching;
+  #stop;
+  #editedOutsideChat = false;
 
-  /** `settle` waits for whatever is still writing to the view, before its request is replaced or shown elsewhere. */
-  constructor(draft, { onChange, settle }) {
+  /** `finishAttaching` waits for the files that are on their way into a view. `stop` ends the reply under way. */
+  constructor(draft, { onChange, finishAttaching, stop }) {
     this.#draft = draft;
     this.#onChange = onChange;
-    this.#settle = settle;
+    this.#finishAttaching = finishAttaching;
+    this.#stop = stop;
     this.#views.json = new Editor(this.#edited);
     for (const name of VIEWS) byId(`show-${name}`).onclick = () => this.#choose(name);
     byId("new-chat").onclick = async () => {
@@ -83,7 +87,8 @@ export class RequestCard {
 
   #buildViews(schema, examples) {
     const form = schema && new Form("field", schema, mainFields(schema, examples), this.#edited);
-    const chat = schema && canChat(schema) && new Chat(schema, this.#edited);
+    const chat = schema && canChat(schema) && new Chat(schema, this.#draft, this.#chatChanged);
+    this.fields = schema?.properties ?? {};
     Object.assign(this.#views, { form, chat });
     byId("fields").replaceChildren(...(form?.nodes ?? []));
     byId("views").hidden = !form;
@@ -103,8 +108,17 @@ export class RequestCard {
   }
 
   #edited = () => {
+    this.#editedOutsideChat = !this.chatting;
     this.#draft.edit(this.view.text());
     this.#changed();
+  };
+
+  /** A reply goes on arriving behind another view, and must not undo what was edited there. */
+  #chatChanged = () => {
+    if (this.chatting) return this.#edited();
+    if (this.#editedOutsideChat) return this.#draft.save();
+    this.#draft.edit(this.#views.chat.text());
+    this.#showIn(this.#shown);
   };
 
   #changed() {
@@ -115,14 +129,15 @@ export class RequestCard {
   }
 
   async #replace(change) {
-    await this.#settle();
+    await this.#finishAttaching();
+    if (this.#views.chat?.isAnswering) await this.#stop();
     change();
     this.#show();
   }
 
   async #choose(name) {
     if (name === this.#shown) return;
-    await this.#settle();
+    await this.#finishAttaching();
     await this.attempt(() => {
       this.#showIn(name);
       this.#draft.view = name;
@@ -148,6 +163,10 @@ export class RequestCard {
     for (const each of VIEWS) byId(`show-${each}`).ariaPressed = each === name;
     for (const part of document.querySelectorAll("[data-views]")) part.hidden = !part.dataset.views.includes(name);
     document.body.dataset.view = name;
+    if (this.chatting) {
+      this.#editedOutsideChat = false;
+      this.view.revealLastTurn();
+    }
     this.#changed();
   }
 }

@@ -33,12 +33,23 @@ export function fieldValues(fields, body) {
   const { inputs, parameters, ...top } = body;
   if (Array.isArray(inputs)) throw new Problem("inputs is a list, so this is a batch, and the form holds one item.");
   if (!isObject(parameters ?? {})) throw new Problem("parameters is not an object.");
+  const layers = [top, named(fields, inputs ?? {}), parameters ?? {}];
+  const unknown = layers.flatMap(Object.keys).find((key) => !fieldCalled(fields, key));
+  if (unknown !== undefined) {
+    throw new Problem(`The handler declares no field "${unknown}", so the form has no place for it.`);
+  }
+  return sentValues(fields, layers);
+}
+
+/** A later layer wins. Within one, a field's own name wins, and then its aliases in their order. */
+export function sentValues(fields, layers) {
   const values = {};
-  for (const layer of [top, named(fields, inputs ?? {}), parameters ?? {}]) {
-    for (const [key, value] of Object.entries(layer)) {
-      const name = fieldCalled(fields, key);
-      if (!name) throw new Problem(`The handler declares no field "${key}", so the form has no place for it.`);
-      if (value !== null) values[name] = value;
+  for (const layer of layers) {
+    for (const key of Object.keys(layer)) {
+      const name = fieldCalled(fields, key) ?? key;
+      const spellings = [name, ...(fields[name]?.["x-aliases"] ?? [])];
+      const value = spellings.map((each) => layer[each] ?? null).find((each) => each !== null);
+      if (value !== undefined) values[name] = value;
     }
   }
   return values;
