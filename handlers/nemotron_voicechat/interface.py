@@ -21,7 +21,9 @@ class Settings(MediaSettings):
     )
     llm_dtype: Literal["bfloat16", "float32"] | None = field(None, "Replaces the manifest's `dtype` for the LLM.")
     max_audio_seconds: float = field(120.0, "Longest recording. Training went up to two minutes.", gt=0, le=600)
-    max_context_frames: int = field(8192, "Most prompt tokens and frames in one call, or in all rounds together.", ge=16)
+    max_context_frames: int = field(
+        8192, "Most prompt tokens and frames in one call, or in all rounds together.", ge=16
+    )
     max_new_tokens_limit: int = field(8192, "Highest `max_new_tokens` that a request may ask for.", ge=1)
     continuation_key: str | None = field(
         None, "Signs continuations, so that clients cannot forge one. Every replica needs the same.", secret=True

@@ -97,14 +97,20 @@ def choose_instructions(sent: str | None) -> str:
 
 
 def encode_prompt(
-    instructions: str, tools: list[tool_protocol.Tool], request: GenerationRequest, vocabulary: Vocabulary, settings: Settings
+    instructions: str,
+    tools: list[tool_protocol.Tool],
+    request: GenerationRequest,
+    vocabulary: Vocabulary,
+    settings: Settings,
 ) -> list[int]:
     text = tool_protocol.system_prompt(instructions, tools)
     words = encode_texts([text], "instructions and tools", request, vocabulary, settings)
     return [vocabulary.ids.bos, *words, vocabulary.ids.eos]
 
 
-def encode_texts(texts: list[str], label: str, request: GenerationRequest, vocabulary: Vocabulary, settings: Settings) -> list[int]:
+def encode_texts(
+    texts: list[str], label: str, request: GenerationRequest, vocabulary: Vocabulary, settings: Settings
+) -> list[int]:
     """The parser counts only strings, but numbers and empty lists are text for the model too."""
     size = sum(len(text) for text in texts)
     if size > settings.max_text_chars + OWN_TEXT_CHARS:

@@ -247,7 +247,9 @@ class TestScripted:
         page.evaluate("tracks[0].dispatchEvent(new Event('ended'))")
         expect(last_line(page)).to_have_text("The microphone was disconnected, so the call ended.")
 
-        misdirected = "class extends WebSocket { constructor(url, protocols) { super(url.replace('v1', 'v0'), protocols); } }"
+        misdirected = (
+            "class extends WebSocket { constructor(url, protocols) { super(url.replace('v1', 'v0'), protocols); } }"
+        )
         page.evaluate(f"() => {{ WebSocket = {misdirected}; }}")
         click(page, "Talk")
         expect(last_line(page)).to_contain_text("The WebSocket was refused.")

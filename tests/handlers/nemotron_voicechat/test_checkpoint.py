@@ -159,7 +159,9 @@ def test_without_a_recogniser_it_loads_with_the_same_fingerprint_and_gives_no_tr
     if lacking == "config.json":
         edit_json(variables["BASE_MODEL"], {"_rnnt_merge_info": None})
     else:
-        edit_weights(variables, {f"stt_model.{name}": None for name in voice.model.parts.stt.state_dict() if "rnnt" in name})
+        edit_weights(
+            variables, {f"stt_model.{name}": None for name in voice.model.parts.stt.state_dict() if "rnnt" in name}
+        )
     without = start(variables)
     body = {"inputs": sound_file(SOUND[:8000]), "parameters": {"max_reply_seconds": 0, "instructions": "Hi"}}
     assert without.model.fingerprint == voice.model.fingerprint
@@ -322,7 +324,9 @@ def test_text_ids_and_speech_equal_nemos_own_with_the_function_weight_at_0(varia
     assert text_ids != [frame.text_id for frame in with_function_channel]
     # NeMo decodes the prompt's frames too, which its codec remembers for a while. Ours, streaming, lags by 8 samples.
     theirs = expected["audio"][0, len(prompt) * 1764 - 8 :][: frames * 1764]
-    np.testing.assert_allclose(np.concatenate([frame.speech for frame in made])[2 * 1764 :], theirs[2 * 1764 :], atol=1e-4)
+    np.testing.assert_allclose(
+        np.concatenate([frame.speech for frame in made])[2 * 1764 :], theirs[2 * 1764 :], atol=1e-4
+    )
     assert theirs.std() > 0.01
 
 

@@ -251,7 +251,9 @@ def test_a_round_trip_across_two_processes_equals_an_unbroken_run(voice, tiny, s
     subprocess.run(command, input=order, text=True, env=environ, check=True)
     second, resumed_trace = json.loads((tmp_path / "reply.json").read_text())
 
-    task = voice.prepare(import_file(FOLDER / "handler.py").Request(**body(tools=TOOLS, max_reply_seconds=30)["inputs"]))
+    task = voice.prepare(
+        import_file(FOLDER / "handler.py").Request(**body(tools=TOOLS, max_reply_seconds=30)["inputs"])
+    )
     with steered(voice, script) as trace:
         current = Round(voice.model.parts, task)
         assert current.run() == "call"

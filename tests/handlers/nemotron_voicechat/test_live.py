@@ -210,7 +210,11 @@ def test_later_the_prompt_may_be_repeated_but_not_changed(voice):
 def test_a_sampled_call_has_a_seed_of_its_own(voice):
     def seed():
         with watched(lambda exchange, _: exchange.seed) as seeds, mock.patch("voice.live_call.MOST_SILENT_SECONDS", 0):
-            list(voice.live(live.Call([Session(instructions="Hi"), Session(instructions="Hi", temperature=1), *sounds(1)])))
+            list(
+                voice.live(
+                    live.Call([Session(instructions="Hi"), Session(instructions="Hi", temperature=1), *sounds(1)])
+                )
+            )
         return seeds[0]
 
     assert seed() != seed()
@@ -243,7 +247,9 @@ def test_a_recording_and_a_request_for_a_turn_are_answered_with_no_more_sound(vo
         caller.connection.input_audio_buffer.commit()
         caller.connection.response.create()
         [item] = caller.until("response.done")[-1].response.output
-        caller.send("conversation.item.create", item={"type": "function_call_output", "call_id": item.call_id, "output": "7"})
+        caller.send(
+            "conversation.item.create", item={"type": "function_call_output", "call_id": item.call_id, "output": "7"}
+        )
         caller.connection.response.create()
         assert words_of(caller.until("response.done")) == "Seven"
         caller.connection.response.create()
