@@ -1,9 +1,7 @@
-"""A pytest plugin, active wherever handlerkit is installed. Its fixtures load or serve a handler's bundle."""
+"""A pytest plugin, active wherever handlerkit is installed. Its fixture loads a handler's bundle."""
 
 from __future__ import annotations
 
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -28,27 +26,6 @@ def load_endpoint(request: pytest.FixtureRequest) -> Iterator[Callable[..., Loca
             return cleanup.enter_context(LocalEndpoint(find_handler(str(name), request.config.rootpath), **options))
 
         yield load
-
-
-@pytest.fixture(scope="module")
-def serve_endpoint(request: pytest.FixtureRequest) -> Iterator[Callable[..., str]]:
-    """`serve_endpoint("speech", demo=True)` gives the URL of the handlerkit server, for streams and live calls."""
-    with ExitStack() as cleanup:
-
-        def serve(name: str | Path, *, demo: bool = False) -> str:
-            command = [sys.executable, "-P", "-m", "handlerkit", "serve", str(name), "--server=handlerkit", "--port=0"]
-            if demo:
-                command.append("--demo")
-            server = subprocess.Popen(command, cwd=request.config.rootpath, stdout=subprocess.PIPE, text=True)
-            cleanup.enter_context(server)
-            cleanup.callback(server.terminate)
-            assert server.stdout
-            url: str = server.stdout.readline().strip()
-            if not url:
-                pytest.fail(f"{name} did not start. Its log is in the captured stderr.", pytrace=False)
-            return url
-
-        yield serve
 
 
 def require_examples(handler: Handler, endpoint: Callable[[Any], Any]) -> None:

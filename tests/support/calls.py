@@ -1,9 +1,14 @@
 """A caller of /v1/realtime. It is the `openai` client, and holds every event to that package's own types."""
 
 import base64
+import json
+import subprocess
+import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import openai
+import uv
 from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 from websockets.exceptions import ConnectionClosed
@@ -63,3 +68,13 @@ def sound_of(events):
 
 def words_of(events):
     return "".join(each.delta for each in events if each.type == "response.output_audio_transcript.delta")
+
+
+def call_from_pipecat(url, pcm, *, kind, turns, awaited):
+    """What came out of its pipeline, once that holds the `awaited` words. uv gives it an environment of its own."""
+    command = [uv.find_uv_bin(), "run", "--isolated", "--no-project", "--python", sys.executable]
+    command += ["--with", "pipecat-ai[openai]==1.15.0", "python", "-P", Path(__file__).with_name("pipecat_call.py")]
+    command += [f"{url.replace('http', 'ws', 1)}/v1/realtime", kind, turns, awaited]
+    done = subprocess.run(command, input=pcm, capture_output=True, timeout=600, check=False)
+    assert done.returncode == 0, done.stderr.decode()
+    return json.loads(done.stdout)

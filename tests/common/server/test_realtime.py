@@ -1,13 +1,16 @@
 """The events of /v1/realtime, as the `openai` client sends and reads them."""
 
 import random
+import re
 
 import pytest
 
 from common import live
+from support import ROOT
 from support.calls import calling, sound_of, words_of
 from support.live_handlers import Chat, Dictation, EndpointHandler, Scribe
 from support.own_server import own_server
+from support.serving import serving
 
 TRANSCRIPTION = "conversation.item.input_audio_transcription"
 
@@ -273,3 +276,15 @@ def test_info_tells_of_the_route(scribe):
     assert (info["live"]["intent"], list(info["live"]["session"])) == ("transcription", ["language", "detect_turns"])
     response = scribe.client.get("/v1/realtime")
     assert response.status_code == 426 and "is a WebSocket" in response.json()["error"]["message"]
+
+
+def test_the_manuals_handler_says_an_utterance_back(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/realtime.md").read_text(), re.DOTALL)[1]
+    with (
+        serving(tmp_path, "--server", "handlerkit", files={"handler.py": code}) as server,
+        calling(server.url) as caller,
+    ):
+        caller.speak(b"abcd")
+        caller.send("input_audio_buffer.commit")
+        events = caller.until("response.done")
+    assert (words_of(events), sound_of(events)) == ("You said:", b"abcd")

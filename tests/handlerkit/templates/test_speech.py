@@ -13,7 +13,7 @@ from huggingface_hub import InferenceClient
 from transformers import pipeline
 
 from support import ROOT, downloaded
-from support.calls import calling
+from support.calls import call_from_pipecat, calling
 from support.media import b64, hiss, live_pcm, placed, sound_file, speech, tone
 from support.own_server import openai_client
 from support.serving import serving
@@ -229,6 +229,12 @@ class TestWhisper(Hears):
         monkeypatch.setattr(time, "sleep", sleep)
         exec(re.sub(r"://[\w.]+:\d+", server.url.removeprefix("http"), code), {"print": show})
         assert log[:3] == [["good", "morning"], ["how", "are", "you", "today"], "the end"]
+
+    @pytest.mark.parametrize("turns", ["client", "server"])
+    def test_pipecat_gets_the_transcript(self, server, turns):
+        sound = live_pcm(placed(SPEECH, [1], 5))
+        seen = call_from_pipecat(server.url, sound, kind="transcription", turns=turns, awaited="today")
+        assert (words(" ".join(seen["heard"])), seen["errors"]) == (words("good morning how are you today"), [])
 
     def test_without_the_filter_the_model_hears_everything(self, server):
         assert hear(server, np.zeros(80_000), vad_filter=False)["text"]

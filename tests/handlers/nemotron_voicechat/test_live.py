@@ -14,7 +14,7 @@ import torch
 from common import live, pcm
 from common.errors import Refusal
 from interface import Session
-from support.calls import calling, sound_of, words_of
+from support.calls import call_from_pipecat, calling, sound_of, words_of
 from support.media import sound_file, speech
 from support.own_server import own_server
 from support.voicechat import BOS, END, EOS, PAD, START, steered
@@ -263,6 +263,20 @@ def test_bad_tools_are_refused_and_the_call_goes_on(voice, server):
         assert "repeats the name" in caller.error().message
         caller.speak(noise(10))
         assert words_of(caller.until("response.done")) == "Yes"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("turns", ["server", "client"])
+def test_pipecat_talks_over_the_model_and_answers_its_tool_call(voice, server, turns):
+    call = [START, *ids(voice, '{"name":"f","arguments":{"max":50}}'), END]
+    text = channel({40: turn(voice, "Once", pads=10), 200: turn(voice, "It is 37")})
+    script = {"text": text, "function": channel({62: call}), "caller": {48: " one", 50: " two"}}
+    with steered(voice, script), watched() as frames:
+        seen = call_from_pipecat(server.url, noise(110), kind="conversation", turns=turns, awaited="37")
+    assert seen["errors"] == [] and seen["tools"] == [{"max": 50}]
+    assert seen["said"] == "OnceIt is 37" and seen["heard"][0] == "one two" and seen["sound"]
+    given = b"".join(voice.model.parts.vocabulary.token_bytes(frame.function_id) for frame in frames if frame.given)
+    assert given == b'<TOOL_RESPONSE>[{"result":37}]</TOOL_RESPONSE>'
 
 
 def tensor_bytes(tensors):
