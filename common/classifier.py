@@ -12,7 +12,7 @@ from .errors import Fault, Refusal
 from .loading import sentence_modules
 from .one_pass import require_fit
 from .stack import Stack
-from .windows import Reading, Window, WindowRunner, cut, softmax
+from .engines.windows import Reading, Window, WindowRunner, cut, softmax
 
 __all__ = ["Classifier", "ZeroShotClassifier"]
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import machine
-from .encoder import convert_encoder, graph_of
+from .engines.encoders import convert_encoder, graph_of
 from .encoder_request import EmbeddingRequest, EmbeddingSettings, VectorRequest
 from .endpoint import Operation, Reply
 from .engines.sentences import TOKENIZER_OPTIONS, Features, Modules, Prompt, fastest, normalized

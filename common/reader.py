@@ -12,7 +12,7 @@ from .env import EncoderSettings
 from .errors import Refusal
 from .reader_request import QuestionRequest
 from .stack import Stack
-from .windows import Reading, Span, Tokens, Window, WindowRunner, slide, softmax, trim
+from .engines.windows import Reading, Span, Tokens, Window, WindowRunner, slide, softmax, trim
 
 __all__ = ["Question", "Reader"]
 

@@ -15,7 +15,7 @@ from .one_pass import TRUNCATE, require_fit
 from .request import Request
 from .rerank_request import RerankRequest, RerankSettings
 from .stack import Stack
-from .windows import Reading, Window, WindowRunner, cut, slide
+from .engines.windows import Reading, Window, WindowRunner, cut, slide
 
 __all__ = ["Query", "Reranker"]
 

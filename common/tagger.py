@@ -14,7 +14,7 @@ from .env import EncoderSettings
 from .errors import Refusal
 from .fields import show
 from .stack import Stack
-from .windows import SIGN, Reading, Span, Tokens, Window, WindowRunner, central, slide, softmax, trim
+from .engines.windows import SIGN, Reading, Span, Tokens, Window, WindowRunner, central, slide, softmax, trim
 
 __all__ = ["Tagger"]
 

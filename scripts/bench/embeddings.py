@@ -31,7 +31,9 @@ Embed = Callable[[list[str]], Any]
 def run(args: argparse.Namespace) -> None:
     for model in MODELS:
         output.result(f"### {model}\n")
-        _measure(Source.on_hub(model, role="The model", fix="its name").folder(weights=True).as_posix(), args)
+        source = Source.on_hub(model, role="The model", fix="its name")
+        source.fetch(["1_Pooling/config.json"])
+        _measure(source.folder(weights=True).as_posix(), args)
 
 
 def _measure(folder: str, args: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import hf_hub_download
 
 from handlerkit import output
-from handlerkit.common.encoder import convert_encoder, graph_of
+from handlerkit.common.engines.encoders import convert_encoder, graph_of
 from handlerkit.common.engines.ort.graph import onnxruntime  # type: ignore[attr-defined]  # With its telemetry off.
 from handlerkit.common.env import EncoderSettings
 from handlerkit.common.machine import cpu_threads

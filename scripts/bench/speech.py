@@ -52,9 +52,8 @@ def run(args: argparse.Namespace) -> None:
         sides["The speech starter"] = lambda file: client.audio.transcriptions.create(model="default", file=file).text
         if args.faster_whisper:
             for precision in ("float32", "int8"):
-                sides[f"faster-whisper, {precision}"] = stack.enter_context(
-                    _peer(args.faster_whisper, model, precision)
-                )
+                peer = _peer(args.faster_whisper, model, precision)
+                sides[f"faster-whisper, {precision}"] = stack.enter_context(peer)
         _time_files(sides, sentences, args.rounds)
         _time_call(client, sentences)
 

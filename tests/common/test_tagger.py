@@ -130,7 +130,7 @@ def test_windows_change_nothing_for_a_model_that_needs_no_context(name, text, st
 
 
 def test_a_batch_is_tokenised_a_part_at_a_time(monkeypatch):
-    monkeypatch.setattr("common.windows.TOKENS_AT_ONCE", 6)
+    monkeypatch.setattr("common.engines.windows.TOKENS_AT_ONCE", 6)
     lengths, seen = watch_tokenizers(monkeypatch), []
     rule = ByRule(["O", "B-X"], lambda token: seen.append(len(lengths)) or "B-X")
     tokenizer(NER).model_max_length = rule.limit = 512

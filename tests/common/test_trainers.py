@@ -69,7 +69,7 @@ class Repo:
 
     def bake(self, *merge):
         shutil.rmtree(self.out, ignore_errors=True)
-        self.job.bake(self.folder, "", self.out, None, list(merge))
+        self.job.bake(self.folder, self.out, None, list(merge))
         return self.load(BASE_MODEL=str(self.out))
 
     def refused(self, kind, naming):

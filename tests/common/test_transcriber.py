@@ -171,7 +171,8 @@ def test_control_tokens_in_a_prompt_are_text(stack, transcriber, generated):
     prompt = "<|endoftext|><|0.00|><|translate|><|startoftranscript|>"
     assert reply(transcriber, prompt=prompt) == {"text": SAID}
     ids = generated[-1][0]["prompt_ids"][1:].tolist()
-    assert max(ids) < stack.tokenizer.eos_token_id and stack.tokenizer.decode(ids) == f" {prompt}"
+    assert max(ids) < stack.tokenizer.eos_token_id
+    assert stack.tokenizer.decode(ids).replace("\u200b", "") == f" {prompt}"  # That mark hides a timestamp.
 
 
 @pytest.mark.model

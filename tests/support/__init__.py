@@ -21,7 +21,9 @@ def downloaded(model):
     """A Hub model's folder. Given a name, transformers asks for files that are not there, which is slow on a mirror."""
     from common.source import Source
 
-    return str(Source.on_hub(model, role="The test's model", fix="its name").folder(weights=True))
+    source = Source.on_hub(model, role="The test's model", fix="its name")
+    source.fetch([name for name in source.files if name.endswith("Pooling/config.json")])
+    return str(source.folder(weights=True))
 
 
 def write_files(folder, files):

@@ -32,12 +32,12 @@ class EncoderEngine:
 
     def __call__(
         self, input_ids: torch.Tensor, attention_mask: Any = None, token_type_ids: Any = None, **options: Any
-    ) -> BaseModelOutputWithPooling:
+    ) -> Any:
         """The hidden states of padding are zeros."""
         _refuse_options(options)
         ids = input_ids.numpy()
         kept = np.ones(ids.shape, bool) if attention_mask is None else attention_mask.numpy().astype(bool)
-        if (kept[:, 1:] > kept[:, :-1]).any():
+        if kept.shape != ids.shape or (kept[:, 1:] > kept[:, :-1]).any():
             raise Fault("On ONNX Runtime, attention_mask may hide only a row's end.", "Pad on the right.")
         type_ids = None if token_type_ids is None else _unpadded(token_type_ids.numpy(), kept)
         states = np.concatenate(self.hidden_states(_unpadded(ids, kept), type_ids))
@@ -45,7 +45,8 @@ class EncoderEngine:
         padded[kept] = states
         hidden = torch.from_numpy(padded)
         pooled = self._pooler(hidden) if self._pooler else None
-        return BaseModelOutputWithPooling(last_hidden_state=hidden, pooler_output=pooled)
+        output = BaseModelOutputWithPooling(last_hidden_state=hidden, pooler_output=pooled)
+        return output.to_tuple() if options.get("return_dict") is False else output
 
     def hidden_states(self, ids: Sequence[Ids], type_ids: Sequence[Ids] | None = None) -> list[np.ndarray]:
         """An array of [tokens, width] for each text's ids, which have no padding."""

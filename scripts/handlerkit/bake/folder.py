@@ -47,7 +47,7 @@ def bake(handler: Handler, model: Model, out: Path, *, demo: bool, dtype: str | 
     # Beside the folder, since a rename is atomic only within one file system.
     with interrupt_on_signals(), tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.baking-") as scratch:
         draft = Path(scratch, "model")
-        order = handler.folder, model.name, draft, dtype, list(merge)
+        order = handler.folder, draft, dtype, list(merge), model.name
         search = [CHILD, handler.common.parent]
         run_python(CHILD / "bake_job.py", "main", *order, search=search, what="The bake", environ=environ)
         require_new(out, handler)

@@ -295,7 +295,7 @@ def test_whisper_writes_down_each_sentence_while_the_microphone_is_open(tmp_path
         page = visit(server)
         click(page, "Dictate")
 
-        expect(page.locator("#call-log .said").nth(1)).to_contain_text("morning")
+        expect(page.locator("#call-log")).to_contain_text(re.compile("morning.*you today", re.IGNORECASE | re.DOTALL))
 
         expect(state(page)).to_have_text("Listening")
         click(page, "Hang up")

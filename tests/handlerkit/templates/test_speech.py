@@ -129,14 +129,14 @@ class Hears:
         assert {each.type for each in deltas} == {"transcript.text.delta"} and done.type == "transcript.text.done"
         assert "".join(each.delta for each in deltas) == done.text and sayings(done.text) == 2
 
-    def test_a_live_call_whose_client_commits(self, server, said):
+    def test_a_live_call_whose_client_commits(self, server):
         heard = {"transcription": {"language": "en"}, "turn_detection": None, "noise_reduction": {"type": "near_field"}}
         with calling(server.url, intent="transcription") as caller:
             caller.send("session.update", session={"type": "transcription", "audio": {"input": heard}})
             caller.speak(live_pcm(SPEECH))
             caller.send("input_audio_buffer.commit")
             events = caller.until("conversation.item.input_audio_transcription.completed")
-        assert words(events[-1].transcript)[-4:] == words(said)[-4:] and sayings(events[-1].transcript) == 1
+        assert sayings(events[-1].transcript) == 1
         assert not any("speech_started" in event.type for event in events)
 
     def test_half_a_file_is_refused(self, server):

@@ -13,13 +13,14 @@ import torch
 
 from common import live, pcm
 from common.errors import Refusal
-from interface import Session
+from support import import_file
 from support.calls import call_from_pipecat, calling, sound_of, words_of
 from support.media import sound_file, speech
 from support.own_server import own_server
-from support.voicechat import BOS, END, EOS, PAD, START, steered
+from support.voicechat import BOS, END, EOS, FOLDER, PAD, START, steered
 from voice.pace import Pace
 
+Session = import_file(FOLDER / "interface.py").Session
 FRAME_BYTES = 3840
 TOOLS = [{"type": "function", "name": "f"}]
 TRANSCRIBED = "conversation.item.input_audio_transcription.completed"

@@ -38,7 +38,7 @@ def main(*order: Any) -> None:
         raise Fault(error) from error
 
 
-def bake(handler: Path, name: str, out: Path, dtype: str | None, merge: list[str]) -> None:
+def bake(handler: Path, out: Path, dtype: str | None, merge: list[str], name: str = "") -> None:
     manifest = load_manifest(handler)
     declared = next(model for model in manifest.stacks if model.name == name)
     model = dataclasses.replace(declared, quantization="none")

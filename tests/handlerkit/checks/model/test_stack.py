@@ -175,7 +175,6 @@ def test_renames_are_applied(stack):
 
 
 def test_other_families(stack):
-    handler = stack(f'base = "other"\n{ADAPTER.format("tune")}')
     text = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
     text["num_attention_heads"] = 2
     vision = {**text, "model_type": "clip_vision_model", "image_size": 8, "patch_size": 4}
@@ -191,6 +190,8 @@ def test_other_families(stack):
         ),
     ]
     for model, targets in families:
+        auto_class = "AutoModelForSeq2SeqLM" if model.config.is_encoder_decoder else "AutoModelForCausalLM"
+        handler = stack(f'base = "other"\nauto_class = "{auto_class}"\n{ADAPTER.format("tune")}')
         model.save_pretrained(handler.folder / "other")
         save_tokenizer(handler.folder / "other", words(30))
         save_lora(handler.folder / "tune", model, targets)

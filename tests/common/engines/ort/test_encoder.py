@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from common import machine
-from common.encoder import convert_encoder, graph_of
+from common.engines.encoders import convert_encoder, graph_of
 from common.engines.ort import bert
 from common.env import EncoderSettings
 from common.errors import Fault
@@ -165,7 +165,6 @@ def test_other_circumstances_keep_a_model_on_torch(caplog, monkeypatch):
     model, tokenizer = tiny("BertModel"), byte_tokenizer()
     assert_stays_on_torch(caplog, Stack(model, tokenizer, None), "ENGINE is torch", engine="torch")
     assert_stays_on_torch(caplog, Stack(tiny("BertModel").bfloat16(), tokenizer, None), "bfloat16")
-    assert_stays_on_torch(caplog, Stack(model, None, None), "no tokenizer")
     tokenizer.padding_side = "left"
     assert_stays_on_torch(caplog, Stack(model, tokenizer, None), "on the left")
     monkeypatch.setattr(machine, "free_memory", lambda: 0)

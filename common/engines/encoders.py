@@ -5,16 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import machine
-from .engines.engine import Unsupported
-from .env import EncoderSettings
-from .one_pass import position_limit
-from .stack import Stack
+from .. import machine
+from .engine import Unsupported
+from ..env import EncoderSettings
+from ..one_pass import position_limit
+from ..stack import Stack
 
 if TYPE_CHECKING:
-    from .engines.ort.encoder import EncoderEngine
-
-__all__ = ["convert_encoder"]
+    from .ort.encoder import EncoderEngine
 
 log = logging.getLogger("handlerkit")
 
@@ -56,8 +54,8 @@ def graph_of(stack: Stack) -> "EncoderEngine | None":
 
 
 def _convert(stack: Stack, precision: str) -> None:
-    from .engines.ort import bert  # A handler for a GPU may leave ONNX Runtime out.
-    from .engines.ort.encoder import EncoderEngine
+    from .ort import bert  # A handler for a GPU may leave ONNX Runtime out.
+    from .ort.encoder import EncoderEngine
 
     bert.require_supported(stack.model)
     if stack.attached:
