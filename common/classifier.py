@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from .classifier_request import ClassificationRequest, TextRequest, ZeroShotRequest
+from .engines.windows import Reading, Window, WindowRunner, cut, softmax
 from .env import EncoderSettings
 from .errors import Fault, Refusal
 from .loading import sentence_modules
 from .one_pass import require_fit
 from .stack import Stack
-from .engines.windows import Reading, Window, WindowRunner, cut, softmax
 
 __all__ = ["Classifier", "ZeroShotClassifier"]
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from . import machine
-from .engines.encoders import convert_encoder, graph_of
 from .encoder_request import EmbeddingRequest, EmbeddingSettings, VectorRequest
 from .endpoint import Operation, Reply
+from .engines.encoders import convert_encoder, graph_of
 from .engines.sentences import TOKENIZER_OPTIONS, Features, Modules, Prompt, fastest, normalized
 from .errors import Fault, Refusal
 from .fields import show

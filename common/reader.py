@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from .engines.windows import Reading, Span, Tokens, Window, WindowRunner, slide, softmax, trim
 from .env import EncoderSettings
 from .errors import Refusal
 from .reader_request import QuestionRequest
 from .stack import Stack
-from .engines.windows import Reading, Span, Tokens, Window, WindowRunner, slide, softmax, trim
 
 __all__ = ["Question", "Reader"]
 

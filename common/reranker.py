@@ -10,12 +10,12 @@ import numpy as np
 from . import env
 from .classifier import ACTIVATIONS, saved_activation
 from .endpoint import Operation
+from .engines.windows import Reading, Window, WindowRunner, cut, slide
 from .errors import Fault, Refusal
 from .one_pass import TRUNCATE, require_fit
 from .request import Request
 from .rerank_request import RerankRequest, RerankSettings
 from .stack import Stack
-from .engines.windows import Reading, Window, WindowRunner, cut, slide
 
 __all__ = ["Query", "Reranker"]
 

@@ -10,11 +10,11 @@ import numpy as np
 import regex
 
 from .encoder_request import TaggingRequest
+from .engines.windows import SIGN, Reading, Span, Tokens, Window, WindowRunner, central, slide, softmax, trim
 from .env import EncoderSettings
 from .errors import Refusal
 from .fields import show
 from .stack import Stack
-from .engines.windows import SIGN, Reading, Span, Tokens, Window, WindowRunner, central, slide, softmax, trim
 
 __all__ = ["Tagger"]
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import machine
-from .engine import Unsupported
 from ..env import EncoderSettings
 from ..one_pass import position_limit
 from ..stack import Stack
+from .engine import Unsupported
 
 if TYPE_CHECKING:
     from .ort.encoder import EncoderEngine

@@ -10,12 +10,12 @@ import regex
 import torch
 
 from ..allowance import Allowance
-from .encoders import convert_encoder
 from ..env import EncoderSettings
 from ..literal import SLICE_CHARS, clip, control_token_ids
 from ..one_pass import Turns, fit_tokenizer, tokens_per_pass
 from ..request import Request
 from ..stack import Stack
+from .encoders import convert_encoder
 
 CHARS_AT_ONCE = 1_000_000  # Of long texts, in all threads. A tokenizer takes some hundreds of bytes for each.
 TOKENS_AT_ONCE = 32_768  # Of a batch. Its later items are not tokenised until these are answered.

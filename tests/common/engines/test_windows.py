@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from common.classifier import Classifier
 from common.classifier_request import ClassificationRequest
+from common.engines.windows import central, slide
 from common.env import EncoderSettings
 from common.source import Source
 from common.stack import Stack
-from common.engines.windows import central, slide
 from support.starters import close_to
 
 BERT, XLM_R, GPT2 = "dslim/bert-base-NER", "FacebookAI/xlm-roberta-base", "distilbert/distilgpt2"
