@@ -120,7 +120,7 @@ class Seq2SeqRequest(GenerationRequest):
 
 def _merged(*layers: Options) -> dict[str, Any]:
     """The later layer wins, however each of them writes its lengths."""
-    merged = {}
+    merged: dict[str, Any] = {}
     for layer in layers:
         given = {name: layer[name] for name in OPTIONS if layer.get(name) is not None}
         for old, new in OLD_LENGTHS.items():

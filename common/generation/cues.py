@@ -102,7 +102,7 @@ def _bad_pair(source: str | None, target: str | None, ability: str, fix: str) ->
 
 
 def _known(name: str, code: str | None, codes: Collection[str]) -> str:
-    if code in codes:
+    if code is not None and code in codes:
         return code
     listed = ", ".join(list(codes)[:MOST_LISTED])
     if len(codes) > MOST_LISTED:

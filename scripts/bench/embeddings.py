@@ -73,7 +73,7 @@ def _shared(embed: Embed, size: float) -> tuple[str, ...]:
     work = [[text] for text in _sentences(scaled(480, size))]
     rate = len(work) / crowd(embed, work, CLIENTS).seconds
     usual = statistics.median(_time_two_words(embed) for _ in range(20))
-    waits = []
+    waits: list[float] = []
     with ThreadPoolExecutor(1) as pool:
         batch = pool.submit(embed, _passages(scaled(LARGE_BATCH, size)))
         while not waits or not batch.done():

@@ -87,7 +87,7 @@ class LiveCall(live.Call):
 
     def _converse(self) -> None:
         self._first = self._dialogue.begin()
-        with contextlib.closing(self._events()) as events:
+        with contextlib.closing(self._outgoing()) as events:
             for event in events:
                 if self.outbox.closed:
                     return
@@ -95,7 +95,7 @@ class LiveCall(live.Call):
                 self._end_step()
         self._dialogue.finish()
 
-    def _events(self) -> Generator[live.Outgoing, None, None]:
+    def _outgoing(self) -> Generator[live.Outgoing, None, None]:
         yield from self._queue.handler.live(self)  # It may be any iterable, and only a generator can be closed.
 
     def _read(self, seconds: float | None) -> live.Incoming | None:

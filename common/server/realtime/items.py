@@ -119,7 +119,7 @@ class Response:
         self._message: Event | None = None  # The one under way.
         self._words: list[str] = []
         modalities = ["audio" if speaks else "text"]
-        self._fields = {"id": self._id, "object": "realtime.response", "output_modalities": modalities}
+        self._fields: Event = {"id": self._id, "object": "realtime.response", "output_modalities": modalities}
         self._fields |= {"metadata": metadata} if metadata else {}
         items.tell("response.created", response=self._fields | {"status": "in_progress", "output": []})
 

@@ -36,6 +36,11 @@ Block = list[live.ToolCall | list[int]]
 
 
 class LiveCall:
+    # Set each time that the model starts.
+    _session: Session
+    _messages: str
+    _exchange: Exchange
+
     def __init__(self, parts: Parts, settings: Settings, call: live.Call) -> None:
         self._parts, self._settings, self._call = parts, settings, call
         self._frame_seconds = parts.hearing.frame_samples / parts.hearing.sample_rate

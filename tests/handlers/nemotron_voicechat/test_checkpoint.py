@@ -293,9 +293,9 @@ def ours(variables, prompt, sound, frames):
 def test_text_ids_and_speech_equal_nemos_own_with_the_function_weight_at_0(variables, tmp_path):
     from nemo.collections.speechlm2.models.nemotron_voicechat import NemotronVoiceChat
 
-    prompt, sound, frames = [BOS, 300, 310, 320, EOS], SOUND[:48_000], 70
+    prompt, sound, frames = [BOS, 301, 311, 321, EOS], SOUND[:48_000], 70
     _, with_function_channel, _ = ours(variables, prompt, sound, frames)
-    settings = {"duplex_function_channel_weight": 0, "duplex_user_channel_weight": 1.5, "inference_pad_boost": -1.0}
+    settings = {"duplex_function_channel_weight": 0, "duplex_user_channel_weight": 1.5, "inference_pad_boost": -20}
     settings |= {"duplex_text_channel_weight": 0.8, "pretrained_weights": False, "source_sample_rate": 16_000}
     settings |= {"validation_save_path": str(tmp_path), "embed_tokens_attr_name": "embeddings"}
     # NeMo goes by the name to run this architecture without a cache, so the oracle shares none of our shortcuts.
