@@ -57,6 +57,7 @@ class LiveCall:
     def run(self) -> Events:
         session = next(self._call)
         assert isinstance(session, Session)
+        self._utterances.detects_turns = session.detect_turns
         yield from self._start(session, "")
         while not self._call.is_over:
             event = self._next_event()

@@ -157,7 +157,7 @@ def test_only_a_turns_speech_is_sent_and_all_of_it(voice):
 
 
 def test_a_cancelled_turn_ends_in_the_model_too_and_no_more_of_it_is_sent(voice):
-    script = {"text": channel({0: [BOS, *ids(voice, "abc")], 10: turn(voice, "Yes")})}
+    script = {"text": channel({0: [BOS, *ids(voice, "abc")], 10: turn(voice, "Yes")}), "caller": {}}
     heard, frames = hold(voice, [*sounds(2), live.Cancel(), *sounds(1)], script)
     assert frames[2].text_id == EOS
     assert said(heard).startswith("a|") and said(heard).endswith("Yes")
@@ -230,10 +230,10 @@ def test_a_client_that_takes_the_turns_gets_one_transcript_for_each_commit(voice
 
 
 def test_a_full_context_ends_the_call_after_its_last_words(voice, server):
-    script = {"text": [BOS, *ids(voice, "Yes")], "caller": {14: " one"}}
-    with steered(voice, script), mock.patch.object(voice.model.settings, "max_context_frames", 20):
+    script = {"text": [BOS, *ids(voice, "Yes")], "caller": {94: " one"}}
+    with steered(voice, script), mock.patch.object(voice.model.settings, "max_context_frames", 100):
         with connected(server) as caller:
-            caller.speak(noise(30))
+            caller.speak(noise(110))
             assert "MAX_CONTEXT_FRAMES" in caller.error().message
         assert words_of(caller.events) == "Yes"
         assert [event.transcript for event in caller.events if event.type == TRANSCRIBED] == ["one"]
