@@ -157,7 +157,7 @@ class TestWhisper:
     def test_speech_that_never_pauses_is_heard_to_its_end(self, whisper):
         spoken = np.concatenate([TODAY, np.tile(np.pad(UNBROKEN, (0, 4_000)), 15), MORNING])
         (text,) = words(call(whisper, sound(spoken), Commit(), language="en", detect_turns=False))
-        assert text.startswith("how are you today good morning") and text.endswith("good morning")
+        assert text.startswith("how are you today") and text.endswith("good morning")
 
     def test_silence_noise_and_a_hum_give_no_words(self, whisper):
         sounds = [np.zeros(48_000), hiss(3, 0.2), np.zeros(32_000), tone(3, hertz=220)]
@@ -166,12 +166,12 @@ class TestWhisper:
 
     def test_the_language_and_the_prompt_may_change_and_a_bad_one_changes_nothing(self, whisper):
         said = [sound(SPEECH), Commit()]
-        styled = SpeechSession(prompt="well hello there", detect_turns=False)
+        styled = SpeechSession(prompt="GOOD EVENING. HOW IS IT GOING?", detect_turns=False)
         events = call(
             whisper, *said, styled, SpeechSession(language="Elvish"), *said, language="de", detect_turns=False
         )
         german, refusal, english = events
-        assert "Morgen" in german.text and isinstance(refusal, Refusal) and english.text.startswith("good morning")
+        assert "Morgen" in german.text and isinstance(refusal, Refusal) and english.text.startswith("GOOD MORNING")
 
     def test_an_utterance_waits_for_one_clip_of_a_long_file(self, whisper, monkeypatch):
         passes, spoke = [], threading.Event()

@@ -3,6 +3,7 @@
 import gc
 import logging
 import random
+import sys
 import tracemalloc
 from contextlib import contextmanager
 from unittest import mock
@@ -287,6 +288,7 @@ def tensor_bytes(tensors):
 def memory(exchange):
     """The bytes of Python's objects and arrays, of tensors outside the two attention caches, and of those caches."""
     gc.collect()
+    sys._clear_type_cache()  # It keeps up to 4,096 names of attributes alive.
     layers = [*exchange._cache.layers, *exchange._speech.cache.layers]
     cached = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
     caches = tensor_bytes(each for each in cached if each is not None)
