@@ -108,7 +108,8 @@ class _Listener:
             heard = self._transcriber.hear(
                 self._session, [clip], replace(self._options, earlier_language=self._language)
             )
-            self._language = heard.language or self._language
+            if not self._options.language:
+                self._language = heard.language or self._language
             earlier = self._text
             self._text = (earlier + self._transcriber.model.separator + heard.text).strip()
             if self.is_speaking and self._text != earlier:
