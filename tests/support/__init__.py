@@ -22,7 +22,8 @@ def downloaded(model):
     from common.source import Source
 
     source = Source.on_hub(model, role="The test's model", fix="its name")
-    source.fetch([name for name in source.files if name.endswith("Pooling/config.json")])
+    if "modules.json" in source.files:
+        source.fetch(["1_Pooling/config.json"])
     return str(source.folder(weights=True))
 
 
