@@ -64,10 +64,12 @@ def _convert(stack: Stack, precision: str) -> None:
         raise Unsupported("its tokenizer pads on the left.")
     base, probes = stack.model.base_model, _probes(stack)
     expected, samples = _run_on_torch(base, probes)
+    body = bert.body_name(base)
+    _unmap_all_but(stack.model, getattr(base, body))
     engine = EncoderEngine(base, samples if precision == "int8" else None)
     _require_close(engine(**probes).last_hidden_state, expected, probes["attention_mask"], precision)
     base.forward = engine
-    _free_layers(stack.model, bert.body_name(base))
+    delattr(base, body)
 
 
 def _probes(stack: Stack) -> dict[str, torch.Tensor]:
@@ -103,13 +105,12 @@ def _require_close(found: torch.Tensor, expected: torch.Tensor, mask: torch.Tens
             raise Unsupported(f"in {precision}, its hidden states for a test text are {error:.1%} off torch's.")
 
 
-def _free_layers(model: Any, body: str) -> None:
+def _unmap_all_but(model: Any, layers: Any) -> None:
     """The checkpoint stays mapped while any weight is a view of it, so the rest is copied, unless it is the larger.
 
     Of a mapped table such as XLM-R's, only the rows in use take memory.
     """
-    total = model.num_parameters()
-    delattr(model.base_model, body)
-    if model.num_parameters() < total / 2:
-        for weight in model.parameters():
+    rest = set(model.parameters()) - set(layers.parameters())
+    if sum(weight.numel() for weight in rest) < model.num_parameters() / 2:
+        for weight in rest:
             weight.data = weight.data.clone()

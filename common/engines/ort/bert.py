@@ -1,5 +1,6 @@
 """The layers of BERT and its kin as one graph, which reads a row of tokens with no padding."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +70,10 @@ def body_name(base: Any) -> str:
     return FAMILIES[type(base).__name__][0]
 
 
+def has_distance_bias(base: Any) -> bool:
+    return type(base).__name__ == "MPNetModel"
+
+
 def build_graph(base: Any, samples: Samples | None) -> Graph:
     """In int8 if there are `samples`, else in float32."""
     with torch.no_grad():
@@ -103,33 +108,36 @@ class _Builder:
         return self.add.finish([self._norm(hidden, norm.weight, norm.bias, norm.eps)])
 
     def _attention(self, layer: Layer, norm: Any, hidden: Value) -> Value:
-        add, heads = self.add, self.config.num_attention_heads
         projected, residual, shift = self._read(hidden, norm, [layer.query, layer.key, layer.value])
-        (mixed,) = add.either(  # Only without a bias does it take its faster kernel.
-            self.has_bias,
-            lambda: [add("MultiHeadAttention", *projected, None, None, self.bias, num_heads=heads)],
-            lambda: [add("MultiHeadAttention", *projected, num_heads=heads)],
+        mixed = self._attend(self.add.several(3, "Split", projected, axis=-1))
+        return self.add("Add", self._write(mixed, layer.mix, shift, by_token=False), residual)
+
+    def _attend(self, projected: list[Value]) -> Value:
+        """Only without a bias does it take its faster kernel. Choosing as it runs costs a short text 3%."""
+        attend = functools.partial(self.add, "MultiHeadAttention", num_heads=self.config.num_attention_heads)
+        if self.samples is not None and not has_distance_bias(self.base):  # In int8, a run holds one text.
+            return attend(*projected)
+        (mixed,) = self.add.either(
+            self.has_bias, lambda: [attend(*projected, None, None, self.bias)], lambda: [attend(*projected)]
         )
-        return add("Add", self._write(mixed, layer.mix, shift, by_token=False), residual)
+        return mixed
 
     def _feed_forward(self, layer: Layer, norm: Any, hidden: Value) -> Value:
-        (widened,), residual, shift = self._read(hidden, norm, [layer.up])
+        widened, residual, shift = self._read(hidden, norm, [layer.up])
         activated = self.add(ACTIVATIONS[_activation(self.config)], widened)
         return self.add("Add", self._write(activated, layer.down, shift, by_token=True), residual)
 
-    def _read(self, hidden: Value, norm: Any, linears: list[Any]) -> tuple[list[Value], Value, Any]:
-        """Each of `linears` on the normed `hidden`; and the residual, as a value and a constant still to be added."""
-        add = self.add
-        if self.samples is None:
-            normed = self._norm(hidden, norm.weight, norm.bias, norm.eps)
-            return [self._product(normed, linear.weight, linear.bias) for linear in linears], normed, 0
+    def _read(self, hidden: Value, norm: Any, linears: list[Any]) -> tuple[Value, Value, Any]:
+        """`linears` side by side on the normed `hidden`; and the residual, as a value and a constant to add to it."""
         weight = torch.cat([linear.weight for linear in linears])
         bias = torch.cat([linear.bias for linear in linears])
+        if self.samples is None:
+            normed = self._norm(hidden, norm.weight, norm.bias, norm.eps)
+            return self._product(normed, weight, bias), normed, 0
         scale, shift = int8.smoothing(self.samples[linears[0]], weight)
         smooth = self._norm(hidden, norm.weight / scale, (norm.bias - shift) / scale, norm.eps)
-        product = int8.linear_by_run(add, smooth, weight * scale, bias + weight @ shift)
-        parts = add.several(len(linears), "Split", product, axis=-1) if len(linears) > 1 else [product]
-        return parts, add("Mul", smooth, scale), shift
+        product = int8.linear_by_run(self.add, smooth, weight * scale, bias + weight @ shift)
+        return product, self.add("Mul", smooth, scale), shift
 
     def _write(self, hidden: Value, linear: Any, shift: Any, *, by_token: bool) -> Value:
         """A projection back into the residual stream."""

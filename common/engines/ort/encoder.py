@@ -26,9 +26,9 @@ class EncoderEngine:
         body = getattr(base, bert.body_name(base))
         require_memory(sum(weight.numel() for weight in body.parameters()))
         self._session = Session(bert.build_graph(base, samples), optimize=False)  # It would fuse what is faster apart.
-        self._embeddings, self._pooler = base.embeddings, getattr(base, "pooler", None)
+        self._embeddings, self._pooler = _Embeddings(base.embeddings), getattr(base, "pooler", None)
         self._most_packed = PACKED_TOKENS if samples is None else 0  # In int8, a run's texts would share their scales.
-        self._distance_bias = _distance_bias(base) if hasattr(body, "relative_attention_bias") else None
+        self._distance_bias = _distance_bias(base) if bert.has_distance_bias(base) else None
 
     def __call__(
         self, input_ids: torch.Tensor, attention_mask: Any = None, token_type_ids: Any = None, **options: Any
@@ -51,7 +51,7 @@ class EncoderEngine:
     def hidden_states(self, ids: Sequence[Ids], type_ids: Sequence[Ids] | None = None) -> list[np.ndarray]:
         """An array of [tokens, width] for each text's ids, which have no padding."""
         packs = self._pack([len(row) for row in ids])
-        embedded = [self._embed(row, type_ids[index] if type_ids else 0) for index, row in enumerate(ids)]
+        embedded = [self._embeddings.of(row, type_ids[index] if type_ids else 0) for index, row in enumerate(ids)]
         runs = (self._inputs([embedded[index] for index in pack]) for pack in packs)
         states = list(embedded)  # A text of no tokens is in no pack.
         for pack, hidden in zip(packs, self._session.run_each(runs), strict=True):
@@ -75,21 +75,6 @@ class EncoderEngine:
             room -= lengths[index]
         return packs
 
-    def _embed(self, row: Ids, type_ids: Ids | int) -> np.ndarray:
-        """In NumPy, since torch's threads would go on spinning on the cores that the graph needs."""
-        tables, ids = self._embeddings, np.asarray(row, np.int64)
-        padding = tables.position_embeddings.padding_idx
-        if padding is None:
-            positions = np.arange(len(ids))
-        else:  # RoBERTa and MPNet count on from the padding's id, and skip that token.
-            counted = ids != padding
-            positions = counted.cumsum() * counted + padding
-        summed = _rows(tables.word_embeddings, ids)
-        if hasattr(tables, "token_type_embeddings"):
-            summed += _rows(tables.token_type_embeddings, type_ids)
-        summed += _rows(tables.position_embeddings, positions)
-        return summed
-
     def _inputs(self, texts: list[np.ndarray]) -> list[np.ndarray]:
         """Texts lie end to end, and the bias keeps each from attending to the others."""
         embeddings = np.concatenate(texts)
@@ -102,16 +87,33 @@ class EncoderEngine:
         return [embeddings[None], bias, np.array(bias is not NO_BIAS)]
 
 
+class _Embeddings:
+    """Views in NumPy. torch is slow to call, and its threads would go on spinning on the cores that the graph needs."""
+
+    def __init__(self, module: Any) -> None:
+        self._tables = {name: weight.detach().numpy() for name, weight in module.named_parameters()}
+        self._padding = module.position_embeddings.padding_idx
+
+    def of(self, row: Ids, type_ids: Ids | int) -> np.ndarray:
+        ids = np.asarray(row, np.int64)
+        if self._padding is None:
+            positions = np.arange(len(ids))
+        else:  # RoBERTa and MPNet count on from the padding's id, and skip that token.
+            counted = ids != self._padding
+            positions = counted.cumsum() * counted + self._padding
+        summed = self._tables["word_embeddings.weight"].take(ids, axis=0)
+        if "token_type_embeddings.weight" in self._tables:
+            summed += self._tables["token_type_embeddings.weight"].take(type_ids, axis=0)
+        summed += self._tables["position_embeddings.weight"].take(positions, axis=0)
+        return summed
+
+
 def _distance_bias(base: Any) -> np.ndarray:
     """MPNet's, as [heads, queries, keys]. It is a view of one row a head, since only the distance counts."""
     longest = max(base.config.max_position_embeddings, PACKED_TOKENS)
     buckets = base.encoder.relative_position_bucket(torch.arange(1 - longest, longest))
     by_distance = as_array(base.encoder.relative_attention_bias(buckets).T)
     return sliding_window_view(by_distance, longest, axis=1)[:, ::-1]
-
-
-def _rows(table: Any, indices: Ids | int) -> np.ndarray:
-    return table.weight.detach().numpy().take(indices, axis=0)
 
 
 def _unpadded(rows: np.ndarray, kept: np.ndarray) -> list[np.ndarray]:

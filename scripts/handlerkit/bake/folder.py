@@ -37,7 +37,6 @@ def require_baked(out: Path) -> None:
 
 
 def bake(handler: Handler, model: Model, out: Path, *, demo: bool, dtype: str | None, merge: Sequence[str]) -> None:
-    require_current(handler)
     _require_adapters(handler, model, merge)
     require_packages(handler, {"HANDLER_RUNTIME": "auto"})
     environ = _environ(handler, demo)
@@ -68,6 +67,7 @@ def _environ(handler: Handler, demo: bool) -> dict[str, str]:
 
 def find_stack(handler: Handler, name: str) -> Model:
     """`[models.NAME]`, or with no name `[model]`."""
+    require_current(handler)
     model = handler.manifest.models[name] if name else handler.manifest.model
     if model is None:
         problem = f"{handler.name} has no [model] table in an endpoint.toml, so there is no stack to bake."

@@ -70,7 +70,7 @@ def test_query_and_a_list_of_documents(teapot):
 )
 def test_a_long_context_keeps_what_matches_the_question(teapot, context):
     reply = teapot({"inputs": {"context": context, "question": QUESTION}})
-    assert reply["generated_text"] == "7391"
+    assert reply["generated_text"].rstrip(".") == "7391"  # int8 rounds differently from one CPU to another.
     assert reply["usage"]["prompt_tokens"] <= 512 and "sources" in reply["warnings"][0]
     documents = [context] if isinstance(context, str) else context
     assert all(documents[each["document"]][each["start"] : each["end"]] == each["text"] for each in reply["sources"])

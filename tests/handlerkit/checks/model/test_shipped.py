@@ -101,7 +101,7 @@ def test_an_edited_common_makes_the_plan(make, tmp_path, auto_class):
     handler = make(f'[model]\nbase = "base"\nauto_class = "{auto_class}"')
     assert "error" not in dict(verdicts(handler))
     sources = tmp_path / "common/sources.py"
-    sources.write_text(sources.read_text().replace("named = model.base", 'named = "/mirror/" + model.base'))
+    sources.write_text(sources.read_text().replace("named or model.base", '"/mirror/" + model.base'))
     [finding] = findings(handler)
     assert (finding.severity, finding.code) == ("error", "stack")
     assert finding.problem.count("/mirror/base") == 1
