@@ -26,6 +26,8 @@ STATE = (1, 1, 128)
 LEVEL = 0.15
 LEVEL_FRAMES = 31
 LEAST_PEAK = 1e-4
+# In sound with no noise at all, such as a synthetic voice, it drops whole words. So it hears some, 40 dB down.
+DITHER = LEVEL / 100
 
 # Below Silero's own thresholds, since a word that is missed is lost. A click gives fewer likely frames than a word.
 LIKELY = 0.35
@@ -87,6 +89,7 @@ class SpeechStream:
         self._frames = 0
         self._rest = np.empty(0, np.float32)  # Short of a frame.
         self._peaks = np.zeros(LEVEL_FRAMES, np.float32)
+        self._noise = np.random.default_rng(0)
         self._context = np.zeros((1, CONTEXT), np.float32)
         self._hidden = self._cell = np.zeros(STATE, np.float32)
         self._run: Span | None = None  # Of possible speech, up to now.
@@ -111,7 +114,8 @@ class SpeechStream:
         peaks = np.concatenate([self._peaks, np.abs(frames).max(axis=1)])
         self._peaks = peaks[-LEVEL_FRAMES:]
         recent = sliding_window_view(peaks, LEVEL_FRAMES + 1).max(axis=1, keepdims=True)
-        return frames * (LEVEL / np.maximum(recent, LEAST_PEAK))
+        levelled = frames * (LEVEL / np.maximum(recent, LEAST_PEAK))
+        return levelled + DITHER * self._noise.standard_normal(frames.shape, np.float32)
 
     def _chances(self, frames: Samples) -> list[float]:
         """The probability of speech in each frame."""

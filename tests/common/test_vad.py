@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -5,6 +6,8 @@ import numpy as np
 import pytest
 import soxr
 
+from bench.samples import PASSAGES
+from common.audio import decode_audio
 from common.errors import Refusal
 from common.vad import VoiceDetector
 from support import ROOT
@@ -43,6 +46,15 @@ def test_what_is_no_speech(detector, sound):
 def test_speech_is_found_where_it_is(detector, sound, end, rate):
     spans = detector.find_speech(soxr.resample(sound, 16_000, rate), rate)
     assert (spans[0].start, spans[-1].end) == pytest.approx((20, end), abs=0.3)
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng on PATH")
+@pytest.mark.parametrize("voice", ["en-us", "en-gb"])
+def test_no_word_of_a_voice_with_no_noise_in_it_is_missed(detector, voice):
+    file = subprocess.check_output(["espeak-ng", "-v", voice, "--stdout", " ".join(PASSAGES)])
+    sound = decode_audio(file, 16_000, max_seconds=200)
+    found = np.concatenate([span.of(sound, 16_000) for span in detector.find_speech(sound, 16_000)])
+    assert np.square(found).sum() > 0.995 * np.square(sound).sum()
 
 
 @pytest.mark.parametrize("size", [100, 512, 7_001])
