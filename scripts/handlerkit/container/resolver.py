@@ -34,7 +34,7 @@ def parse_pins(text: str) -> dict[str, Pin]:
     pins = {}
     for name, version, rest in PIN.findall(text):
         parents = rest.partition("# via ")[2].split(", ")
-        hashes = sorted(re.findall(r"--hash=(sha256:[0-9a-f]{64})", rest))  # A lock may have been cut in mid-hash.
+        hashes = sorted(re.findall(r"--hash=(\S+)", rest))
         pins[name] = Pin(version, tuple(hashes), tuple(each for each in parents if re.fullmatch(r"\w[\w.-]*", each)))
     return pins
 

@@ -89,13 +89,20 @@ def runtime_recipe(handler: Handler) -> Recipe:
 
 
 def locked_pins(handler: Handler, filename: str) -> dict[str, Pin]:
-    """Empty for a lock that is missing or damaged, and so about to be replaced."""
+    """Empty for a lock that cannot be read. One that was edited or cut gives only its versions.
+
+    uv keeps the hashes that it is given, and those may then be broken or too few.
+    """
     try:
-        return parse_pins(runtime.read_lock(handler.folder, filename)[1])
+        header, body = runtime.read_lock(handler.folder, filename)
     except runtime.NewerLock:
         raise
     except ValueError:
         return {}
+    pins = parse_pins(body)
+    if header.get("checksum") == _digest(body):
+        return pins
+    return {name: Pin(pin.version) for name, pin in pins.items()}
 
 
 def write_if_changed(path: Path, data: bytes) -> str:

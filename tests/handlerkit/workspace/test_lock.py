@@ -70,6 +70,16 @@ def test_keeps_its_versions_until_told_to_upgrade(lock, publish):
     assert lock("lib", flags=["--upgrade"])[1]["shared"] == "2"
 
 
+@pytest.mark.parametrize("ending", ["", "0" * 19 + "\n"], ids=["cut in a hash", "a wrong hash"])
+def test_a_damaged_lock_keeps_its_versions_and_gets_its_hashes_again(lock, publish, ending):
+    lock("lib")
+    before = lock.path.read_text()
+    publish("shared", "2")
+    lock.path.write_text(before[:-20] + ending)
+    lock("lib")
+    assert lock.path.read_text() == before
+
+
 @pytest.mark.parametrize(
     ("package", "words"), [("lib==7", "lib==7"), ("lib=1", "not a requirement"), ("a @ https://a.invalid", "address")]
 )
