@@ -84,7 +84,6 @@ class SpeechStream:
     def __init__(self, session: onnxruntime.InferenceSession) -> None:
         self.threshold = LIKELY
         self.speech: list[Span] = []  # The last grows while it goes on. The others may be removed.
-        self.time = 0.0  # How much has been judged.
         self._session = session
         self._frames = 0
         self._rest = np.empty(0, np.float32)  # Short of a frame.
@@ -94,6 +93,11 @@ class SpeechStream:
         self._hidden = self._cell = np.zeros(STATE, np.float32)
         self._run: Span | None = None  # Of possible speech, up to now.
         self._likely_frames = 0  # In that.
+
+    @property
+    def time(self) -> float:
+        """How much has been judged."""
+        return self._frames * FRAME / RATE
 
     @property
     def undecided_since(self) -> float:
@@ -127,7 +131,6 @@ class SpeechStream:
 
     def _judge(self, chance: float) -> None:
         self._frames += 1
-        self.time = self._frames * FRAME / RATE
         if chance <= self.threshold * POSSIBLE_SHARE:
             self._run, self._likely_frames = None, 0
             return
