@@ -339,6 +339,13 @@ def test_every_named_model_is_checked(stack, monkeypatch):
     assert "(/nowhere) is neither a folder" in said(handler, offline=True)
 
 
+def test_the_demo_gives_a_named_model_its_stand_in(stack):
+    named = '[models.judge]\nbase = "/nowhere"\n[demo.variables]\nJUDGE_BASE_MODEL = "tied"'
+    handler = stack(f'base = "base"\n{named}', "base", "tied")
+    assert "(/nowhere) is neither a folder" in said(handler, offline=True)
+    assert said(handler, offline=True, demo=True) == ""
+
+
 @pytest.mark.parametrize(
     ("architecture", "severity", "auto_class"),
     [
