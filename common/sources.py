@@ -3,8 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from . import env, machine, manifest
 from .errors import Fault
 from .formats.bake_record import read_bake_record, require_unchanged
+from .model_variables import declared_variables, how_to_set, naming_in_errors, read_variable
 from .source import MISSING_FILE, Source, SourceError, require_finished
 from .vocab import covering_tokenizer, extends
 
@@ -19,10 +19,6 @@ __all__ = ["Plan", "PlannedAdapter", "adapter_role", "plan_stack", "select_base"
 
 ADAPTER_CONFIG = "adapter_config.json"
 MAX_ADAPTER_CHAIN = 8
-VARIABLES = ("BASE_MODEL", "ADAPTER_BASE_MODEL", "TOKENIZER")  # Of [model]. Those of [models.NAME] begin with NAME_.
-VARIABLE_IN_TEXT = re.compile(rf"\b({'|'.join(VARIABLES)})\b")
-MODEL_KEYS = "|".join(key.name for key in dataclasses.fields(manifest.Model))
-TABLE_IN_TEXT = re.compile(rf"(?<![\w./])model(?=]|\.({MODEL_KEYS})\b)")
 UNDECLARED = "adapter"  # The name of an adapter that the manifest does not declare.
 MERGE_UNSTATED = "merge-unstated"
 ADAPTER_BESIDE = "adapter-beside-weights"
@@ -92,49 +88,14 @@ def select_base(model: manifest.Model, repo: Path, environ: Mapping[str, str] = 
     A handler with its own loader needs only this. It asks nothing of the Hub.
     """
     own = _own_repo(repo, environ)
-    named = _read("BASE_MODEL", model, environ)
+    named = read_variable("BASE_MODEL", model, environ)
     if not named and model.takes_undeclared and (own.weight_files or not model.base):
         return own
     named = named or model.base
-    fix = _how_to_set("BASE_MODEL", model)
+    fix = how_to_set("BASE_MODEL", model)
     if not named:
         raise _no_base(fix)
     return Source.parse(named, repo, environ, role="The base model", fix=fix, repo_type=model.repo_type)
-
-
-def variable_names(model: manifest.Model) -> list[str]:
-    """The variables that say where a part of this stack comes from."""
-    of_adapters = [adapter.env for adapter in model.adapters if adapter.env]
-    if model.prefix is None:
-        return of_adapters
-    return [*(model.prefix + variable for variable in VARIABLES), *of_adapters]
-
-
-def declared_variables(model: manifest.Model, settings: env.Settings | None) -> dict[str, str]:
-    """Those of the stack's variables that are settings, with their final values. An unset one is empty."""
-    names = [name for name in variable_names(model) if hasattr(settings, name.lower())]
-    return {name: str(getattr(settings, name.lower()) or "") for name in names}
-
-
-def worded_for(model: manifest.Model, problem: str, fix: str) -> tuple[str, str]:
-    """Messages are written for `[model]`. Following one about a named model would change the wrong one."""
-    table = f"models.{model.name}"
-    if not model.name:
-        return problem, fix
-    problem = TABLE_IN_TEXT.sub(table, problem)
-    if not problem.startswith(table):
-        problem = f"{table}: {problem}"
-    fix = VARIABLE_IN_TEXT.sub(rf"{model.name.upper()}_\1", fix)
-    return problem, TABLE_IN_TEXT.sub(table, fix)
-
-
-@contextmanager
-def naming_in_errors(model: manifest.Model) -> Iterator[None]:
-    try:
-        yield
-    except Fault as error:
-        Fault.__init__(error, *worded_for(model, error.problem, error.fix))  # Callers tell errors by their class.
-        raise
 
 
 def require_whole_model(base: Source) -> None:
@@ -158,7 +119,7 @@ class Planner:
     def __init__(self, model: manifest.Model, repo: Path, environ: Mapping[str, str]) -> None:
         self.model, self.repo, self.environ = model, repo, environ
         self.own = _own_repo(repo, environ)
-        self.base_is_chosen = bool(_read("BASE_MODEL", model, environ))
+        self.base_is_chosen = bool(read_variable("BASE_MODEL", model, environ))
         own_is_declared = any(each.source == "." and not each.subfolder for each in model.adapters)
         self.own_is_undeclared_adapter = model.takes_undeclared and _only_adapter(self.own) and not own_is_declared
 
@@ -247,14 +208,14 @@ class Planner:
 
     def named_tokenizer(self, base: Source, *, baked: bool) -> Source | None:
         """The one that TOKENIZER or the manifest chooses. The handler's own repo counts only if it has one."""
-        named = _read("TOKENIZER", self.model, self.environ)
+        named = read_variable("TOKENIZER", self.model, self.environ)
         if not named and baked and self.model.tokenizer not in (None, "."):
             return base  # Which has a copy of it.
         if not named and not baked:
             named = self.model.tokenizer
         if not named:
             return None
-        source = self._source(named, "The tokenizer", _how_to_set("TOKENIZER", self.model))
+        source = self._source(named, "The tokenizer", how_to_set("TOKENIZER", self.model))
         if source.has_tokenizer:
             return source
         if named == ".":
@@ -285,7 +246,7 @@ class Planner:
             return select_base(self.model, self.repo, self.environ)
         declared = self.declared_adapters(self.own)
         if not declared and not self.model.takes_undeclared:
-            raise _no_base(_how_to_set("BASE_MODEL", self.model))
+            raise _no_base(how_to_set("BASE_MODEL", self.model))
         if not declared:
             require_finished(self.own)
             problem = "has no weights, and endpoint.toml names no base."
@@ -296,7 +257,7 @@ class Planner:
         """The base in an adapter's config, unless `variable` replaces it."""
         require_finished(adapter)
         config = adapter.read_json(ADAPTER_CONFIG)
-        chosen, fix = _read(variable, self.model, self.environ), _how_to_set(variable, self.model)
+        chosen, fix = read_variable(variable, self.model, self.environ), how_to_set(variable, self.model)
         if chosen:
             return self._source(chosen, "The base model", fix)
         named = config.get("base_model_name_or_path")
@@ -337,23 +298,8 @@ def adapter_role(name: str) -> str:
     return f"The adapter {name!r}"
 
 
-def _read(variable: str, model: manifest.Model, environ: Mapping[str, str]) -> str | None:
-    """This model's own of the `VARIABLES`."""
-    if model.prefix is None:
-        return None
-    return env.read(model.prefix + variable, environ)
-
-
 def _no_base(fix: str) -> Fault:
     return Fault("endpoint.toml names no base for the model.", f"Add `base`, or set {fix} to one.", kind="no-base")
-
-
-def _how_to_set(variable: str, model: manifest.Model) -> str:
-    """What a message should tell the user to set, since no variable reaches a model that the code names."""
-    if model.prefix is not None:
-        return model.prefix + variable
-    key = "tokenizer" if variable == "TOKENIZER" else "base"
-    return f"this Model's `{key}`, in the handler's code,"
 
 
 def _refuse_timm(base: Source) -> None:

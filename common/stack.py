@@ -22,8 +22,9 @@ from .loading.pickles import guard_torch_load
 from .loading.processor import load_processor
 from .loading.view import readable
 from .loading.weights import token_embedding
+from .model_variables import naming_in_errors
 from .source import BAD_FILE, Source
-from .sources import Plan, naming_in_errors, no_tokenizer, plan_stack
+from .sources import Plan, no_tokenizer, plan_stack
 
 if TYPE_CHECKING:
     from .loading.switch import Switch

@@ -16,8 +16,8 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ..common import env
 from ..common.errors import Fault
+from ..common.model_variables import variable_names
 from ..common.source import Source, read_pins
-from ..common.sources import variable_names
 from ..workspace import Handler, shipped
 from ..workspace.bundle import Bundle, build_bundle
 from ..workspace.environment import handler_environ

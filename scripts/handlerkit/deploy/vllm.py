@@ -11,8 +11,9 @@ from ..common import env
 from ..common.chat_request import ChatRequest
 from ..common.fields import specs
 from ..common.manifest import Deploy, Model
+from ..common.model_variables import variable_names
 from ..common.source import Source
-from ..common.sources import Plan, variable_names
+from ..common.sources import Plan
 from ..errors import Failure
 from ..workspace import Handler, own_server, sampling_defaults
 from ..workspace.baseline import Baseline, as_bytes

@@ -134,11 +134,11 @@ def _handler_and_settings(folder: Path) -> tuple[Any, Any]:
 
 
 def _declared_variables(manifest: Any, settings: Any) -> dict[str, str]:
-    from common import sources
+    from common import model_variables
 
     variables: dict[str, str] = {}
     for model in manifest.stacks:
-        variables |= sources.declared_variables(model, settings)
+        variables |= model_variables.declared_variables(model, settings)
     return variables
 
 

@@ -13,8 +13,9 @@ from .. import output
 from ..common import env, manifest
 from ..common.loading import sentence_modules
 from ..common.loading.decoding import require_one_template
+from ..common.model_variables import variable_names
 from ..common.source import CHECKPOINT, HUB_ID, SMALL_FILES, Source
-from ..common.sources import ADAPTER_CONFIG, Plan, PlannedAdapter, plan_stack, variable_names
+from ..common.sources import ADAPTER_CONFIG, Plan, PlannedAdapter, plan_stack
 from ..common.vocab import covering_tokenizer
 from ..errors import UsageError
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from ...common import env
 from ...common.errors import Fault
 from ...common.manifest import Model
+from ...common.model_variables import variable_names
 from ...common.source import MODELS_LOCK, SMALL_FILES, Source, SourceError, Unreachable
-from ...common.sources import variable_names
 from ...errors import Failure
 from ...workspace import Handler
 from ...workspace.environment import handler_environ

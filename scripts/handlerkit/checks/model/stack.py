@@ -10,8 +10,9 @@ from ...common import vocab
 from ...common.errors import Fault
 from ...common.loading import decoding, keys, precision, sentence_modules
 from ...common.manifest import FILENAME, Model
+from ...common.model_variables import worded_for
 from ...common.source import MISSING_FILE, Source
-from ...common.sources import ADAPTER_CONFIG, Plan, PlannedAdapter, no_tokenizer, worded_for
+from ...common.sources import ADAPTER_CONFIG, Plan, PlannedAdapter, no_tokenizer
 from ...errors import Failure
 from ...workspace import shipped
 from ...workspace.tasks import CHAT, FEATURES, pick_task, require_runnable_modules
